@@ -1,0 +1,1 @@
+//! Cases, the migration test, schedulers and filing.

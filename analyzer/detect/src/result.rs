@@ -1,0 +1,186 @@
+//! The result document. Names in its sentences are as the agents sent them, so escape all of it.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// What `laggard analyze --json` and `GET /api/v1/jobs` give.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Document {
+    pub jobs: Vec<JobResult>,
+}
+
+/// One attempt of one job in one cluster.
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
+)]
+pub struct JobKey {
+    pub cluster: String,
+    pub id: String,
+    pub attempt: u32,
+}
+
+/// What is known of a job. Times are on the analyzer's clock, and unknown numbers are `null`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct JobResult {
+    #[serde(flatten)]
+    pub key: JobKey,
+    pub verdict: Verdict,
+    /// The verdict as a plain sentence.
+    pub summary: String,
+    /// What the operator should do.
+    pub next_step: String,
+    /// What the verdict rests on.
+    pub signals: Vec<Signal>,
+    pub hosts_without_data: Vec<String>,
+    /// The median over the last minute, or the last ten steps if that is longer.
+    pub step_time_s: Option<f64>,
+    pub suspects: Vec<Suspect>,
+    /// Hosts that are degraded or slow and are not accused.
+    pub findings: Vec<Finding>,
+    /// In a hung job, the ranks that never arrived.
+    pub missing_ranks: Vec<MissingRank>,
+    /// How much longer the mean step is than it would be without what the verdict names.
+    pub slowdown: Option<f64>,
+    /// When the job got this verdict.
+    pub since_s: f64,
+    /// When the job's first data came.
+    pub first_data_s: f64,
+    /// When its latest data came.
+    pub last_data_s: f64,
+    pub host_count: usize,
+    /// Its GPUs, or its ranks where those are more.
+    pub gpu_count: usize,
+    /// Equal for two attempts that communicate alike. `null` without timings.
+    pub pattern: Option<u32>,
+}
+
+/// Gives an enum its spelling in JSON, metrics and logs.
+macro_rules! named {
+    ($(#[$meta:meta])* $kind:ident { $($(#[$doc:meta])* $variant:ident = $name:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+        pub enum $kind { $($(#[$doc])* #[serde(rename = $name)] $variant,)* }
+
+        impl $kind {
+            /// Every value.
+            pub const ALL: &[$kind] = &[$($kind::$variant,)*];
+
+            /// The spelling in JSON.
+            pub fn name(self) -> &'static str {
+                match self { $($kind::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+named! {
+    /// What is wrong with a job.
+    #[derive(Default)]
+    Verdict {
+        /// A few hosts hold the job up. Only this verdict has suspects.
+        Straggler = "straggler",
+        /// Many hosts are slow, or all slowed together.
+        Widespread = "widespread",
+        /// Transfers slowed and no host can be named.
+        Network = "network",
+        /// The job's own shape costs it time.
+        Workload = "workload",
+        /// Ranks are alive and collectives do not advance.
+        Hung = "hung",
+        /// Seen well, and nothing found.
+        Healthy = "healthy",
+        /// Too little data, or no peers.
+        #[default]
+        Unknown = "unknown",
+    }
+}
+
+named! {
+    /// A kind of data.
+    Signal {
+        Timings = "timings",
+        Gpu = "gpu",
+        Nic = "nic",
+        Cpu = "cpu",
+    }
+}
+
+named! {
+    /// Why a host is slow: `compute` where no counter shows it.
+    #[derive(Default)]
+    Cause {
+        Gpu = "gpu",
+        Cpu = "cpu",
+        Network = "network",
+        #[default]
+        Compute = "compute",
+    }
+}
+
+/// A host that holds its job up.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Suspect {
+    pub host: String,
+    /// As its agent gave it.
+    pub instance_id: Option<String>,
+    /// The slow ranks, where their numbers in the job are known.
+    pub ranks: Vec<u32>,
+    /// The indices of the slow GPUs, where they are known.
+    pub gpus: Vec<u32>,
+    pub cause: Cause,
+    /// Whether a hardware or kernel counter shows the fault, beyond its effect on time.
+    pub physical_evidence: bool,
+    /// The mean step since the fault began, over what it would be without this host, less 1.
+    pub job_slowdown: Option<f64>,
+    /// How much longer than its peers it works in each step, in seconds.
+    pub delay_s: Option<f64>,
+    /// Seconds from the job's first data until the host was named.
+    pub flagged_after_s: f64,
+    /// Seconds from the job's first data until the fault began, as far as the window shows.
+    pub onset_after_s: f64,
+    pub evidence: Vec<String>,
+    pub proposed_report: Option<ProposedReport>,
+}
+
+/// The body of Compute Engine's `reportHostAsFaulty`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ProposedReport {
+    pub disruption_schedule: String,
+    pub fault_reasons: Vec<FaultReason>,
+}
+
+/// One reason in a [`ProposedReport`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct FaultReason {
+    pub behavior: String,
+    pub description: String,
+}
+
+impl ProposedReport {
+    /// The report that Google's procedure prescribes for a straggler.
+    pub fn straggler() -> Self {
+        let reason =
+            FaultReason { behavior: "PERFORMANCE".into(), description: "straggler node".into() };
+        ProposedReport { disruption_schedule: "IMMEDIATE".into(), fault_reasons: vec![reason] }
+    }
+}
+
+/// Something wrong with a host that does not make it a suspect.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Finding {
+    pub host: String,
+    pub cause: Cause,
+    pub text: String,
+}
+
+/// A process that the rest of a hung job waits for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct MissingRank {
+    pub host: String,
+    pub rank: Option<u32>,
+    /// Given where the rank is not known.
+    pub pid: Option<u32>,
+}

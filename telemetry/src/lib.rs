@@ -1,0 +1,11 @@
+//! What a host measures, how that is summarised, and how summaries travel.
+//!
+//! Agents, file replay and the simulator all feed [`sample`]s to a [`Summariser`], which cuts them
+//! into bounded [`report::Report`]s. Nothing here reads a clock, a file or a socket.
+
+pub mod report;
+pub mod sample;
+mod summarise;
+pub mod wire;
+
+pub use summarise::Summariser;

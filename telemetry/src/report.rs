@@ -1,0 +1,291 @@
+//! The messages that agents send, as protobuf. Tags are never reused or renumbered.
+
+use crate::sample::{JobRef, Op, ProcessId};
+use prost::Message;
+
+/// One push: a host's reports, oldest first.
+#[derive(Clone, PartialEq, Message)]
+pub struct Batch {
+    #[prost(message, required, tag = "1")]
+    pub host: Host,
+    /// The host's clock when the batch left, from which the analyzer tells each report's age.
+    #[prost(double, tag = "2")]
+    pub sent_s: f64,
+    #[prost(message, repeated, tag = "3")]
+    pub reports: Vec<Report>,
+}
+
+/// Who is speaking. An empty text is unknown.
+#[derive(Clone, PartialEq, Eq, Message)]
+pub struct Host {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Empty means `default`.
+    #[prost(string, tag = "2")]
+    pub cluster: String,
+    #[prost(string, tag = "3")]
+    pub instance_id: String,
+    #[prost(string, tag = "4")]
+    pub project: String,
+    #[prost(string, tag = "5")]
+    pub zone: String,
+    #[prost(string, tag = "6")]
+    pub physical_host: String,
+    /// What the host shares with others, such as its switch or block.
+    #[prost(btree_map = "string, string", tag = "7")]
+    pub topology: std::collections::BTreeMap<String, String>,
+    /// Where Prometheus can scrape the agent, as `HOST:PORT`.
+    #[prost(string, tag = "8")]
+    pub metrics_address: String,
+}
+
+/// What one host saw in a few seconds.
+#[derive(Clone, PartialEq, Message)]
+pub struct Report {
+    #[prost(double, tag = "1")]
+    pub start_s: f64,
+    #[prost(double, tag = "2")]
+    pub end_s: f64,
+    #[prost(message, repeated, tag = "3")]
+    pub jobs: Vec<Job>,
+    #[prost(message, repeated, tag = "4")]
+    pub gpus: Vec<Gpu>,
+    #[prost(message, repeated, tag = "5")]
+    pub ports: Vec<Port>,
+    /// The share of processor time that was stolen.
+    #[prost(float, optional, tag = "6")]
+    pub cpu_steal: Option<f32>,
+    /// The share of time in which some task waited for a processor.
+    #[prost(float, optional, tag = "7")]
+    pub cpu_pressure: Option<f32>,
+    /// Bytes a second through the busiest port.
+    #[prost(message, optional, tag = "8")]
+    pub port_wave: Option<Wave>,
+}
+
+/// A job's share of a host.
+#[derive(Clone, PartialEq, Message)]
+pub struct Job {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(uint32, tag = "2")]
+    pub attempt: u32,
+    /// Every process that is alive, whether or not it made a call.
+    #[prost(message, repeated, tag = "3")]
+    pub ranks: Vec<Rank>,
+    /// The indices of its GPUs.
+    #[prost(uint32, repeated, tag = "4")]
+    pub gpus: Vec<u32>,
+    /// The activity of one of those GPUs.
+    #[prost(message, optional, tag = "5")]
+    pub gpu_wave: Option<Wave>,
+}
+
+impl Job {
+    pub fn reference(&self) -> JobRef {
+        JobRef { id: self.id.as_str().into(), attempt: self.attempt }
+    }
+}
+
+/// One process's calls.
+#[derive(Clone, PartialEq, Message)]
+pub struct Rank {
+    /// The rank within the job, or the PID if `is_pid`.
+    #[prost(uint32, tag = "1")]
+    pub number: u32,
+    #[prost(bool, tag = "2")]
+    pub is_pid: bool,
+    #[prost(uint32, optional, tag = "3")]
+    pub gpu: Option<u32>,
+    #[prost(message, repeated, tag = "4")]
+    pub tracks: Vec<Track>,
+    /// The ranks with which it both sends and receives: its neighbours in a pipeline.
+    #[prost(message, repeated, tag = "5")]
+    pub neighbours: Vec<Neighbour>,
+    /// Groups in which it exchanges all to all, as experts do.
+    #[prost(fixed64, repeated, tag = "6")]
+    pub all_to_all_groups: Vec<u64>,
+    /// Seconds from the end of its last finished call to the end of the report.
+    #[prost(float, tag = "7")]
+    pub quiet_s: f32,
+    /// The oldest call that it has entered and not finished for some seconds.
+    #[prost(message, optional, tag = "8")]
+    pub stuck_in: Option<Position>,
+    /// The latest call of each stream. Sent only by a rank that has gone quiet.
+    #[prost(message, repeated, tag = "9")]
+    pub reached: Vec<Position>,
+    /// Whether sequence numbers have shown calls to be missing.
+    #[prost(bool, tag = "10")]
+    pub lossy: bool,
+    /// Calls that have no start times.
+    #[prost(message, repeated, tag = "11")]
+    pub durations: Vec<Durations>,
+    /// Changes when the rank's pattern of communication does. Zero until that is known.
+    #[prost(fixed32, tag = "12")]
+    pub pattern: u32,
+}
+
+impl Rank {
+    pub fn id(&self) -> ProcessId {
+        if self.is_pid { ProcessId::Pid(self.number) } else { ProcessId::Rank(self.number) }
+    }
+}
+
+/// A rank's time, cut into consecutive rows at the ends of chosen calls of one collective.
+///
+/// Every member of the group cuts at the same sequence numbers, so rows line up with no clock.
+/// Times are in microseconds, and the five lists have one entry for each row.
+#[derive(Clone, PartialEq, Message)]
+pub struct Track {
+    #[prost(fixed64, tag = "1")]
+    pub group: u64,
+    #[prost(enumeration = "Op", tag = "2")]
+    pub op: i32,
+    #[prost(uint32, optional, tag = "3")]
+    pub group_size: Option<u32>,
+    /// How far `seq` rises in one step. Zero until that is known.
+    #[prost(uint32, tag = "4")]
+    pub seqs_per_step: u32,
+    /// How far `seq` rises in one row, when no call is missing.
+    #[prost(uint32, tag = "5")]
+    pub stride: u32,
+    /// The call at whose end the first row starts.
+    #[prost(uint64, tag = "6")]
+    pub from_seq: u64,
+    /// Seconds from the end of the last row to the end of the report.
+    #[prost(float, tag = "7")]
+    pub age_s: f32,
+    /// How far `seq` rose.
+    #[prost(uint32, repeated, tag = "8")]
+    pub spans: Vec<u32>,
+    /// Time outside any call.
+    #[prost(uint64, repeated, tag = "9")]
+    pub own_us: Vec<u64>,
+    /// Time in collectives.
+    #[prost(uint64, repeated, tag = "10")]
+    pub collective_us: Vec<u64>,
+    /// Time in sends and receives.
+    #[prost(uint64, repeated, tag = "11")]
+    pub exchange_us: Vec<u64>,
+    /// Calls of any kind.
+    #[prost(uint32, repeated, tag = "12")]
+    pub calls: Vec<u32>,
+}
+
+/// The other end of a pipeline link, numbered as in [`crate::sample::Call::peer`].
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Message)]
+pub struct Neighbour {
+    #[prost(fixed64, tag = "1")]
+    pub group: u64,
+    #[prost(uint32, tag = "2")]
+    pub peer: u32,
+    #[prost(uint32, optional, tag = "3")]
+    pub group_rank: Option<u32>,
+}
+
+/// One call's place in its stream.
+#[derive(Clone, Copy, PartialEq, Eq, Message)]
+pub struct Position {
+    #[prost(fixed64, tag = "1")]
+    pub group: u64,
+    #[prost(enumeration = "Op", tag = "2")]
+    pub op: i32,
+    #[prost(uint64, tag = "3")]
+    pub seq: u64,
+}
+
+/// A sample of one stream's calls. All members of a group tend to pick the same ones.
+#[derive(Clone, PartialEq, Message)]
+pub struct Durations {
+    #[prost(fixed64, tag = "1")]
+    pub group: u64,
+    #[prost(enumeration = "Op", tag = "2")]
+    pub op: i32,
+    #[prost(uint32, optional, tag = "3")]
+    pub peer: Option<u32>,
+    #[prost(uint64, repeated, tag = "4")]
+    pub seqs: Vec<u64>,
+    #[prost(uint64, repeated, tag = "5")]
+    pub durations_us: Vec<u64>,
+}
+
+/// One GPU over the report's time. Levels are means, and shares run from 0 to 1.
+#[derive(Clone, PartialEq, Message)]
+pub struct Gpu {
+    #[prost(uint32, tag = "1")]
+    pub index: u32,
+    #[prost(string, tag = "2")]
+    pub uuid: String,
+    #[prost(string, tag = "3")]
+    pub model: String,
+    #[prost(float, optional, tag = "4")]
+    pub utilization: Option<f32>,
+    #[prost(float, optional, tag = "5")]
+    pub sm_active: Option<f32>,
+    #[prost(float, optional, tag = "6")]
+    pub tensor_active: Option<f32>,
+    #[prost(float, optional, tag = "7")]
+    pub power_w: Option<f32>,
+    /// The share of time in which it computed, by the best of its waveforms.
+    #[prost(float, optional, tag = "8")]
+    pub computing: Option<f32>,
+    /// The SM clock while it computed.
+    #[prost(float, optional, tag = "9")]
+    pub loaded_clock_mhz: Option<f32>,
+    #[prost(float, optional, tag = "10")]
+    pub thermal_throttle: Option<f32>,
+    /// The share of time under the power brake or another hardware slowdown.
+    #[prost(float, optional, tag = "11")]
+    pub power_brake: Option<f32>,
+    #[prost(float, optional, tag = "12")]
+    pub temperature_c: Option<f32>,
+    #[prost(uint32, optional, tag = "13")]
+    pub pcie_generation: Option<u32>,
+    #[prost(uint32, optional, tag = "14")]
+    pub pcie_width: Option<u32>,
+    #[prost(float, optional, tag = "15")]
+    pub pcie_replays_per_s: Option<f32>,
+    #[prost(float, optional, tag = "16")]
+    pub nvlink_errors_per_s: Option<f32>,
+    #[prost(float, optional, tag = "17")]
+    pub ecc_errors_per_s: Option<f32>,
+    /// The distinct XID errors that it raised.
+    #[prost(uint32, repeated, tag = "18")]
+    pub xids: Vec<u32>,
+}
+
+/// One network port over the report's time.
+#[derive(Clone, PartialEq, Message)]
+pub struct Port {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(float, optional, tag = "2")]
+    pub tx_bytes_per_s: Option<f32>,
+    #[prost(float, optional, tag = "3")]
+    pub rx_bytes_per_s: Option<f32>,
+    #[prost(float, optional, tag = "4")]
+    pub link_rate_bps: Option<f32>,
+    #[prost(float, optional, tag = "5")]
+    pub errors_per_s: Option<f32>,
+    #[prost(float, optional, tag = "6")]
+    pub congestion_per_s: Option<f32>,
+}
+
+/// A signal at its own sampling times, from which the analyzer estimates the step time.
+#[derive(Clone, PartialEq, Message)]
+pub struct Wave {
+    /// The time of the sample before the first.
+    #[prost(double, tag = "1")]
+    pub start_s: f64,
+    /// Milliseconds from each sample to the next.
+    #[prost(uint32, repeated, tag = "2")]
+    pub intervals_ms: Vec<u32>,
+    /// One byte for each sample: 255 stands for `full_scale`.
+    #[prost(bytes = "vec", tag = "3")]
+    pub levels: Vec<u8>,
+    #[prost(float, tag = "4")]
+    pub full_scale: f32,
+    /// Whether each sample is a reading at one instant rather than the mean over its interval.
+    #[prost(bool, tag = "5")]
+    pub instantaneous: bool,
+}

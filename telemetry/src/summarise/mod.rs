@@ -1,0 +1,188 @@
+//! Turns one host's samples into reports of bounded size.
+
+mod counter;
+mod durations;
+mod gpu;
+mod period;
+mod port;
+mod rank;
+mod stream;
+mod wave;
+
+use crate::report::{Job, Report};
+use crate::sample::{
+    Call, CpuSample, GpuHealth, GpuIdentity, GpuSample, JobRef, PortSample, Process,
+};
+use crate::wire::{MAX_GPUS, MAX_NAME_BYTES, MAX_PORTS, MAX_PROCESSES};
+use counter::Rate;
+use gpu::GpuState;
+use port::PortState;
+use rank::RankState;
+use std::collections::BTreeMap;
+
+/// Takes one host's samples, and gives a [`Report`] of them each time it is [cut](Self::cut).
+///
+/// Each GPU's and port's samples come in order of time. A process's calls may come in any order
+/// between two cuts, and should come soon after they finish. Whatever is over a limit of
+/// [`crate::wire`], or cannot be true, is dropped and counted.
+#[derive(Default)]
+pub struct Summariser {
+    last_cut_s: Option<f64>,
+    host_job: Option<JobRef>,
+    ranks: Vec<(Process, RankState)>,
+    /// Where the last call's process is in `ranks`: calls come in runs.
+    latest_rank: usize,
+    gpus: Vec<Option<GpuState>>,
+    ports: Vec<PortState>,
+    latest_port: usize,
+    steal: Rate,
+    pressure: Rate,
+    dropped: u64,
+}
+
+impl Summariser {
+    /// Names the job that the whole host belongs to, whether or not any process of it is seen.
+    pub fn set_host_job(&mut self, job: Option<JobRef>) {
+        self.host_job = job;
+    }
+
+    /// Takes a call. Its process counts as alive until [`Self::end_process`].
+    pub fn call(&mut self, process: &Process, call: &Call) {
+        if self
+            .ranks
+            .get(self.latest_rank)
+            .is_none_or(|(known, _)| known.id != process.id || known.job != process.job)
+        {
+            match self.ranks.iter().position(|(known, _)| known == process) {
+                Some(index) => self.latest_rank = index,
+                None if self.ranks.len() < MAX_PROCESSES
+                    && process.job.id.len() <= MAX_NAME_BYTES =>
+                {
+                    self.latest_rank = self.ranks.len();
+                    self.ranks.push((process.clone(), RankState::default()));
+                }
+                None => return self.dropped += 1,
+            }
+        }
+        self.dropped += u64::from(!self.ranks[self.latest_rank].1.push(call));
+    }
+
+    /// Forgets a process that has exited, once the next report has carried its last calls.
+    pub fn end_process(&mut self, process: &Process) {
+        if let Some((_, rank)) = self.ranks.iter_mut().find(|(known, _)| known == process) {
+            rank.ended = true;
+        }
+    }
+
+    /// Says which GPU is at `index`. Another UUID than before starts that index afresh.
+    pub fn identify_gpu(&mut self, index: u32, identity: GpuIdentity) {
+        let names = [
+            identity.uuid.as_deref(),
+            identity.model.as_deref(),
+            identity.job.as_ref().map(|job| &*job.id),
+        ];
+        let fits = names.into_iter().flatten().all(|name| name.len() <= MAX_NAME_BYTES);
+        self.with_gpu(index, |gpu| fits && gpu.identify(identity));
+    }
+
+    /// Takes a GPU's fast readings.
+    pub fn gpu(&mut self, index: u32, sample: &GpuSample) {
+        self.with_gpu(index, |gpu| gpu.sample(sample));
+    }
+
+    /// Takes a GPU's slow readings.
+    pub fn gpu_health(&mut self, index: u32, health: &GpuHealth) {
+        self.with_gpu(index, |gpu| gpu.health(health));
+    }
+
+    /// Takes an XID error.
+    pub fn xid(&mut self, index: u32, xid: u32) {
+        self.with_gpu(index, |gpu| gpu.xid(xid));
+    }
+
+    /// Takes a port's readings. A port that has none for a minute is forgotten.
+    pub fn port(&mut self, name: &str, sample: &PortSample) {
+        let next = (self.latest_port + 1).min(self.ports.len());
+        let mut likeliest_first =
+            [self.latest_port].into_iter().chain(next..self.ports.len()).chain(0..next);
+        match likeliest_first
+            .find(|&index| self.ports.get(index).is_some_and(|port| port.name == name))
+        {
+            Some(index) => self.latest_port = index,
+            None if self.ports.len() < MAX_PORTS && name.len() <= MAX_NAME_BYTES => {
+                self.latest_port = self.ports.len();
+                self.ports.push(PortState::new(name));
+            }
+            None => return self.dropped += 1,
+        }
+        self.dropped += u64::from(!self.ports[self.latest_port].sample(sample));
+    }
+
+    /// Takes the processors' readings.
+    pub fn cpu(&mut self, sample: &CpuSample) {
+        self.steal.push(sample.time_s, sample.steal_s);
+        self.pressure.push(sample.time_s, sample.pressure_s);
+    }
+
+    /// How many samples have been dropped, wholly or in part.
+    pub fn dropped(&self) -> u64 {
+        self.dropped
+    }
+
+    /// Reports what has come since the last cut. Call it every 2 to 10 seconds.
+    pub fn cut(&mut self, now_s: f64) -> Report {
+        let mut jobs: BTreeMap<JobRef, Job> =
+            self.host_job.iter().map(|job| (job.clone(), Job::default())).collect();
+        for (process, rank) in &mut self.ranks {
+            let uses = |gpu: &GpuState| {
+                gpu.identity.process == Some(process.id)
+                    && gpu.identity.job.as_ref() == Some(&process.job)
+            };
+            let gpu = self.gpus.iter().position(|gpu| gpu.as_ref().is_some_and(uses));
+            let summary = rank.cut(process.id, gpu.map(|index| index as u32), now_s);
+            jobs.entry(process.job.clone()).or_default().ranks.push(summary);
+        }
+        self.ranks.retain(|(_, rank)| !rank.ended);
+
+        let mut gpus = Vec::new();
+        for (index, gpu) in (0..).zip(&mut self.gpus) {
+            let Some(gpu) = gpu else { continue };
+            let Some(summary) = gpu.cut(index) else { continue };
+            gpus.push(summary);
+            let owner = gpu.identity.job.as_ref().or(self.host_job.as_ref());
+            if let Some(job) = owner.map(|job| jobs.entry(job.clone()).or_default()) {
+                job.gpus.push(index);
+                if job.gpu_wave.is_none() {
+                    job.gpu_wave = gpu.wave();
+                }
+            }
+            gpu.clear_wave();
+        }
+
+        let (ports, port_wave) = port::cut(&mut self.ports, now_s);
+        let named = |(job, share): (JobRef, Job)| Job {
+            id: job.id.to_string(),
+            attempt: job.attempt,
+            ..share
+        };
+        Report {
+            start_s: self.last_cut_s.replace(now_s).unwrap_or(now_s).min(now_s),
+            end_s: now_s,
+            jobs: jobs.into_iter().map(named).take(MAX_PROCESSES).collect(),
+            gpus,
+            ports,
+            cpu_steal: self.steal.take(),
+            cpu_pressure: self.pressure.take(),
+            port_wave,
+        }
+    }
+
+    fn with_gpu(&mut self, index: u32, take: impl FnOnce(&mut GpuState) -> bool) {
+        let index = index as usize;
+        if (self.gpus.len()..MAX_GPUS).contains(&index) {
+            self.gpus.resize_with(index + 1, || None);
+        }
+        let taken = self.gpus.get_mut(index).is_some_and(|gpu| take(gpu.get_or_insert_default()));
+        self.dropped += u64::from(!taken);
+    }
+}

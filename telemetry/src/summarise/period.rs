@@ -1,0 +1,131 @@
+//! Finds after how many calls a stream repeats itself, from its gaps and message sizes.
+
+/// One call, as the search sees it.
+#[derive(Clone, Copy)]
+pub struct Beat {
+    /// Seconds since the stream's last call ended. NaN stands for a call that was not seen.
+    pub gap_s: f32,
+    pub bytes: u32,
+}
+
+impl Beat {
+    pub const ABSENT: Beat = Beat { gap_s: f32::NAN, bytes: 0 };
+}
+
+/// The shortest repetition that is taken for a step while a longer one might be found.
+const MIN_STEP_S: f32 = 0.1;
+/// Rare long gaps are a step's forward pass or a checkpoint. They are cut down to these quantiles
+/// in turn, and count only if what repeats without them is too short or too full to be a step.
+const CLIP_QUANTILES: [f32; 4] = [0.85, 0.97, 0.993, 1.0];
+
+/// The period, in sequence numbers, of `beats`, which lie `seq_s` seconds apart on average.
+pub fn find(beats: &[Beat], seq_s: f32) -> Option<usize> {
+    let mut gaps: Vec<f32> =
+        beats.iter().map(|beat| beat.gap_s).filter(|gap| !gap.is_nan()).collect();
+    if gaps.len() < 3 {
+        return None;
+    }
+    gaps.sort_unstable_by(f32::total_cmp);
+    let mut shortest = None;
+    for quantile in CLIP_QUANTILES {
+        let clip_s = 1.25 * gaps[((gaps.len() as f32 * quantile) as usize).min(gaps.len() - 1)];
+        let gap_share =
+            gaps.iter().map(|gap| gap.min(clip_s)).sum::<f32>() / (beats.len() as f32 * seq_s);
+        if gap_share < 0.25 && quantile < 1.0 {
+            continue;
+        }
+        let lag = shortest_lag(beats, clip_s, true).or_else(|| shortest_lag(beats, clip_s, false));
+        if lag.is_some_and(|lag| lag as f32 * seq_s >= MIN_STEP_S) {
+            return lag;
+        }
+        shortest = shortest.or(lag);
+        if gaps.last().is_some_and(|&longest| longest <= clip_s) {
+            break;
+        }
+    }
+    shortest
+}
+
+/// The least shift at which the stream matches itself about as well as at any nearby longer one.
+fn shortest_lag(beats: &[Beat], clip_s: f32, match_bytes: bool) -> Option<usize> {
+    let longest = beats.len() / 3;
+    let mut mismatches: Vec<f32> = Vec::new();
+    (1..=longest).find(|&lag| {
+        let mut extend = |to: usize| {
+            for lag in mismatches.len() + 1..=to {
+                mismatches.push(mismatch(beats, lag, clip_s, match_bytes));
+            }
+            (mismatches[lag - 1], mismatches.iter().copied().fold(f32::INFINITY, f32::min))
+        };
+        extend(lag).0 < 0.3 && {
+            let (own, best) = extend((4 * lag).max(8).min(longest));
+            own <= 1.6 * best + 0.05
+        }
+    })
+}
+
+/// From 0, where shifting by `lag` changes nothing, to 1 or more.
+fn mismatch(beats: &[Beat], lag: usize, clip_s: f32, match_bytes: bool) -> f32 {
+    let (mut apart, mut total, mut pairs, mut resized, mut present) = (0.0, 0.0, 0, 0, 0);
+    for (a, b) in beats.iter().zip(&beats[lag..]).filter(|(a, _)| !a.gap_s.is_nan()) {
+        present += 1;
+        if !b.gap_s.is_nan() {
+            let (x, y) = (a.gap_s.min(clip_s), b.gap_s.min(clip_s));
+            apart += (x - y).abs();
+            total += x + y;
+            pairs += 1;
+            resized += u32::from(match_bytes && a.bytes != b.bytes);
+        }
+    }
+    if pairs * 5 <= present * 2 || resized * 200 > pairs {
+        return f32::INFINITY;
+    }
+    if total > 0.0 { apart / total } else { 0.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Repeats a step of (gap, duration) calls, with a little noise and `extra` before each step.
+    fn period_of(step: &[(f32, f32)], steps: usize, extra: impl Fn(usize) -> f32) -> Option<usize> {
+        let mut seconds = 0.0;
+        let mut beats = Vec::new();
+        for (index, &(gap_s, duration_s)) in
+            step.iter().cycle().take(steps * step.len()).enumerate()
+        {
+            let stall_s = if index % step.len() == 0 { extra(index / step.len()) } else { 0.0 };
+            let gap_s = gap_s * (1.0 + 0.05 * (index as f32 * 1.7).sin()) + stall_s;
+            seconds += gap_s + duration_s;
+            beats.push(Beat { gap_s, bytes: 4096 });
+        }
+        find(&beats, seconds / beats.len() as f32)
+    }
+
+    #[test]
+    fn equal_calls_are_split_at_the_long_gap() {
+        assert_eq!(period_of(&[(0.24, 0.07), (0.0003, 0.07)], 20, |_| 0.0), Some(2));
+        let buckets: Vec<_> = (0..50).map(|i| (if i == 0 { 0.4 } else { 0.002 }, 0.01)).collect();
+        assert_eq!(period_of(&buckets, 8, |_| 0.0), Some(50));
+    }
+
+    #[test]
+    fn regular_checkpoints_are_not_steps() {
+        let stall = |step| if step % 10 == 9 { 1.5 } else { 0.0 };
+        assert_eq!(period_of(&[(0.3, 0.1)], 100, stall), Some(1));
+        assert_eq!(period_of(&[(0.24, 0.07), (0.0003, 0.07)], 100, stall), Some(2));
+    }
+
+    #[test]
+    fn sizes_tell_layers_from_steps() {
+        let beats: Vec<_> =
+            (0..60).map(|i| Beat { gap_s: 0.3, bytes: if i % 12 == 0 { 9 } else { 5 } }).collect();
+        assert_eq!(find(&beats, 0.35), Some(12));
+    }
+
+    #[test]
+    fn numbers_taken_by_other_calls_count_towards_the_period() {
+        let beat = |i| if i % 3 == 0 { Beat { gap_s: 0.3, bytes: 5 } } else { Beat::ABSENT };
+        assert_eq!(find(&(0..60).map(beat).collect::<Vec<_>>(), 0.12), Some(3));
+    }
+}
