@@ -3,6 +3,7 @@
 //! Agents, file replay and the simulator all feed [`sample`]s to a [`Summariser`], which cuts them
 //! into bounded [`report::Report`]s. Nothing here reads a clock, a file or a socket.
 
+pub mod lines;
 pub mod report;
 pub mod sample;
 mod summarise;
