@@ -1,0 +1,220 @@
+//! The settings of cases, the migration test and filing.
+
+use crate::case::named;
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+
+named! {
+    /// What happens to a confirmed case.
+    Mode {
+        /// The report is recorded, and never sent.
+        #[default]
+        DryRun = "dry-run",
+        /// The report is sent once an operator approves it.
+        Approve = "approve",
+        /// The report is sent at once if the evidence is strong, and else waits for approval.
+        Auto = "auto",
+    }
+}
+
+named! {
+    /// When a job is moved off its suspects, which restarts it.
+    TestPolicy {
+        /// When an operator asks.
+        #[default]
+        OnRequest = "on-request",
+        /// Also by itself, once for each job.
+        Auto = "auto",
+    }
+}
+
+/// The `[cases]` table of the configuration file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub mode: Mode,
+    pub test: TestPolicy,
+    /// The cluster that the scheduler and the provider belong to. No other is acted on.
+    pub cluster: String,
+    /// For how long a host must be slow before the policy tests it. By default, the window.
+    pub test_after_s: Option<f64>,
+    /// How much it must slow its job for that.
+    pub test_min_slowdown: f64,
+    /// How much of a restarted job is not measured. By default, a tenth of the window.
+    pub settle_s: Option<f64>,
+    /// For how long it is measured at least. By default, half the window.
+    pub measure_s: Option<f64>,
+    /// How long a test waits for a spare host, and for the job to run again.
+    pub spare_wait_s: f64,
+    /// For how long a host must work like its peers to close its case. By default, the window.
+    pub close_after_s: Option<f64>,
+    /// How long after the host was last slow a case goes stale.
+    pub expire_after_s: f64,
+    /// The most reports in any 24 hours, over all analyzers that share the store.
+    pub max_reports_per_day: u32,
+    /// The most hosts that Laggard keeps cordoned at once, likewise.
+    pub max_cordoned_hosts: u32,
+    /// The breaker trips when more hosts than this turn suspect within one window.
+    pub breaker_suspects: u32,
+    /// Or when more than this fall silent, in the middle of a job, within one window.
+    pub breaker_silent_hosts: u32,
+    /// How often a failing step is tried.
+    pub max_tries: u32,
+    /// The wait after its first failure, which then doubles. Also the time between polls.
+    pub retry_s: f64,
+    /// The most open cases in a cluster.
+    pub max_open_cases: u32,
+    /// The window is kept as evidence for jobs of up to this many hosts.
+    pub max_evidence_hosts: u32,
+    /// For how long ended cases are kept.
+    pub retention_days: f64,
+    /// For how long log entries are kept.
+    pub log_retention_days: f64,
+    /// A file that holds a PostgreSQL URL. Without it the store is SQLite.
+    pub database_url_file: Option<PathBuf>,
+    /// On PostgreSQL, how long after an analyzer dies another takes over.
+    pub lease_s: f64,
+    pub slurm: Option<SlurmConfig>,
+    pub compute_engine: Option<ComputeEngineConfig>,
+    pub webhook: Option<WebhookConfig>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Config {
+            mode: Mode::DryRun,
+            test: TestPolicy::OnRequest,
+            cluster: "default".into(),
+            test_after_s: None,
+            test_min_slowdown: 0.05,
+            settle_s: None,
+            measure_s: None,
+            spare_wait_s: 1800.0,
+            close_after_s: None,
+            expire_after_s: 86_400.0,
+            max_reports_per_day: 2,
+            max_cordoned_hosts: 4,
+            breaker_suspects: 8,
+            breaker_silent_hosts: 16,
+            max_tries: 8,
+            retry_s: 10.0,
+            max_open_cases: 2048,
+            max_evidence_hosts: 512,
+            retention_days: 365.0,
+            log_retention_days: 30.0,
+            database_url_file: None,
+            lease_s: 15.0,
+            slurm: None,
+            compute_engine: None,
+            webhook: None,
+        }
+    }
+}
+
+/// `[cases.slurm]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct SlurmConfig {
+    /// Where `scontrol`, `squeue` and `sinfo` are, if not on the `PATH`.
+    pub bin_dir: Option<PathBuf>,
+    /// The time limit of each command.
+    pub timeout_s: f64,
+}
+
+impl Default for SlurmConfig {
+    fn default() -> Self {
+        SlurmConfig { bin_dir: None, timeout_s: 30.0 }
+    }
+}
+
+/// `[cases.compute_engine]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ComputeEngineConfig {
+    pub project: String,
+    /// The zones in which a host's name is looked for.
+    pub zones: Vec<String>,
+    pub credentials: GoogleCredentials,
+    #[serde(default = "compute_endpoint")]
+    pub endpoint: String,
+    #[serde(default = "http_timeout_s")]
+    pub timeout_s: f64,
+}
+
+pub(crate) fn compute_endpoint() -> String {
+    "https://compute.googleapis.com".into()
+}
+
+fn http_timeout_s() -> f64 {
+    30.0
+}
+
+/// Where tokens for Google's API come from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum GoogleCredentials {
+    /// Application Default Credentials: a key file, gcloud's login, or the metadata server.
+    ApplicationDefault,
+    /// The metadata server at this URL, and nothing else.
+    MetadataServer(String),
+}
+
+/// `[cases.webhook]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct WebhookConfig {
+    pub url: String,
+    /// A file that holds the key with which requests are signed.
+    pub secret_file: PathBuf,
+    #[serde(default = "http_timeout_s")]
+    pub timeout_s: f64,
+}
+
+/// A setting that cannot be used. The text names it.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("cases.{0}")]
+pub struct ConfigError(pub(crate) String);
+
+impl Config {
+    /// Checks every setting's range.
+    pub fn check(&self) -> Result<(), ConfigError> {
+        const WEEK: f64 = 604_800.0;
+        let ranges = [
+            ("test_after_s", self.test_after_s, 0.0, WEEK),
+            ("test_min_slowdown", Some(self.test_min_slowdown), 0.0, 100.0),
+            ("settle_s", self.settle_s, 0.0, 86_400.0),
+            ("measure_s", self.measure_s, 1.0, 86_400.0),
+            ("spare_wait_s", Some(self.spare_wait_s), 1.0, WEEK),
+            ("close_after_s", self.close_after_s, 1.0, WEEK),
+            ("expire_after_s", Some(self.expire_after_s), 10.0, 4.0 * WEEK),
+            ("max_tries", Some(self.max_tries.into()), 1.0, 100.0),
+            ("retry_s", Some(self.retry_s), 0.05, 600.0),
+            ("max_open_cases", Some(self.max_open_cases.into()), 1.0, 65_536.0),
+            ("retention_days", Some(self.retention_days), 30.0, 36_500.0),
+            ("log_retention_days", Some(self.log_retention_days), 0.01, 36_500.0),
+            ("lease_s", Some(self.lease_s), 3.0, 600.0),
+            ("slurm.timeout_s", self.slurm.as_ref().map(|c| c.timeout_s), 0.1, 300.0),
+            ("webhook.timeout_s", self.webhook.as_ref().map(|c| c.timeout_s), 0.1, 300.0),
+            (
+                "compute_engine.timeout_s",
+                self.compute_engine.as_ref().map(|c| c.timeout_s),
+                0.1,
+                300.0,
+            ),
+        ];
+        for (key, value, least, most) in ranges {
+            if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
+                return Err(ConfigError(format!(
+                    "{key} is {value}; it must be from {least} to {most}"
+                )));
+            }
+        }
+        if self.compute_engine.is_some() && self.webhook.is_some() {
+            return Err(ConfigError(
+                "compute_engine and cases.webhook are both set; choose one".into(),
+            ));
+        }
+        Ok(())
+    }
+}

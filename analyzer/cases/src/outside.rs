@@ -1,0 +1,159 @@
+//! The two interfaces to the outside world: a [`Scheduler`] moves work, a [`Provider`] takes reports.
+//!
+//! An implementation makes one attempt and says how it went. Retries, guards and bookkeeping are the
+//! caller's. Any call may be cut short by a crash and made again, perhaps by another analyzer, so
+//! each must be safe to repeat. Host and job names come from agents and are untrusted.
+
+use crate::case::Report;
+pub use async_trait::async_trait;
+use laggard_detect::result::JobKey;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// Why a step was not done. The text is shown to the operator.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ActionError {
+    /// Down, slow or failing. The step may have had its effect. It is retried a few times.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Turned away for now, certainly with no effect. It is retried a few times.
+    #[error("{0}")]
+    Busy(String),
+    /// Turned away for good. It is not retried.
+    #[error("{0}")]
+    Refused(String),
+    /// The step cannot be done safely here, and `step` tells a person how to do it.
+    #[error("{reason}")]
+    Manual { reason: String, step: String },
+    /// From [`Scheduler::plan`]: the job would have nowhere to go. It is asked again until
+    /// `cases.spare_wait_s` has passed.
+    #[error("{0}")]
+    NoSpare(String),
+}
+
+/// Where a scheduler has a job.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Placement {
+    /// `hosts` are named as their agents name them. `attempt` is as agents count it, if known.
+    Running { attempt: Option<u32>, hosts: Vec<String> },
+    /// Queued, held or starting, with the scheduler's reason.
+    Waiting(String),
+    /// Finished, or never heard of.
+    Ended,
+}
+
+/// Who keeps new work off a host.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cordon {
+    /// Laggard does, and will lift it.
+    Ours,
+    /// Someone else already did, for this reason. It was left as it was.
+    Theirs(String),
+}
+
+/// A move of one attempt of a job off some hosts. It is stored before it is begun.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Migration {
+    pub job: JobKey,
+    /// The hosts to leave. The job keeps all its others.
+    pub hosts: Vec<String>,
+    /// What [`Scheduler::plan`] returned.
+    pub plan: serde_json::Value,
+}
+
+/// A workload manager, such as Slurm.
+#[async_trait]
+pub trait Scheduler: Send + Sync {
+    /// Its name in messages.
+    fn name(&self) -> &'static str;
+
+    /// Where the job with this id is now.
+    async fn placement(&self, job: &str) -> Result<Placement, ActionError>;
+
+    /// The ids of the jobs that run on a host.
+    async fn jobs_on(&self, host: &str) -> Result<Vec<String>, ActionError>;
+
+    /// Keeps new work off a host, and leaves running work alone. The cordon must bear a mark by
+    /// which [`Scheduler::uncordon`] knows it.
+    async fn cordon(&self, host: &str, case: i64) -> Result<Cordon, ActionError>;
+
+    /// Lifts a cordon if it bears Laggard's mark, and else does nothing. Says whether it did.
+    async fn uncordon(&self, host: &str) -> Result<bool, ActionError>;
+
+    /// Checks, changing nothing, that the job can be moved off `hosts` and will survive it.
+    /// Returns what `migrate` and `restore` will need, such as settings to put back.
+    async fn plan(&self, job: &JobKey, hosts: &[String]) -> Result<serde_json::Value, ActionError>;
+
+    /// Restarts the job without the hosts, which are cordoned by now. Called again, it goes on
+    /// from where it got to, and never restarts a later attempt. On [`ActionError::Manual`] the
+    /// hosts stay cordoned for a person to move the job.
+    async fn migrate(&self, migration: &Migration) -> Result<(), ActionError>;
+
+    /// Takes back what a migration that failed, or found no spare host, has left on the job, such
+    /// as a hold. It may be called when `migrate` did nothing.
+    async fn restore(&self, migration: &Migration) -> Result<(), ActionError>;
+}
+
+/// A machine as its provider knows it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Instance {
+    /// Differs for a new machine of the same name. Empty if the provider has no ids.
+    pub id: String,
+    /// How the provider addresses it, such as `projects/P/zones/Z/instances/NAME`.
+    pub resource: String,
+    /// Empty if unknown.
+    pub physical_host: String,
+}
+
+/// What a report is about.
+#[derive(Clone, Copy, Debug)]
+pub struct Filing<'a> {
+    /// A UUID that stays the same however often the report is sent.
+    pub request_id: &'a str,
+    pub instance: &'a Instance,
+    pub case: &'a crate::case::Case,
+}
+
+/// A report exactly as it is sent, less its credentials.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Request {
+    pub method: String,
+    pub url: String,
+    /// JSON, or a string for a body of another kind.
+    pub body: serde_json::Value,
+}
+
+/// How far a provider has got with a report that it received.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Progress {
+    /// Under way, with a name by which to [`Provider::follow`] it.
+    Pending(String),
+    Done,
+    /// Ended without effect.
+    Failed(String),
+}
+
+/// Whoever repairs hosts: a cloud, or a ticket system.
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// Its name in messages and stored reports, such as `compute_engine`.
+    fn name(&self) -> &'static str;
+
+    /// Finds the machine that has this name now.
+    async fn look_up(&self, host: &str) -> Result<Instance, ActionError>;
+
+    /// Writes the report. It is stored and shown, and then given to `send` unchanged.
+    fn request(&self, filing: Filing<'_>) -> Request;
+
+    /// Sends `report.request`.
+    async fn send(&self, report: &Report) -> Result<Progress, ActionError>;
+
+    /// Looks for a report whose sending got no clear answer. `None` means that sending it again
+    /// is safe. A provider that cannot tell, and would act twice, returns [`ActionError::Manual`].
+    async fn find(&self, report: &Report) -> Result<Option<Progress>, ActionError>;
+
+    /// Asks after a report that was [`Progress::Pending`].
+    async fn follow(&self, report: &Report, operation: &str) -> Result<Progress, ActionError>;
+}
