@@ -1,1 +1,29 @@
-fn main() {}
+//! `laggard`: the analyzer, and the commands that talk to it.
+
+mod analyzer;
+mod clock;
+mod commands;
+mod config;
+mod journal;
+mod logging;
+mod metrics;
+mod server;
+mod snapshot;
+
+use clap::Parser;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    // Fails only if a provider is installed already.
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, and needs no CMake")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let outcome = commands::Cli::parse().run();
+    logging::flush();
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("laggard: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

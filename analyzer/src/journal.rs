@@ -1,0 +1,113 @@
+//! The log entries that an evaluation calls for.
+
+use crate::clock;
+use crate::snapshot::Snapshot;
+use laggard_detect::result::{JobResult, Suspect, Verdict};
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Half of the promised minute, so that an evaluation on the way may be late.
+const DETECTION_EVERY_S: f64 = 30.0;
+/// Keeps an entry well under the 256 KB that log services accept.
+const MAX_HOSTS_IN_ENTRY: usize = 200;
+const GOOGLE_PAYLOAD_TYPE: &str =
+    "type.googleapis.com/ml.aitelemetry.performancedebugging.output.NetworkStragglersOutput";
+
+/// Remembers when the last detection entry was written.
+#[derive(Default)]
+pub struct Journal {
+    detection_s: Option<f64>,
+}
+
+impl Journal {
+    /// One entry for each job whose verdict or suspects changed, and a detection entry if due.
+    pub fn entries(&mut self, before: &Snapshot, now: &Snapshot, now_s: f64) -> Vec<Value> {
+        let accused = |job: &JobResult| {
+            (job.verdict, job.suspects.iter().map(|it| it.host.clone()).collect::<BTreeSet<_>>())
+        };
+        let mut entries = Vec::new();
+        for job in &now.document.jobs {
+            let earlier = before.job(&job.key);
+            if earlier.is_none_or(|earlier| accused(earlier) != accused(job)) {
+                entries.push(verdict(job, earlier, now));
+            }
+        }
+        let gone = before.document.jobs.iter().filter(|job| now.job(&job.key).is_none());
+        entries.extend(gone.map(|job| ended(job, before)));
+
+        if suspected(before).keys().ne(suspected(now).keys())
+            || self.detection_s.is_none_or(|last_s| now_s - last_s >= DETECTION_EVERY_S)
+        {
+            self.detection_s = Some(now_s);
+            entries.push(detection(now));
+        }
+        for entry in &mut entries {
+            entry["time"] = clock::format(now_s).into();
+        }
+        entries
+    }
+}
+
+fn verdict(job: &JobResult, earlier: Option<&JobResult>, snapshot: &Snapshot) -> Value {
+    let named = [job].into_iter().chain(earlier).flat_map(|job| &job.suspects).map(|it| &it.host);
+    let named = named
+        .chain(job.missing_ranks.iter().map(|rank| &rank.host))
+        .chain(job.findings.iter().map(|finding| &finding.host));
+    let mut seen = BTreeSet::new();
+    let hosts = named.filter(|host| seen.insert(*host)).take(MAX_HOSTS_IN_ENTRY).map(|host| {
+        let instance_id = snapshot.host(&job.key.cluster, host).map(|it| &it.instance_id);
+        json!({"host": host, "instance_id": instance_id.filter(|id| !id.is_empty())})
+    });
+    let calm = matches!(job.verdict, Verdict::Healthy | Verdict::Unknown | Verdict::Workload);
+    json!({
+        "kind": "verdict",
+        "severity": if calm { "INFO" } else { "WARNING" },
+        "message": job.summary,
+        "cluster": job.key.cluster,
+        "job_id": job.key.id,
+        "attempt": job.key.attempt,
+        "verdict": job.verdict,
+        "previous_verdict": earlier.map(|job| job.verdict),
+        "slowdown": job.slowdown,
+        "step_time_s": job.step_time_s,
+        "suspects": job.suspects.iter().take(MAX_HOSTS_IN_ENTRY).collect::<Vec<_>>(),
+        "hosts": hosts.collect::<Vec<_>>(),
+    })
+}
+
+fn ended(job: &JobResult, snapshot: &Snapshot) -> Value {
+    let summary = "The job has ended, or all of its hosts have gone silent.".into();
+    let last = JobResult { key: job.key.clone(), summary, ..Default::default() };
+    let mut entry = verdict(&last, Some(job), snapshot);
+    entry["verdict"] = Value::Null;
+    entry
+}
+
+/// By cluster and host: a host that slows two jobs is one suspect.
+fn suspected(snapshot: &Snapshot) -> BTreeMap<(&str, &str), (&JobResult, &Suspect)> {
+    snapshot.suspects().map(|it| ((&*it.0.key.cluster, &*it.1.host), it)).collect()
+}
+
+fn detection(snapshot: &Snapshot) -> Value {
+    let suspects = suspected(snapshot);
+    let (jobs, hosts) = (snapshot.document.jobs.len(), snapshot.hosts.len());
+    let message =
+        format!("Suspected stragglers: {}. Jobs: {jobs}. Hosts: {hosts}.", suspects.len());
+    let nodes = suspects.values().take(MAX_HOSTS_IN_ENTRY * 5).map(|(job, suspect)| {
+        json!({
+            "instanceId": suspect.instance_id,
+            "latencyMs": (suspect.delay_s.unwrap_or(0.0) * 1e3).round() as i64,
+            "host": suspect.host,
+            "cluster": job.key.cluster,
+            "jobId": job.key.id,
+        })
+    });
+    json!({
+        "kind": "detection",
+        "severity": "INFO",
+        "message": message,
+        "@type": GOOGLE_PAYLOAD_TYPE,
+        "suspectedStragglersDetection":
+            {"numNodes": suspects.len(), "nodes": nodes.collect::<Vec<_>>(), "message": message},
+    })
+}

@@ -1,0 +1,171 @@
+//! The analyzer's metrics. Those that describe the fleet are made afresh from the latest
+//! evaluation at each scrape, so they vanish with their hosts and jobs.
+
+mod catalogue;
+
+use crate::analyzer::Analyzer;
+use crate::snapshot::{Snapshot, gpus_lost};
+use catalogue::*;
+use laggard_detect::result::Verdict;
+use prometheus::core::Collector;
+use prometheus::{
+    CounterVec, GaugeVec, Histogram, HistogramOpts, IntCounter, IntGauge, Opts, Registry,
+    TextEncoder,
+};
+
+const DECLARED_WELL: &str = "a test registers every metric of the catalogue";
+
+/// Why a request or connection was turned away.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reason {
+    Overloaded,
+    OverLimit,
+    TooLarge,
+    Invalid,
+    Slow,
+    Unauthorized,
+}
+
+impl Reason {
+    const NAMES: [&str; 6] =
+        ["overloaded", "over_limit", "too_large", "invalid", "slow", "unauthorized"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+/// What is counted as it happens.
+pub struct Counters {
+    registry: Registry,
+    pub evaluation_seconds: Histogram,
+    pub reports_accepted: IntCounter,
+    pub batches_accepted: IntCounter,
+    pub batches_refused: CounterVec,
+    pub queue_bytes: IntGauge,
+    pub connections: IntGauge,
+    pub connections_refused: IntCounter,
+}
+
+impl Metric {
+    fn options(&self) -> Opts {
+        Opts::new(self.name, self.help)
+    }
+}
+
+fn register<C: Collector + Clone + 'static>(registry: &Registry, new: prometheus::Result<C>) -> C {
+    let collector = new.expect(DECLARED_WELL);
+    registry.register(Box::new(collector.clone())).expect(DECLARED_WELL);
+    collector
+}
+
+impl Counters {
+    pub fn new() -> Counters {
+        let registry = Registry::new();
+        let counter = |metric: Metric| register(&registry, IntCounter::with_opts(metric.options()));
+        let gauge = |metric: Metric| register(&registry, IntGauge::with_opts(metric.options()));
+        let buckets =
+            vec![0.001, 0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 5.0, 10.0];
+        let durations = HistogramOpts::from(EVALUATION_DURATION.options()).buckets(buckets);
+        let refused = CounterVec::new(BATCHES_REFUSED.options(), BATCHES_REFUSED.labels);
+        let batches_refused = register(&registry, refused);
+        for reason in Reason::NAMES {
+            batches_refused.with_label_values(&[reason]);
+        }
+        Counters {
+            evaluation_seconds: register(&registry, Histogram::with_opts(durations)),
+            reports_accepted: counter(REPORTS_ACCEPTED),
+            batches_accepted: counter(BATCHES_ACCEPTED),
+            batches_refused,
+            queue_bytes: gauge(INGEST_QUEUE),
+            connections: gauge(CONNECTIONS),
+            connections_refused: counter(CONNECTIONS_REFUSED),
+            registry,
+        }
+    }
+}
+
+/// The series of one scrape.
+#[derive(Default)]
+struct Scrape(Registry);
+
+impl Scrape {
+    fn gauges(&self, metric: Metric) -> impl Fn(&[&str], Option<f64>) + use<> {
+        let series = register(&self.0, GaugeVec::new(metric.options(), metric.labels));
+        move |labels, value| {
+            if let Some(value) = value {
+                series.with_label_values(labels).set(value);
+            }
+        }
+    }
+
+    fn count(&self, metric: Metric, value: u64) {
+        register(&self.0, IntCounter::with_opts(metric.options())).inc_by(value);
+    }
+
+    fn hosts(&self, snapshot: &Snapshot) {
+        let (up, straggler) = (self.gauges(HOST_UP), self.gauges(HOST_STRAGGLER));
+        for host in &snapshot.hosts {
+            let labels = [&*host.cluster, &host.host, &host.instance_id];
+            up(&labels, Some(host.up.into()));
+            straggler(&labels, host.straggler.map(f64::from));
+        }
+        let slowdown = self.gauges(SUSPECT_SLOWDOWN);
+        for (job, suspect) in snapshot.suspects() {
+            let instance_id = suspect.instance_id.as_deref().unwrap_or_default();
+            let labels =
+                [&*job.key.cluster, &job.key.id, &suspect.host, instance_id, suspect.cause.name()];
+            slowdown(&labels, Some(suspect.job_slowdown.unwrap_or(f64::NAN)));
+        }
+    }
+
+    fn jobs(&self, snapshot: &Snapshot) {
+        let verdict = self.gauges(JOB_VERDICT);
+        let gauges = [
+            JOB_ATTEMPT,
+            JOB_STEP_TIME,
+            JOB_SLOWDOWN,
+            JOB_GPUS_LOST,
+            JOB_HOSTS,
+            JOB_HOSTS_WITHOUT_DATA,
+        ]
+        .map(|metric| self.gauges(metric));
+        let attempts = snapshot
+            .document
+            .jobs
+            .chunk_by(|a, b| (&a.key.cluster, &a.key.id) == (&b.key.cluster, &b.key.id));
+        for job in attempts.filter_map(<[_]>::last) {
+            for value in Verdict::ALL {
+                verdict(
+                    &[&job.key.cluster, &job.key.id, value.name()],
+                    Some((job.verdict == *value).into()),
+                );
+            }
+            let values = [
+                Some(job.key.attempt.into()),
+                job.step_time_s,
+                job.slowdown,
+                Some(gpus_lost(job)),
+                Some(job.host_count as f64),
+                Some(job.hosts_without_data.len() as f64),
+            ];
+            for (gauge, value) in gauges.iter().zip(values) {
+                gauge(&[&job.key.cluster, &job.key.id], value);
+            }
+        }
+    }
+}
+
+/// The text of `/metrics`.
+pub fn render(analyzer: &Analyzer) -> prometheus::Result<String> {
+    let (scrape, snapshot) = (Scrape::default(), analyzer.snapshot());
+    scrape.gauges(BUILD_INFO)(&[env!("CARGO_PKG_VERSION")], Some(1.0));
+    scrape.gauges(LAST_EVALUATION)(&[], snapshot.time_s);
+    scrape.gauges(DETECTING)(&[], Some(analyzer.is_detecting().into()));
+    scrape.count(LOG_LINES_DROPPED, crate::logging::dropped());
+    scrape.hosts(&snapshot);
+    scrape.jobs(&snapshot);
+    let mut families = analyzer.counters.registry.gather();
+    families.extend(scrape.0.gather());
+    TextEncoder.encode_to_string(&families)
+}

@@ -1,0 +1,154 @@
+//! Who may push, read and act.
+
+use super::problem::Problem;
+use super::tokens::{self, Holder, Role, Tokens};
+use crate::config::{self, Config};
+use anyhow::{Result, ensure};
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderName, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use std::net::IpAddr;
+use std::sync::Arc;
+use tokio::sync::watch;
+
+/// The file in the data folder that the first start creates.
+pub const OPERATOR_TOKEN_FILE: &str = "operator.token";
+
+pub struct Gate {
+    config: config::Access,
+    on_loopback: bool,
+    tokens: watch::Sender<Tokens>,
+}
+
+impl Gate {
+    pub fn new(config: &Config) -> Result<Gate> {
+        let (mut access, server) = (config.access.clone(), &config.server);
+        let on_loopback = server.listen.ip().to_canonical().is_loopback();
+        let has_tokens = access.agent_tokens_file.is_some() && access.reader_tokens_file.is_some();
+        ensure!(
+            on_loopback || has_tokens || access.allow_anonymous,
+            "other machines can reach {}, and anyone who can push reports can get a host accused. \
+             Set access.agent_tokens_file and access.reader_tokens_file, or pass --allow-anonymous",
+            server.listen
+        );
+        if !on_loopback && server.tls_cert_file.is_none() {
+            tracing::warn!("tokens cross the network in clear text: set server.tls_cert_file");
+        }
+        if access.operator_tokens_file.is_none() {
+            let path = server.data_dir.join(OPERATOR_TOKEN_FILE);
+            let made = if path.exists() {
+                Ok(())
+            } else {
+                tokens::create(&server.data_dir, OPERATOR_TOKEN_FILE)
+            };
+            // A broken disk must not stop detection.
+            match made.and_then(|()| Tokens::new()?.read(Role::Operator, &path)) {
+                Ok(()) => access.operator_tokens_file = Some(path),
+                Err(error) => tracing::error!(
+                    "nobody can act until a restart, for lack of {}: {error:#}",
+                    path.display()
+                ),
+            }
+        }
+        let gate = Gate { config: access, on_loopback, tokens: watch::Sender::new(Tokens::new()?) };
+        gate.reload()?;
+        Ok(gate)
+    }
+
+    pub fn reload(&self) -> Result<()> {
+        let mut tokens = Tokens::new()?;
+        for role in [Role::Agent, Role::Reader, Role::Operator] {
+            if let Some(path) = self.file(role) {
+                tokens.read(role, path)?;
+            }
+        }
+        self.tokens.send_replace(tokens);
+        Ok(())
+    }
+
+    fn file(&self, role: Role) -> Option<&std::path::Path> {
+        match role {
+            Role::Agent => self.config.agent_tokens_file.as_deref(),
+            Role::Reader => self.config.reader_tokens_file.as_deref(),
+            Role::Operator => self.config.operator_tokens_file.as_deref(),
+        }
+    }
+
+    /// Lets a request act in `role`, and gives its token's holder if it has one.
+    pub fn admit(&self, role: Role, headers: &HeaderMap) -> Result<Option<Arc<Holder>>, Problem> {
+        let refuse = |why: &str| Err(Problem::new(StatusCode::FORBIDDEN, why));
+        if is_from_another_origin(headers) && !matches!(role, Role::Reader) {
+            return refuse("a page from another origin may change nothing");
+        }
+        let token = text(headers, header::AUTHORIZATION)
+            .and_then(|value| value.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let holder = token.and_then(|(_, token)| self.tokens.borrow().holder(token.trim()));
+        let (fits, needed) = match role {
+            Role::Agent => (
+                matches!(holder.as_deref(), Some(Holder::AnyAgent | Holder::AgentOf { .. })),
+                "this needs an agent's token",
+            ),
+            Role::Reader => (
+                matches!(holder.as_deref(), Some(Holder::Reader | Holder::Operator { .. })),
+                "this needs a reader's or an operator's token",
+            ),
+            Role::Operator => (
+                matches!(holder.as_deref(), Some(Holder::Operator { .. })),
+                "this needs an operator's token, such as operator.token in the analyzer's data folder",
+            ),
+        };
+        let open_to_all = self.file(role).is_none() && !matches!(role, Role::Operator);
+        match holder {
+            _ if fits => Ok(holder),
+            _ if open_to_all && self.is_own_name(headers) => Ok(None),
+            _ if open_to_all => {
+                refuse("the Host header is not an address, localhost or in access.server_names")
+            }
+            Some(_) => refuse(needed),
+            None => Err(Problem::new(StatusCode::UNAUTHORIZED, needed)),
+        }
+    }
+
+    /// A web site can point its own name at this server (DNS rebinding), but cannot hide that name.
+    fn is_own_name(&self, headers: &HeaderMap) -> bool {
+        let names = &self.config.server_names;
+        let Some(given) = text(headers, header::HOST) else { return true };
+        let known = |authority: Authority| {
+            let host = authority.host();
+            host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+                || host.eq_ignore_ascii_case("localhost")
+                || names.iter().any(|name| name.eq_ignore_ascii_case(host))
+        };
+        !self.on_loopback && names.is_empty() || given.parse().is_ok_and(known)
+    }
+}
+
+fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}
+
+/// The browser's own word comes first, since a proxy may have rewritten `Host`.
+fn is_from_another_origin(headers: &HeaderMap) -> bool {
+    match (text(headers, HeaderName::from_static("sec-fetch-site")), text(headers, header::ORIGIN))
+    {
+        (Some(site), _) => site != "same-origin",
+        (None, Some(origin)) => {
+            origin.split_once("://").map(|it| it.1) != text(headers, header::HOST)
+        }
+        (None, None) => false,
+    }
+}
+
+/// Asks for a reader to look, and an operator for anything else.
+pub async fn guard(
+    State(gate): State<Arc<Gate>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let role = if request.method().is_safe() { Role::Reader } else { Role::Operator };
+    gate.admit(role, request.headers())?;
+    Ok(next.run(request).await)
+}

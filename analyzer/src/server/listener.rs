@@ -1,0 +1,195 @@
+//! Accepts connections, within limits on their number, buffers and idle time.
+
+use crate::analyzer::Analyzer;
+use crate::config;
+use anyhow::{Context, Result};
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use hyper_util::service::TowerToHyperService;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+
+/// The most that a connection buffers, and so the longest head of a request.
+const BUFFER_BYTES: usize = 16 << 10;
+/// Open files that connections may not take, kept for the store and the schedulers.
+const SPARE_FILES: u64 = 128;
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+
+/// The address that a request came from.
+#[derive(Clone, Copy)]
+pub struct Peer(pub IpAddr);
+
+pub struct Listener {
+    pub url: String,
+    socket: TcpListener,
+    analyzer: Arc<Analyzer>,
+    max_connections: i64,
+    tls: watch::Sender<Option<TlsAcceptor>>,
+    open: GracefulShutdown,
+}
+
+impl Listener {
+    pub fn bind(analyzer: Arc<Analyzer>) -> Result<Listener> {
+        let config = &analyzer.config.server;
+        let tls = acceptor(config)?;
+        let socket =
+            listen(config).with_context(|| format!("cannot listen on {}", config.listen))?;
+        let files = raise_file_limit().saturating_sub(SPARE_FILES).max(1);
+        Ok(Listener {
+            url: format!(
+                "{}://{}",
+                if tls.is_some() { "https" } else { "http" },
+                socket.local_addr()?
+            ),
+            socket,
+            max_connections: files.min(config.max_connections as u64) as i64,
+            tls: watch::Sender::new(tls),
+            open: GracefulShutdown::new(),
+            analyzer,
+        })
+    }
+
+    pub fn reload(&self) -> Result<()> {
+        self.tls.send_replace(acceptor(&self.analyzer.config.server)?);
+        Ok(())
+    }
+
+    pub async fn serve(&self, router: Router) {
+        let counters = &self.analyzer.counters;
+        let patience = Duration::from_secs_f64(self.analyzer.config.server.client_timeout_s);
+        loop {
+            let (stream, address) = match self.socket.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                    continue;
+                }
+            };
+            if counters.connections.get() >= self.max_connections {
+                counters.connections_refused.inc();
+                if counters.connections_refused.get().is_power_of_two() {
+                    tracing::warn!(
+                        "refusing connections past {}: raise server.max_connections or the limit on open files",
+                        self.max_connections
+                    );
+                }
+                continue;
+            }
+            let client = Client {
+                peer: Peer(address.ip().to_canonical()),
+                router: router.clone(),
+                patience,
+                watcher: self.open.watcher(),
+                _counted: Counted::new(counters.connections.clone()),
+            };
+            // Two kinds of task, so that a plain connection does not carry the room for TLS.
+            match self.tls.borrow().clone() {
+                None => tokio::spawn(client.serve(stream)),
+                Some(tls) => tokio::spawn(async move {
+                    if let Ok(Ok(stream)) = Box::pin(timeout(patience, tls.accept(stream))).await {
+                        client.serve(Box::new(stream)).await;
+                    }
+                }),
+            };
+        }
+    }
+
+    pub async fn close(self) {
+        drop(self.socket);
+        let _ = timeout(SHUTDOWN_GRACE, self.open.shutdown()).await;
+    }
+}
+
+struct Counted(prometheus::IntGauge);
+
+impl Counted {
+    fn new(gauge: prometheus::IntGauge) -> Counted {
+        gauge.inc();
+        Counted(gauge)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+struct Client {
+    peer: Peer,
+    router: Router,
+    patience: Duration,
+    watcher: Watcher,
+    _counted: Counted,
+}
+
+impl Client {
+    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let (router, peer) = (TowerToHyperService::new(self.router), self.peer);
+        let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
+            request.extensions_mut().insert(peer);
+            router.call(request)
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(self.patience)
+            .max_buf_size(BUFFER_BYTES)
+            .serve_connection(TokioIo::new(stream), service);
+        // A client that goes away or talks nonsense harms only itself.
+        let _ = self.watcher.watch(connection).await;
+    }
+}
+
+fn listen(config: &config::Server) -> std::io::Result<TcpListener> {
+    let socket = match config.listen {
+        SocketAddr::V4(_) => TcpSocket::new_v4(),
+        SocketAddr::V6(_) => TcpSocket::new_v6(),
+    }?;
+    socket.set_reuseaddr(true)?;
+    // Connections inherit both. The second drops a client that stops reading its reply.
+    socket.set_nodelay(true)?;
+    rustix::net::sockopt::set_tcp_user_timeout(&socket, (config.client_timeout_s * 1e3) as u32)?;
+    socket.bind(config.listen)?;
+    // A whole fleet reconnects after a restart. The kernel lowers this to net.core.somaxconn.
+    socket.listen(65_535)
+}
+
+/// Every agent keeps a connection, and the usual soft limit is 1,024 files.
+fn raise_file_limit() -> u64 {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+fn acceptor(config: &config::Server) -> Result<Option<TlsAcceptor>> {
+    let (Some(chain), Some(key)) = (&config.tls_cert_file, &config.tls_key_file) else {
+        return Ok(None);
+    };
+    let chain = CertificateDer::pem_file_iter(chain)
+        .and_then(Iterator::collect)
+        .with_context(|| format!("cannot read the certificate {}", chain.display()))?;
+    let key = PrivateKeyDer::from_pem_file(key)
+        .with_context(|| format!("cannot read the private key {}", key.display()))?;
+    let provider = rustls::crypto::CryptoProvider::get_default().context("TLS has no provider")?;
+    let tls = rustls::ServerConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, key)
+        .context("server.tls_cert_file and server.tls_key_file are not a usable pair")?;
+    Ok(Some(Arc::new(tls).into()))
+}

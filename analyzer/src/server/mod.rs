@@ -1,0 +1,75 @@
+//! The analyzer's HTTP server.
+
+mod access;
+mod api;
+mod ingest;
+mod listener;
+mod problem;
+mod tokens;
+
+use crate::analyzer::Analyzer;
+use access::Gate;
+use anyhow::Result;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Router, middleware};
+use listener::Listener;
+use problem::Problem;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// How often token and certificate files are read again, besides on SIGHUP.
+const RELOAD_EVERY: Duration = Duration::from_secs(60);
+
+/// A server that is listening and not yet answering.
+pub struct Server {
+    listener: Listener,
+    gate: Arc<Gate>,
+    router: Router,
+    signals: [Signal; 3],
+}
+
+impl Server {
+    pub async fn bind(analyzer: &Arc<Analyzer>) -> Result<Server> {
+        let signals = [
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::hangup())?,
+        ];
+        let gate = Arc::new(Gate::new(&analyzer.config)?);
+        let router = api::routes()
+            .layer(middleware::from_fn_with_state(gate.clone(), access::guard))
+            .route("/healthz", get(api::health))
+            .with_state(analyzer.clone())
+            .merge(ingest::route(analyzer.clone(), gate.clone())?)
+            .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is no such route"));
+        Ok(Server { listener: Listener::bind(analyzer.clone())?, gate, router, signals })
+    }
+
+    pub fn url(&self) -> &str {
+        &self.listener.url
+    }
+
+    /// Answers until SIGTERM or SIGINT, then finishes the requests in hand.
+    pub async fn run(self) {
+        let Server { listener, gate, router, signals: [mut terminate, mut interrupt, mut hangup] } =
+            self;
+        let reload = async {
+            loop {
+                let _ = tokio::time::timeout(RELOAD_EVERY, hangup.recv()).await;
+                for error in [gate.reload(), listener.reload()].into_iter().filter_map(Result::err)
+                {
+                    tracing::error!("{error:#}; what was read before stays in use");
+                }
+            }
+        };
+        tokio::select! {
+            () = listener.serve(router) => {}
+            () = reload => {}
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        listener.close().await;
+    }
+}

@@ -1,0 +1,105 @@
+use crate::harness::{Serving, batch, complaint, folder, laggard, status, wait_for};
+use rustix::process::Signal;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+const ANY_AGENT: &str = "any-agent-0123456789";
+const AGENT_OF_A: &str = "agent-of-a-0123456789";
+const READER: &str = "reader-0123456789";
+
+fn with_tokens() -> Serving {
+    Serving::start_in(folder(&[
+        ("laggard.toml", "[access]\nagent_tokens_file = 'agents'\nreader_tokens_file = 'readers'"),
+        (
+            "agents",
+            &format!("\u{feff}# The fleet\r\n{ANY_AGENT}\r\n\r\n{AGENT_OF_A}\ta # bound\r\n"),
+        ),
+        ("readers", READER),
+    ]))
+}
+
+#[test]
+fn each_token_serves_its_own_role_and_is_never_logged() {
+    let server = with_tokens();
+    let operator = server.read("data/operator.token");
+    let wrong = "wrong-0123456789abcdef";
+    for (token, push, read) in
+        [(wrong, 401, 401), (ANY_AGENT, 204, 403), (READER, 403, 200), (operator.trim(), 403, 200)]
+    {
+        assert_eq!(status(server.pushing(&batch("b")).bearer_auth(token)), push);
+        for path in ["/api/v1/jobs", "/metrics"] {
+            assert_eq!(status(server.get(path).bearer_auth(token)), read);
+        }
+    }
+    assert_eq!(status(server.get("/api/v1/jobs")), 401);
+    assert_eq!(server.push(&batch("b")).status(), 401);
+    assert_eq!(status(server.get("/healthz")), 200);
+    server.logged("refused a batch");
+    let log = server.read("log");
+    assert!([wrong, ANY_AGENT, READER, operator.trim()].iter().all(|token| !log.contains(token)));
+}
+
+#[test]
+fn a_bound_token_speaks_for_its_host_alone() {
+    let server = with_tokens();
+    let mut namesake = batch("a");
+    namesake.host.cluster = "other".into();
+    for (batch, expected) in [(batch("a"), 204), (batch("b"), 403), (namesake, 403)] {
+        assert_eq!(status(server.pushing(&batch).bearer_auth(AGENT_OF_A)), expected);
+    }
+}
+
+#[test]
+fn sighup_replaces_tokens_and_a_broken_file_changes_nothing() {
+    let server = with_tokens();
+    let reads = |token| status(server.get("/metrics").bearer_auth(token)) == 200;
+    fs::write(server.dir.path().join("readers"), "too-short").unwrap();
+    server.signal(Signal::HUP);
+    assert!(!server.logged("line 1").to_string().contains("too-short"));
+    assert!(reads(READER));
+
+    fs::write(server.dir.path().join("readers"), "new-reader-0123456789").unwrap();
+    server.signal(Signal::HUP);
+    wait_for("the new token", || reads("new-reader-0123456789").then_some(()));
+    assert!(!reads(READER));
+}
+
+#[test]
+fn it_will_not_listen_off_loopback_without_tokens() {
+    let dir =
+        folder(&[("half.toml", "[access]\nreader_tokens_file = 'readers'"), ("readers", READER)]);
+    for more in ["--json", "--config=half.toml"] {
+        let said = complaint(laggard(&["serve", "--listen=0.0.0.0:0", more]).current_dir(&dir));
+        assert!(said.contains("--allow-anonymous"), "{said}");
+    }
+}
+
+#[test]
+fn the_first_start_makes_an_operator_token_that_only_its_owner_reads() {
+    let first = Serving::start("");
+    let (data, token) = (first.dir.path().join("data"), first.read("data/operator.token"));
+    assert_eq!(
+        fs::metadata(data.join("operator.token")).unwrap().permissions().mode() & 0o777,
+        0o600
+    );
+    let _second = Serving::run(
+        folder(&[]),
+        &["serve", "--listen=127.0.0.1:0", "--data-dir", data.to_str().unwrap()],
+    );
+    assert_eq!(first.read("data/operator.token"), token);
+    assert_ne!(Serving::start("").read("data/operator.token"), token);
+}
+
+#[test]
+fn other_origins_and_rebound_names_are_refused_on_loopback() {
+    let server = Serving::start("[access]\nserver_names = ['laggard.test']");
+    let push = |name: &str, value: &str| status(server.pushing(&batch("a")).header(name, value));
+    assert_eq!(push("origin", "http://elsewhere.test"), 403);
+    assert_eq!(push("origin", "null"), 403);
+    assert_eq!(push("sec-fetch-site", "same-site"), 403);
+    assert_eq!(push("origin", &server.url), 204);
+    assert_eq!(push("host", "rebound.test:9470"), 403);
+    for (host, expected) in [("localhost.test", 403), ("Laggard.test:80", 200), ("[::1]:1", 200)] {
+        assert_eq!(status(server.get("/api/v1/jobs").header("host", host)), expected);
+    }
+}

@@ -1,0 +1,111 @@
+use crate::harness::{Serving, batch, last_words, status, wait_for};
+use laggard_telemetry::wire::{self, MAX_BODY_BYTES};
+use rustix::process::Signal;
+use std::net::Shutdown;
+
+fn head(length: usize) -> Vec<u8> {
+    format!("POST {} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n", wire::PATH)
+        .into()
+}
+
+fn refused(server: &Serving, reason: &str) -> f64 {
+    server.metric(&format!("laggard_ingest_refused_batches_total{{reason=\"{reason}\"}}")).unwrap()
+}
+
+#[test]
+fn every_reply_carries_an_epoch_that_is_new_at_each_start() {
+    let (first, second) = (Serving::start(""), Serving::start(""));
+    let (taken, bad) = (first.push(&batch("a")), first.push(&batch("")));
+    assert_eq!((taken.status().as_u16(), bad.status().as_u16()), (204, 400));
+    assert_eq!(taken.headers()["laggard-epoch"], bad.headers()["laggard-epoch"]);
+    assert_ne!(
+        taken.headers()["laggard-epoch"],
+        second.push(&batch("a")).headers()["laggard-epoch"]
+    );
+    assert_eq!(first.metric("laggard_ingest_reports_total"), Some(1.0));
+}
+
+#[test]
+fn bad_bodies_are_refused_with_their_cause_and_counted() {
+    let server = Serving::start("");
+    let whole = wire::encode(&batch("a")).unwrap();
+    let bomb = batch(&"a".repeat(50 << 20));
+    let mut not_a_number = batch("a");
+    not_a_number.reports[0].cpu_steal = Some(f32::NAN);
+    for (body, cause) in [
+        (whole[..whole.len() - 3].to_vec(), "cut short"),
+        (b"{}".to_vec(), "not zstd"),
+        (wire::encode(&bomb).unwrap(), "unpacks to over"),
+        (wire::encode(&not_a_number).unwrap(), "not finite"),
+    ] {
+        let reply = server.post(wire::PATH).body(body).send().unwrap();
+        assert_eq!(reply.status(), 400);
+        assert!(reply.text().unwrap().contains(cause));
+    }
+    let cut_off = server.raw(&[&head(whole.len()), &whole[..5]].concat());
+    cut_off.shutdown(Shutdown::Write).unwrap();
+    assert!(last_words(cut_off).contains("cut short"));
+    assert_eq!(refused(&server, "invalid"), 5.0);
+    assert_eq!(server.metric("laggard_ingest_queue_bytes"), Some(0.0));
+}
+
+#[test]
+fn an_oversized_body_is_refused_whether_or_not_its_length_is_declared() {
+    let server = Serving::start("");
+    assert!(last_words(server.raw(&head(1 << 30))).starts_with("HTTP/1.1 413"));
+    let chunked = format!(
+        "POST {} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\nfffffff\r\n{}",
+        wire::PATH,
+        "x".repeat(MAX_BODY_BYTES + 1)
+    );
+    assert!(last_words(server.raw(chunked.as_bytes())).starts_with("HTTP/1.1 413"));
+    assert_eq!(refused(&server, "too_large"), 2.0);
+}
+
+#[test]
+fn slow_clients_are_dropped() {
+    let server = Serving::start("[server]\nclient_timeout_s = 1");
+    let [silent, half_head, half_body] =
+        [&[][..], b"GET /metr", &head(100)].map(|it| server.raw(it));
+    assert_eq!(last_words(silent), "");
+    assert_eq!(last_words(half_head), "");
+    assert!(last_words(half_body).starts_with("HTTP/1.1 408"));
+}
+
+#[test]
+fn a_full_queue_sheds_with_429_until_it_drains() {
+    let server = Serving::start("[server]\ningest_queue_mib = 2");
+    let nearly_all = [head(MAX_BODY_BYTES), vec![0; MAX_BODY_BYTES - 1]].concat();
+    let hogs = [server.raw(&nearly_all), server.raw(&nearly_all)];
+    let queued = || server.metric("laggard_ingest_queue_bytes").unwrap() as usize;
+    wait_for("a full queue", || (queued() == 2 * MAX_BODY_BYTES - 2).then_some(()));
+
+    let shed = server.push(&batch("a"));
+    assert_eq!(shed.status(), 429);
+    assert!(
+        shed.headers().contains_key("retry-after") && shed.headers().contains_key("laggard-epoch")
+    );
+    assert_eq!(refused(&server, "overloaded"), 1.0);
+
+    drop(hogs);
+    wait_for("an empty queue", || (queued() == 0).then_some(()));
+    assert_eq!(server.push(&batch("a")).status(), 204);
+}
+
+#[test]
+fn connections_past_the_limit_are_closed_and_counted() {
+    let server = Serving::start("[server]\nmax_connections = 2");
+    assert_eq!(status(server.get("/healthz")), 200);
+    let _second = server.raw(b"");
+    assert_eq!(last_words(server.raw(b"")), "");
+    assert_eq!(server.metric("laggard_refused_connections_total"), Some(1.0));
+}
+
+#[test]
+fn sigterm_ends_it_cleanly_with_connections_open() {
+    let mut server = Serving::start("");
+    assert_eq!(server.push(&batch("a")).status(), 204);
+    server.signal(Signal::TERM);
+    assert!(wait_for("the end", || server.process.try_wait().unwrap()).success());
+    assert_eq!(server.log().last().unwrap()["message"], "stopped");
+}
