@@ -1,0 +1,135 @@
+//! Finds the files, and opens them whether or not they are gzipped.
+
+use crate::error::{Error, Warnings};
+use crate::progress::Bar;
+use flate2::bufread::MultiGzDecoder;
+use std::collections::HashSet;
+use std::fs;
+use std::io::{self, BufReader, Cursor, Read};
+use std::path::{Path, PathBuf};
+
+const MAX_ENTRIES: usize = 500_000;
+const MAX_DEPTH: usize = 8;
+/// A file's kind must show within this many bytes.
+const HEAD_BYTES: u64 = 256 << 10;
+const BUFFER_BYTES: usize = 64 << 10;
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+/// A file to read.
+pub struct Input {
+    pub path: PathBuf,
+    /// Named by the user rather than found in a folder, so it must be of a known kind.
+    pub named: bool,
+    /// `None` for a pipe, which can be read only once.
+    pub bytes: Option<u64>,
+}
+
+/// The files that the paths name or hold, each once, in order of name.
+pub fn find(paths: &[PathBuf], warnings: &mut Warnings) -> Result<Vec<Input>, Error> {
+    let mut inputs = Vec::new();
+    let mut seen = HashSet::new();
+    let mut stack: Vec<_> = paths.iter().rev().map(|path| (path.clone(), 0)).collect();
+    while let Some((path, depth)) = stack.pop() {
+        let named = depth == 0;
+        if !seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())) {
+            continue;
+        }
+        if named && path == Path::new("-") {
+            inputs.push(Input { path, named, bytes: None });
+            continue;
+        }
+        let visited = fs::metadata(&path).and_then(|about| {
+            if about.is_dir() {
+                let below = entries(&path, depth)?;
+                stack.extend(below.into_iter().rev().map(|path| (path, depth + 1)));
+            } else if named || about.is_file() {
+                let bytes = about.is_file().then_some(about.len());
+                inputs.push(Input { path: path.clone(), named, bytes });
+            }
+            Ok(())
+        });
+        match visited {
+            Err(error) if named => return Err(Error::new(&path, error)),
+            Err(error) => warnings.add(Error::new(&path, format!("skipped: {error}"))),
+            Ok(()) => {}
+        }
+        if seen.len() + stack.len() > MAX_ENTRIES {
+            let cause = format!("there are over {MAX_ENTRIES} files; name one job's folder");
+            return Err(Error::general(cause));
+        }
+    }
+    Ok(inputs)
+}
+
+fn entries(folder: &Path, depth: usize) -> io::Result<Vec<PathBuf>> {
+    if depth >= MAX_DEPTH {
+        return Err(io::Error::other(format!("it is over {MAX_DEPTH} folders deep")));
+    }
+    let mut paths = Vec::new();
+    for entry in fs::read_dir(folder)?.take(MAX_ENTRIES + 1) {
+        let entry = entry?;
+        if !entry.file_name().as_encoded_bytes().starts_with(b".") {
+            paths.push(entry.path());
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
+
+/// An open file, unpacked, whose start can be looked at before it is read.
+pub struct Source {
+    pub head: Vec<u8>,
+    rest: Box<dyn Read>,
+}
+
+impl Source {
+    pub fn open(input: &Input, bar: &Bar) -> io::Result<Self> {
+        let file: Box<dyn Read> = if input.path == Path::new("-") {
+            Box::new(io::stdin())
+        } else {
+            Box::new(fs::File::open(&input.path)?)
+        };
+        let mut source = Source::new(Box::new(Counted { file, bar: bar.clone() }))?;
+        if source.head.starts_with(&[0x1f, 0x8b]) {
+            source = Source::new(Box::new(Unpacked(MultiGzDecoder::new(source.into_reader()))))?;
+        }
+        if source.head.starts_with(BYTE_ORDER_MARK) {
+            source.head.drain(..BYTE_ORDER_MARK.len());
+        }
+        Ok(source)
+    }
+
+    fn new(mut rest: Box<dyn Read>) -> io::Result<Self> {
+        let mut head = Vec::new();
+        rest.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+        Ok(Source { head, rest })
+    }
+
+    pub fn into_reader(self) -> BufReader<impl Read> {
+        BufReader::with_capacity(BUFFER_BYTES, Cursor::new(self.head).chain(self.rest))
+    }
+}
+
+struct Counted {
+    file: Box<dyn Read>,
+    bar: Bar,
+}
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read(buffer).inspect(|&bytes| self.bar.advance(bytes as u64))
+    }
+}
+
+/// Says that an error is gzip's, and what to do about it.
+struct Unpacked<R>(R);
+
+impl<R: Read> Read for Unpacked<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).map_err(|error| {
+            let remedy = "copy the file again, or unpack what is left with zcat";
+            let cause = format!("the gzip data is cut short or damaged ({error}); {remedy}");
+            io::Error::new(error.kind(), cause)
+        })
+    }
+}

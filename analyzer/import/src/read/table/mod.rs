@@ -1,0 +1,108 @@
+//! CSV: the timings, NIC and GPU tables, and nvidia-smi's logs.
+
+mod cells;
+mod counters;
+mod layout;
+mod records;
+mod smi;
+mod timings;
+
+pub use layout::Layout;
+pub use smi::{SMI_COMMAND, local_time_s};
+
+use super::File;
+use crate::error::Fault;
+use cells::{Column, Row};
+use layout::{Table, column_name};
+use records::{Record, Records};
+use std::io::BufRead;
+
+/// Spellings of one thing are remembered this many at a time.
+const MAX_REMEMBERED: usize = 1 << 20;
+
+pub fn read(layout: &Layout, reader: impl BufRead, file: &mut File) -> Result<u64, Fault> {
+    match layout.table {
+        Table::Timings => each_row(layout, reader, file, timings::reader(layout)),
+        Table::Nic => each_row(layout, reader, file, counters::nic_reader(layout)),
+        Table::Gpu => each_row(layout, reader, file, counters::gpu_reader(layout)),
+        Table::Smi => each_row(layout, reader, file, smi::reader(layout)),
+    }
+}
+
+fn each_row(
+    layout: &Layout,
+    reader: impl BufRead,
+    file: &mut File,
+    mut take: impl FnMut(&Row, &mut File) -> Result<(), String>,
+) -> Result<u64, Fault> {
+    let mut records = Records::new(reader, layout.separator);
+    let (least, most) = (layout.least_width(), layout.names.len());
+    let (mut rows, mut last_cell_bytes) = (0, 0);
+    while let Some(record) = records.next_record()? {
+        if record.line <= layout.header_line {
+            continue;
+        }
+        // A line that was cut within its last number still parses, but is shorter than its like.
+        let cell_bytes = record.cell(most - 1).len();
+        let cut_short = !record.terminated && cell_bytes < last_cell_bytes;
+        let too_wide = record.width() > most && record.cells().skip(most).any(|c| !c.is_empty());
+        let taken = if record.width() < least || too_wide || cut_short {
+            Err(format!("the row has {} cells, and the header {most}", record.width()))
+        } else {
+            take(&Row { record, decimal_comma: layout.separator != b',' }, file)
+        };
+        match taken {
+            Ok(()) => (rows, last_cell_bytes) = (rows + 1, cell_bytes),
+            Err(_) if is_filler(record, layout) => {}
+            Err(_) if !record.terminated => file.skip_half_written(record.line),
+            Err(_) if layout.table == Table::Smi && smi::is_message(record) => {
+                let message = crate::error::quoted(record.cell(0));
+                file.warn(record.line, format!("skipped nvidia-smi's message {message}"));
+            }
+            Err(cause) => return Err(Fault::at(record.line, cause)),
+        }
+    }
+    Ok(rows)
+}
+
+/// An empty row, a comment, or the header again, as joined files have it.
+fn is_filler(record: Record, layout: &Layout) -> bool {
+    record.cells().all(|cell| cell.is_empty() || cell == b"\x1a")
+        || record.cell(0).starts_with(b"#")
+        || record.cells().map(column_name).eq(layout.names.iter().cloned())
+}
+
+/// Remembers what the cells that say whose a row is stand for, so that most rows skip that work.
+struct Owners<T> {
+    columns: Vec<Column>,
+    key: Vec<u8>,
+    known: foldhash::HashMap<Box<[u8]>, T>,
+}
+
+impl<T: Copy> Owners<T> {
+    fn new(columns: impl IntoIterator<Item = Column>) -> Self {
+        let columns = columns.into_iter().filter(|column| column.is_present()).collect();
+        Owners { columns, key: Vec::new(), known: Default::default() }
+    }
+
+    #[inline]
+    fn get(&mut self, row: &Row, find: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+        self.key.clear();
+        for &column in &self.columns {
+            self.key.extend_from_slice(row.bytes(column));
+            // No text in UTF-8 holds this byte.
+            self.key.push(0xff);
+        }
+        if let Some(&owner) = self.known.get(&*self.key) {
+            return Ok(owner);
+        }
+        let owner = find()?;
+        if self.known.len() >= MAX_REMEMBERED {
+            self.known.clear();
+        }
+        if self.key.len() <= 1024 {
+            self.known.insert(self.key[..].into(), owner);
+        }
+        Ok(owner)
+    }
+}

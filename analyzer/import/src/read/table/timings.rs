@@ -1,0 +1,40 @@
+//! The timings table.
+
+use super::cells::Row;
+use super::{File, Layout, Owners};
+use crate::recording::Stream;
+use laggard_telemetry::sample::{Op, ProcessId, Timing, group_id};
+
+pub fn reader(layout: &Layout) -> impl FnMut(&Row, &mut File) -> Result<(), String> + use<> {
+    let job = layout.job();
+    let owner @ [host, rank, pid, group, op, peer, group_size] =
+        ["host", "rank", "pid", "group", "op", "peer", "group_size"]
+            .map(|name| layout.column(name));
+    let [seq, bytes, start_s, duration_s] =
+        ["seq", "bytes", "start_s", "duration_s"].map(|name| layout.column(name));
+    let mut streams = Owners::new(owner.into_iter().chain(job));
+    move |row, file| {
+        let start_s = row.required(start_s, Row::number)?;
+        let timing = match row.up_to(duration_s, f64::MAX)? {
+            Some(duration_s) => Timing::Finished { start_s, duration_s },
+            None => Timing::Entered { start_s },
+        };
+        let (seq, bytes) = (row.required(seq, Row::count)?, row.count(bytes)?);
+        let stream = streams.get(row, || {
+            let id = match row.count(rank)? {
+                Some(rank) => ProcessId::Rank(rank),
+                None => ProcessId::Pid(row.count(pid)?.ok_or("the row has no `rank` or `pid`")?),
+            };
+            let stream = Stream {
+                group: group_id(&row.required(group, Row::text)?),
+                op: Op::parse(&row.required(op, Row::text)?),
+                peer: if row.bytes(peer) == b"-1" { None } else { row.count(peer)? },
+                group_rank: None,
+                group_size: row.count(group_size)?,
+                has_starts: true,
+            };
+            file.builder.stream(&row.required(host, Row::text)?, row.job(job)?, id, stream)
+        })?;
+        file.builder.call(stream, seq, bytes, timing)
+    }
+}

@@ -1,0 +1,125 @@
+//! Does with a recording what agents and an analyzer would have done at the time.
+
+use crate::progress::{Bar, Progress};
+use crate::recording::{Cursor, Recording};
+use laggard_detect::result::Document;
+use laggard_detect::{Config, Engine, Replay};
+use laggard_telemetry::Summariser;
+use laggard_telemetry::report::{Batch, Host};
+
+/// How often agents report.
+const REPORT_S: f64 = 5.0;
+/// After this long with no sample from any host, time passes in ever longer strides.
+const STRIDE_AFTER_S: f64 = 60.0;
+
+/// What a replay found.
+pub struct Outcome {
+    /// Every job, with every host that was suspected at any moment.
+    pub document: Document,
+    /// The detector as it stood at the end of the recording.
+    pub engine: Engine,
+    /// What was skipped or corrected, free of control characters.
+    pub warnings: Vec<String>,
+}
+
+/// A host's agent.
+struct Agent<'a> {
+    cursor: Cursor<'a>,
+    alive_s: (f64, f64),
+    summariser: Summariser,
+    batch: Batch,
+}
+
+impl Agent<'_> {
+    /// Its report of the time between two moments, if it was running then.
+    fn report(&mut self, from_s: f64, now_s: f64) -> Option<&Batch> {
+        if now_s < self.alive_s.0 || from_s > self.alive_s.1 {
+            return None;
+        }
+        if self.batch.reports.is_empty() {
+            // The first report starts at the cut before it.
+            self.summariser.cut(self.alive_s.0);
+        }
+        self.cursor.play(now_s, |_, sample| sample.feed(&mut self.summariser));
+        self.batch.sent_s = now_s;
+        self.batch.reports = vec![self.summariser.cut(now_s)];
+        Some(&self.batch)
+    }
+}
+
+impl Recording {
+    /// Replays the recording. `config` must have passed [`Config::check`].
+    pub fn replay(&self, config: &Config, progress: Progress) -> Outcome {
+        self.replay_watched(config, progress, |_, _| {})
+    }
+
+    /// Like [`Self::replay`], and shows `watch` each evaluation.
+    pub fn replay_watched(
+        &self,
+        config: &Config,
+        progress: Progress,
+        mut watch: impl FnMut(&Engine, &Document),
+    ) -> Outcome {
+        let mut agents = self.agents();
+        let start_s = agents.iter().map(|agent| agent.alive_s.0).fold(f64::MAX, f64::min);
+        let end_s = agents.iter().map(|agent| agent.alive_s.1).fold(start_s, f64::max);
+        let reports_each_evaluation = (config.interval_s / REPORT_S).ceil();
+        let report_s = (config.interval_s / reports_each_evaluation).max(1.0);
+        let mut bar = Bar::new(progress, "Judging", (end_s - start_s) as u64);
+
+        let mut engine = Engine::new(config.clone());
+        let mut replay = Replay::default();
+        let mut refusal = None;
+        let (mut from_s, mut judged_s, mut sampled_s) = (start_s, start_s, start_s);
+        loop {
+            let next_s =
+                agents.iter().filter_map(|agent| agent.cursor.next_s()).fold(end_s, f64::min);
+            let quiet_s = from_s - sampled_s;
+            let stride_s = if quiet_s < STRIDE_AFTER_S { 0.0 } else { quiet_s / 2.0 };
+            let stride_s = stride_s.min(next_s - from_s - report_s).max(report_s);
+            let now_s = (from_s + stride_s).min(end_s);
+            if next_s <= now_s {
+                sampled_s = now_s;
+            }
+            for batch in agents.iter_mut().filter_map(|agent| agent.report(from_s, now_s)) {
+                refusal = refusal.or(engine.ingest(batch, now_s).err());
+            }
+            if now_s - judged_s >= config.interval_s - report_s / 2.0 || now_s >= end_s {
+                let document = engine.evaluate(now_s);
+                watch(&engine, &document);
+                replay.record(document);
+                judged_s = now_s;
+            }
+            if now_s >= end_s {
+                break;
+            }
+            bar.advance((now_s - start_s) as u64 - (from_s - start_s) as u64);
+            from_s = now_s;
+        }
+
+        let mut warnings = self.warnings().to_vec();
+        warnings.extend(refusal.map(|refusal| format!("some data was left out: {refusal}")));
+        let dropped: u64 = agents.iter().map(|agent| agent.summariser.dropped()).sum();
+        if dropped > 0 {
+            warnings.push(format!(
+                "left out {dropped} sample(s) that cannot be true, or are over a host's limits"
+            ));
+        }
+        Outcome { document: replay.finish(), engine, warnings }
+    }
+
+    fn agents(&self) -> Vec<Agent<'_>> {
+        let hosts = self.hosts().iter().zip(self.cursors());
+        let agents = hosts.filter_map(|(name, cursor)| {
+            let host = Host { name: name.to_string(), ..Host::default() };
+            let batch = Batch { host, ..Batch::default() };
+            Some(Agent {
+                alive_s: cursor.alive_s()?,
+                cursor,
+                summariser: Summariser::default(),
+                batch,
+            })
+        });
+        agents.collect()
+    }
+}
