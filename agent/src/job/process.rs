@@ -1,0 +1,168 @@
+//! What procfs says of a process's job and rank.
+
+use laggard_telemetry::sample::JobRef;
+use laggard_telemetry::wire::MAX_NAME_BYTES;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use std::fs::{File, read_to_string};
+use std::io::{self, Read};
+use std::path::Path;
+
+const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
+const MAX_JOB_AD_BYTES: u64 = 1 << 20;
+/// Under srun, torchrun's workers all inherit its `SLURM_PROCID`, so `RANK` comes first.
+const RANK_VARIABLES: [&str; 5] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "_CONDOR_PROCNO"];
+
+/// How far a job's name can be believed, least first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Proof {
+    /// Made up from a launcher's address.
+    Guessed,
+    /// From something that the process's owner controls.
+    Stated,
+    /// From the process's cgroup.
+    Kernel,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Identity {
+    /// Tells it from an earlier process with the same PID.
+    pub started: u64,
+    pub uid: u32,
+    pub job: Option<(JobRef, Proof)>,
+    /// The UID of its Kubernetes pod.
+    pub pod: Option<String>,
+    pub rank: Option<u32>,
+    /// Whether the agent was refused its environment.
+    pub hidden: bool,
+}
+
+/// When a live process started, in clock ticks.
+pub fn started(procfs: &Path, pid: u32) -> Option<u64> {
+    let stat = std::fs::read(procfs.join(format!("{pid}/stat"))).ok()?;
+    // The command's name, in brackets, may hold anything.
+    let stat = String::from_utf8_lossy(&stat);
+    let mut fields = stat.rsplit_once(')')?.1.split_ascii_whitespace();
+    fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
+    fields.nth(18)?.parse().ok()
+}
+
+/// `None` for a process that has gone.
+pub fn identify(procfs: &Path, pid: u32) -> Option<Identity> {
+    let folder = procfs.join(pid.to_string());
+    let started = started(procfs, pid)?;
+    let status = std::fs::read(folder.join("status")).ok()?;
+    let uid = String::from_utf8_lossy(&status).lines().find_map(|line| {
+        line.strip_prefix("Uid:")?.split_ascii_whitespace().next()?.parse().ok()
+    })?;
+    let cgroups = read_to_string(folder.join("cgroup")).unwrap_or_default();
+    let text = File::open(folder.join("environ")).and_then(|f| read(f, MAX_ENVIRONMENT_BYTES));
+    let hidden = text.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
+    let environment = Environment(text.unwrap_or_default());
+    let job = slurm(&cgroups, &environment)
+        .or_else(|| Some((htcondor(&folder, &environment)?, Proof::Stated)))
+        .or_else(|| Some((aws_batch(&environment)?, Proof::Stated)))
+        .or_else(|| torchrun(&environment));
+    let rank = RANK_VARIABLES.iter().find_map(|name| environment.number(name));
+    Some(Identity { started, uid, job, pod: pod(&cgroups), rank, hidden })
+}
+
+fn read(file: File, limit: u64) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.take(limit).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+/// It holds secrets, so it is dropped as soon as the few known variables are read.
+struct Environment(String);
+
+impl Environment {
+    fn get(&self, name: &str) -> Option<&str> {
+        let value = self.0.split('\0').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        value.filter(|value| !value.is_empty())
+    }
+
+    fn number(&self, name: &str) -> Option<u32> {
+        self.get(name)?.parse().ok()
+    }
+}
+
+pub fn job(id: &str, attempt: Option<u32>) -> Option<JobRef> {
+    let job = || JobRef { id: id.into(), attempt: attempt.unwrap_or(0) };
+    (1..=MAX_NAME_BYTES).contains(&id.len()).then(job)
+}
+
+/// The parts of each cgroup path that holds `marker`, but for paths that users name themselves.
+fn cgroup_parts<'a>(cgroups: &'a str, marker: &'a str) -> impl Iterator<Item = &'a str> {
+    let lines =
+        cgroups.lines().filter(move |line| line.contains(marker) && !line.contains("/user@"));
+    lines.flat_map(|line| line.split('/'))
+}
+
+fn slurm(cgroups: &str, environment: &Environment) -> Option<(JobRef, Proof)> {
+    let proven = cgroup_parts(cgroups, "slurm")
+        .find_map(|part| part.strip_prefix("job_").filter(|id| id.parse::<u32>().is_ok()));
+    let (id, proof) = match proven {
+        Some(id) => (id, Proof::Kernel),
+        None => (environment.get("SLURM_JOB_ID")?, Proof::Stated),
+    };
+    Some((job(id, environment.number("SLURM_RESTART_COUNT"))?, proof))
+}
+
+fn pod(cgroups: &str) -> Option<String> {
+    cgroup_parts(cgroups, "kubepods").find_map(|part| {
+        let uid = part.trim_end_matches(".slice").rsplit_once("pod")?.1.replace('_', "-");
+        let sound = uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+        (sound && (32..=36).contains(&uid.len())).then_some(uid)
+    })
+}
+
+fn htcondor(process: &Path, environment: &Environment) -> Option<JobRef> {
+    let in_scratch = environment.get("_CONDOR_SCRATCH_DIR").map(|dir| format!("{dir}/.job.ad"));
+    let paths = [environment.get("_CONDOR_JOB_AD"), in_scratch.as_deref()];
+    let ad = paths.into_iter().flatten().find_map(|path| job_ad(process, path).ok())?;
+    let attribute = |name: &str| {
+        let mut pairs = ad.lines().filter_map(|line| line.split_once('='));
+        let (_, value) = pairs.find(|(key, _)| key.trim().eq_ignore_ascii_case(name))?;
+        Some(value.trim().trim_matches('"'))
+    };
+    let number = |name| attribute(name)?.parse::<u32>().ok();
+    let schedd = attribute("GlobalJobId")?.rsplitn(3, '#').nth(2)?;
+    // All the procs of a parallel-universe cluster are one job.
+    let proc = if number("JobUniverse") == Some(11) { 0 } else { number("ProcId")? };
+    // NumJobStarts lags, but the schedd counts a shadow before the job starts.
+    let attempt = number("NumShadowStarts").map(|starts| starts.saturating_sub(1));
+    job(&format!("{schedd}#{}.{proc}", number("ClusterId")?), attempt)
+}
+
+/// The job's owner chooses the path, so it stays inside the process's root and must be a file.
+fn job_ad(process: &Path, path: &str) -> io::Result<String> {
+    let handle = OFlags::PATH | OFlags::CLOEXEC;
+    let root = rustix::fs::open(process.join("root"), handle, Mode::empty())?;
+    let inside = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let open = |flags| rustix::fs::openat2(&root, path, flags, Mode::empty(), inside);
+    if !File::from(open(handle)?).metadata()?.is_file() {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let file = open(OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC)?;
+    read(file.into(), MAX_JOB_AD_BYTES)
+}
+
+fn aws_batch(environment: &Environment) -> Option<JobRef> {
+    let id = environment.get("AWS_BATCH_JOB_ID")?.split('#').next()?;
+    job(id, environment.number("AWS_BATCH_JOB_ATTEMPT"))
+}
+
+fn torchrun(environment: &Environment) -> Option<(JobRef, Proof)> {
+    let attempt = environment.number("TORCHELASTIC_RESTART_COUNT");
+    if let Some(id) = environment.get("TORCHELASTIC_RUN_ID").filter(|id| *id != "none") {
+        return Some((job(id, attempt)?, Proof::Stated));
+    }
+    // Every single-host job meets at the same loopback address.
+    let address = match environment.get("MASTER_ADDR")? {
+        "localhost" | "127.0.0.1" | "::1" | "0.0.0.0" => crate::args::kernel_host_name(),
+        address => address.into(),
+    };
+    let id = format!("torch-{address}:{}", environment.number("MASTER_PORT")?);
+    Some((job(&id, attempt)?, Proof::Guessed))
+}

@@ -1,0 +1,110 @@
+//! InfiniBand, RoCE, EFA and Ethernet ports, from sysfs.
+
+mod counter;
+mod layout;
+
+use super::HUNG_AFTER_S;
+use crate::board::{Panel, Reading};
+use crate::clock::{self, Every, Schedule};
+use crate::reason::{Fault, Reason};
+use crate::{Agent, lock, metrics};
+use counter::{Counter, Sum};
+use laggard_telemetry::sample::PortSample;
+use laggard_telemetry::wire::MAX_PORTS;
+use layout::Layout;
+
+const PERIOD_S: f64 = 0.1;
+const JITTER_S: f64 = 0.025;
+/// How many slow readings pass between searches for ports that came or went.
+const READINGS_PER_SEARCH: f64 = 12.0;
+
+pub fn run(agent: &Agent) {
+    let period_s = agent.args.slow_period_s();
+    let panel = agent.board.panel("port", "", f64::INFINITY);
+    let mut ports: Vec<(Port, Panel)> = Vec::new();
+    let (mut search, mut slow) = (Every::new(period_s * READINGS_PER_SEARCH), Every::new(period_s));
+    let mut schedule = Schedule::new(PERIOD_S, JITTER_S, clock::now_s());
+    loop {
+        let now_s = clock::now_s();
+        if search.is_due(now_s) {
+            refresh(agent, &mut ports);
+            if ports.is_empty() {
+                let detail = format!("no port under {}/class", agent.args.sysfs.display());
+                panel.fail(Fault::new(Reason::NoDevice, detail));
+            } else {
+                panel.show([]);
+            }
+        }
+        let slow = slow.is_due(now_s);
+        for (port, panel) in &mut ports {
+            let sample = port.sample(slow);
+            lock(&agent.summariser).port(&port.layout.name, &sample);
+            panel.show(port.readings.iter().copied());
+        }
+        schedule.wait();
+    }
+}
+
+fn refresh(agent: &Agent, ports: &mut Vec<(Port, Panel)>) {
+    let mut found = layout::find(&agent.args.sysfs, &agent.args.ports);
+    agent.board.count_dropped("port", "over_limit", found.len().saturating_sub(MAX_PORTS));
+    found.truncate(MAX_PORTS);
+    ports.retain(|(port, _)| found.contains(&port.layout));
+    for layout in found {
+        if ports.iter().all(|(port, _)| port.layout != layout) {
+            let panel = agent.board.panel("port", &layout.name, HUNG_AFTER_S);
+            panel.set_labels(vec![layout.name.clone()]);
+            ports.push((Port::new(layout), panel));
+        }
+    }
+}
+
+struct Port {
+    layout: Layout,
+    bytes: [Counter; 2],
+    errors: Sum,
+    congestion: Sum,
+    was_up: bool,
+    /// The two byte counts, then the slow readings.
+    readings: Vec<Reading>,
+}
+
+impl Port {
+    fn new(layout: Layout) -> Self {
+        let unread = |kind| Reading::new(&metrics::PORT_BYTES, kind, Err(Reason::Starting));
+        Port {
+            bytes: layout.bytes().map(|spec| Counter::new(&layout.folder, spec)),
+            errors: Sum::new(&layout.folder, layout.errors()),
+            congestion: Sum::new(&layout.folder, layout.congestion()),
+            was_up: false,
+            readings: vec![unread("tx"), unread("rx")],
+            layout,
+        }
+    }
+
+    fn sample(&mut self, slow: bool) -> PortSample {
+        let [tx, rx] = self.bytes.each_mut().map(Counter::read_often);
+        let time_s = clock::now_s();
+        let mut sample =
+            PortSample { time_s, tx_bytes: tx.ok(), rx_bytes: rx.ok(), ..PortSample::default() };
+        for (reading, bytes) in self.readings.iter_mut().zip([tx, rx]) {
+            reading.value = bytes.map(|bytes| bytes as f64);
+        }
+        if slow {
+            self.readings.truncate(2);
+            let rate = self.layout.link_rate_bps();
+            self.was_up |= rate.is_ok_and(|rate| rate > 0.0) || tx.is_ok_and(|bytes| bytes > 0);
+            // A port that was never used is down by design, not by fault.
+            let rate = rate.and_then(|rate| self.was_up.then_some(rate).ok_or(Reason::NoDevice));
+            self.readings.push(Reading::new(&metrics::PORT_RATE, "", rate));
+            sample.link_rate_bps = rate.ok();
+            sample.errors = self.errors.read(&metrics::PORT_ERRORS, &mut self.readings);
+            sample.congestion_events =
+                self.congestion.read(&metrics::PORT_CONGESTION, &mut self.readings);
+        }
+        sample
+    }
+}
+
+#[cfg(test)]
+mod tests;

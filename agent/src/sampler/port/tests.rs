@@ -1,0 +1,89 @@
+use super::*;
+use crate::fixture::Tree;
+
+const IB: &str = "class/infiniband/mlx5_0/ports/1";
+
+fn host() -> Tree {
+    let tree = Tree::new();
+    for (file, text) in [
+        ("state", "4: ACTIVE"),
+        ("rate", "100 Gb/sec (2X HDR)"),
+        ("counters/port_xmit_data", "5000000000"),
+        ("counters/port_rcv_data", "20"),
+        ("counters/symbol_error", "100"),
+        ("counters/link_downed", "3"),
+        ("hw_counters/rp_cnp_handled", "7"),
+    ] {
+        tree.write(format!("{IB}/{file}"), text);
+    }
+    tree
+}
+
+fn first_port(tree: &Tree) -> Port {
+    Port::new(layout::find(tree.path(), &[]).remove(0))
+}
+
+fn absent(port: &Port) -> Vec<(&str, Reason)> {
+    port.readings.iter().filter_map(|r| Some((r.kind, r.value.err()?))).collect()
+}
+
+#[test]
+fn infiniband_counts_words_of_four_bytes_whatever_its_width() {
+    let sample = first_port(&host()).sample(true);
+    assert_eq!((sample.tx_bytes, sample.rx_bytes), (Some(20_000_000_000), Some(80)));
+    assert_eq!(sample.link_rate_bps, Some(1e11));
+}
+
+#[test]
+fn efa_and_ethernet_count_bytes_and_virtual_interfaces_are_left_out() {
+    let tree = Tree::new();
+    tree.write("class/infiniband/rdmap16s27/ports/1/hw_counters/tx_bytes", "11");
+    for name in ["eth0", "ib0", "veth1"] {
+        tree.write(format!("class/net/{name}/statistics/tx_bytes"), "12");
+        tree.write(format!("class/net/{name}/speed"), "-1");
+    }
+    tree.write("class/net/eth0/device", "");
+    tree.write("class/net/ib0/device", "");
+    tree.write("class/net/ib0/type", "32\n");
+    let seen = |wanted: &[String]| -> Vec<_> {
+        let ports = layout::find(tree.path(), wanted).into_iter().map(Port::new);
+        ports.map(|mut port| (port.sample(true).tx_bytes, port.layout.name)).collect()
+    };
+    assert_eq!(seen(&[]), [(Some(11), "rdmap16s27:1".into()), (Some(12), "eth0".into())]);
+    assert_eq!(seen(&["veth1".into()]), [(Some(12), "veth1".into())]);
+}
+
+#[test]
+fn one_bad_file_loses_only_its_own_value() {
+    let tree = host();
+    tree.write(format!("{IB}/counters/port_xmit_data"), "N/A (no PMA)");
+    tree.write(format!("{IB}/counters/link_downed"), "18446744073709551615");
+    let mut port = first_port(&tree);
+    let sample = port.sample(true);
+    assert_eq!((sample.tx_bytes, sample.rx_bytes, sample.errors), (None, Some(80), Some(0)));
+    assert_eq!(absent(&port), [("tx", Reason::Unsupported), ("link_downed", Reason::Implausible)]);
+}
+
+#[test]
+fn errors_make_no_jump_when_a_counter_is_reset_or_drops_out_and_a_stuck_one_is_not_zero() {
+    let tree = host();
+    let mut port = first_port(&tree);
+    let totals = ["100", "105", "0", "2", "", "900", "901", "65535"].map(|text| {
+        tree.write(format!("{IB}/counters/symbol_error"), text);
+        port.sample(true).errors
+    });
+    assert_eq!(totals, [Some(0), Some(5), Some(5), Some(7), Some(7), Some(7), Some(8), None]);
+    assert_eq!(absent(&port), [("symbol_error", Reason::Saturated)]);
+}
+
+#[test]
+fn a_port_is_down_only_if_it_was_once_in_use() {
+    let tree = host();
+    tree.write(format!("{IB}/counters/port_xmit_data"), "0");
+    let mut port = first_port(&tree);
+    let rates = ["1: DOWN", "4: ACTIVE", "1: DOWN"].map(|state| {
+        tree.write(format!("{IB}/state"), state);
+        port.sample(true).link_rate_bps
+    });
+    assert_eq!(rates, [None, Some(1e11), Some(0.0)]);
+}

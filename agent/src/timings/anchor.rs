@@ -1,0 +1,118 @@
+//! Moves a sender's times onto the agent's clock.
+//!
+//! A sender may use any clock, and a GPU's timer drifts. The offset stays as still as it can,
+//! since each change of it shows as time spent computing.
+
+use laggard_telemetry::sample::{Call, Timing};
+use std::ops::RangeInclusive;
+
+/// A sender whose first call is about this old is on the agent's clock already.
+const SAME_CLOCK_S: RangeInclusive<f64> = -1.0..=30.0;
+const WINDOW_S: f64 = 5.0;
+/// A drift of under a second is left alone, and a larger one is followed at 200 parts a million.
+const DRIFT_ALLOWED_S: f64 = 1.0;
+const SLEW_S: f64 = WINDOW_S * 200e-6;
+
+#[derive(Default)]
+pub struct Anchor {
+    offset_s: Option<f64>,
+    window_from_s: f64,
+    /// The age of the freshest call in this window.
+    least_age_s: Option<f64>,
+    /// Since when every call has been refused.
+    refusing_since_s: Option<f64>,
+}
+
+impl Anchor {
+    /// Shifts `calls`, and removes those whose age on arrival is not in `plausible_age_s`.
+    pub fn apply(
+        &mut self,
+        calls: &mut Vec<Call>,
+        now_s: f64,
+        plausible_age_s: RangeInclusive<f64>,
+    ) {
+        let Some(latest) = calls.last() else { return };
+        let age_s = now_s - latest.timing.known_at_s();
+        let lost = self.refusing_since_s.is_some_and(|since_s| now_s - since_s > WINDOW_S);
+        let kept_s = self.offset_s.filter(|offset_s| {
+            // The first call's time was wrong, or the sender's clock has jumped.
+            !lost || plausible_age_s.contains(&(age_s - offset_s))
+        });
+        let mut offset_s =
+            kept_s.unwrap_or(if SAME_CLOCK_S.contains(&age_s) { 0.0 } else { age_s });
+        calls.retain_mut(|call| {
+            let (Timing::Entered { start_s: time_s }
+            | Timing::Finished { start_s: time_s, .. }
+            | Timing::DurationOnly { seen_s: time_s, .. }) = &mut call.timing;
+            *time_s += offset_s;
+            let age_s = now_s - call.timing.known_at_s();
+            let plausible = plausible_age_s.contains(&age_s);
+            if plausible {
+                self.least_age_s = Some(self.least_age_s.map_or(age_s, |least| least.min(age_s)));
+            }
+            plausible
+        });
+        self.refusing_since_s = calls.is_empty().then(|| self.refusing_since_s.unwrap_or(now_s));
+        if now_s - self.window_from_s >= WINDOW_S {
+            self.window_from_s = now_s;
+            let drift_s = self.least_age_s.take().filter(|age_s| age_s.abs() > DRIFT_ALLOWED_S);
+            offset_s += drift_s.map_or(0.0, |drift_s| SLEW_S.copysign(drift_s));
+        }
+        self.offset_s = Some(offset_s);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use laggard_telemetry::sample::Op;
+
+    const NOW_S: f64 = 1.8e9;
+
+    fn shifted(anchor: &mut Anchor, start_s: f64, now_s: f64) -> Option<f64> {
+        let mut calls = vec![Call {
+            group: 1,
+            op: Op::AllReduce,
+            seq: 0,
+            bytes: None,
+            peer: None,
+            group_rank: None,
+            group_size: None,
+            timing: Timing::Entered { start_s },
+        }];
+        anchor.apply(&mut calls, now_s, -5.0..=60.0);
+        calls.pop().map(|call| call.timing.known_at_s())
+    }
+
+    #[test]
+    fn wall_times_are_kept_and_another_clock_is_moved_with_its_gaps_intact() {
+        assert_eq!(shifted(&mut Anchor::default(), NOW_S - 2.0, NOW_S), Some(NOW_S - 2.0));
+        let mut anchor = Anchor::default();
+        assert_eq!(shifted(&mut anchor, 100.0, NOW_S), Some(NOW_S));
+        assert_eq!(shifted(&mut anchor, 100.25, NOW_S + 0.9), Some(NOW_S + 0.25));
+    }
+
+    #[test]
+    fn one_wild_time_is_refused_and_a_lasting_jump_is_followed() {
+        let mut anchor = Anchor::default();
+        let times = [0.0, 9000.0, 2.0, 5003.0, 5010.0, 5011.0];
+        let seen = times.into_iter().zip([0.0, 1.0, 2.0, 3.0, 10.0, 11.0]).map(|(sent_s, at_s)| {
+            shifted(&mut anchor, sent_s, NOW_S + at_s).map(|time_s| time_s - NOW_S)
+        });
+        assert_eq!(
+            Vec::from_iter(seen),
+            [Some(0.0), None, Some(2.0), None, Some(10.0), Some(11.0)]
+        );
+    }
+
+    #[test]
+    fn a_timer_that_drifts_for_a_week_stays_near_the_present() {
+        for rate in [1.0001, 0.9999] {
+            let mut anchor = Anchor::default();
+            for second in (0..604_800).step_by(5).map(f64::from) {
+                let time_s = shifted(&mut anchor, second * rate, NOW_S + second).unwrap();
+                assert!((time_s - NOW_S - second).abs() < 1.1);
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Collective timings, from the socket, the NCCL plugin's rings and other plugins' files.
+
+mod anchor;
+mod socket;
+
+use crate::board::Panel;
+use crate::clock::{self, Every};
+use crate::job::{Claim, Sender};
+use crate::reason::{Fault, Reason};
+use crate::{Agent, lock, metrics};
+pub use anchor::Anchor;
+use anyhow::Context;
+use laggard_telemetry::lines::{self, Record};
+use laggard_telemetry::sample::Call;
+use std::ops::RangeInclusive;
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+use std::sync::Arc;
+
+const DEFAULT_SOCKET: &str = "/run/laggard/timings.sock";
+
+/// A route by which calls come.
+struct Source {
+    name: &'static str,
+    /// How old a call can be when it arrives. Beyond that, its time is wrong.
+    plausible_age_s: RangeInclusive<f64>,
+}
+
+/// A sender may batch its lines, or play a recording faster than it was made.
+const SOCKET: Source = Source { name: "socket", plausible_age_s: -3600.0..=600.0 };
+
+impl Source {
+    /// Hands one rank's calls to the summariser, and leaves `calls` empty.
+    fn take(
+        &self,
+        agent: &Agent,
+        sender: Sender,
+        claim: &Claim,
+        calls: &mut Vec<Call>,
+        now_s: f64,
+    ) {
+        let given = calls.len();
+        if given == 0 {
+            return;
+        }
+        let shift = |anchor: &mut Anchor| anchor.apply(calls, now_s, self.plausible_age_s.clone());
+        match agent.jobs.admit(sender, claim, now_s, shift) {
+            Ok(process) => {
+                let mut summariser = lock(&agent.summariser);
+                calls.iter().for_each(|call| summariser.call(&process, call));
+                drop(summariser);
+                agent.board.add(&metrics::CALLS, &[self.name], calls.len());
+                agent.board.count_dropped(self.name, "implausible_time", given - calls.len());
+            }
+            Err(refusal) => agent.board.count_dropped(self.name, refusal.label(), given),
+        }
+        calls.clear();
+    }
+}
+
+fn socket_path(agent: &Agent) -> &Path {
+    agent.args.timings_socket.as_deref().unwrap_or(Path::new(DEFAULT_SOCKET))
+}
+
+/// Starts every source. The socket's file lasts as long as what this returns.
+pub fn start(agent: &Arc<Agent>) -> anyhow::Result<(Option<socket::Bound>, Panel)> {
+    let path = socket_path(agent);
+    let panel = agent.board.panel(SOCKET.name, "", f64::INFINITY);
+    match socket::bind(path) {
+        Ok((socket, bound)) => {
+            agent.spawn("socket", move |agent| receive(agent, &socket))?;
+            panel.show([]);
+            Ok((Some(bound), panel))
+        }
+        // Counters are still worth having when nobody asked for the socket.
+        Err(error) if agent.args.timings_socket.is_none() => {
+            panel.fail(Fault::at(path, error));
+            Ok((None, panel))
+        }
+        Err(error) => Err(error).with_context(|| format!("cannot listen on {}", path.display())),
+    }
+}
+
+/// Says whether the socket is being served or could be, without taking it.
+pub fn check(agent: &Arc<Agent>) -> Panel {
+    let path = socket_path(agent);
+    let panel = agent.board.panel(SOCKET.name, &path.to_string_lossy(), f64::INFINITY);
+    let folder = path.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(Path::new("."));
+    if socket::is_served(path) || rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok() {
+        panel.show([]);
+    } else {
+        panel.fail(Fault::new(
+            Reason::NoPermission,
+            format!("cannot write in {}", folder.display()),
+        ));
+    }
+    panel
+}
+
+fn receive(agent: &Agent, socket: &UnixDatagram) {
+    let mut buffer = vec![0; socket::MAX_DATAGRAM_BYTES];
+    let mut complaint = Every::new(60.0);
+    loop {
+        let Ok(datagram) = socket::receive(socket, &mut buffer) else { continue };
+        let Some(sender) = datagram.sender.filter(|_| !datagram.truncated) else {
+            agent.board.count_dropped(SOCKET.name, "too_large", 1);
+            continue;
+        };
+        let now_s = clock::now_s();
+        drop(datagram.file);
+        if let Err(error) = take_lines(agent, sender, &buffer[..datagram.length], now_s)
+            && complaint.is_due(now_s)
+        {
+            tracing::warn!(pid = sender.pid, "a line on the timings socket was dropped: {error}");
+        }
+    }
+}
+
+/// Takes every sound line, and returns the fault of the last one that is not.
+fn take_lines(
+    agent: &Agent,
+    sender: Sender,
+    text: &[u8],
+    now_s: f64,
+) -> Result<(), lines::LineError> {
+    let (mut outcome, mut bad) = (Ok(()), 0);
+    let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+    let records = lines.filter_map(|line| {
+        lines::parse_timings(line).map_err(|error| (outcome, bad) = (Err(error), bad + 1)).ok()
+    });
+    take_records(&SOCKET, agent, sender, records, now_s);
+    agent.board.count_dropped(SOCKET.name, "bad_line", bad);
+    outcome
+}
+
+/// Takes records in runs that make the same claim.
+fn take_records(
+    source: &Source,
+    agent: &Agent,
+    sender: Sender,
+    records: impl IntoIterator<Item = Record>,
+    now_s: f64,
+) {
+    let (mut claim, mut calls) = (Claim::default(), Vec::new());
+    for record in records {
+        let next = Claim { id: record.process_id(), attempt: record.attempt, job: record.job };
+        if next != claim {
+            source.take(agent, sender, &std::mem::replace(&mut claim, next), &mut calls, now_s);
+        }
+        calls.push(record.call);
+    }
+    source.take(agent, sender, &claim, &mut calls, now_s);
+}
