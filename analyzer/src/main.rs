@@ -7,8 +7,11 @@ mod config;
 mod journal;
 mod logging;
 mod metrics;
+mod page;
 mod server;
 mod snapshot;
+mod text;
+mod views;
 
 use clap::Parser;
 use std::process::ExitCode;

@@ -1,9 +1,14 @@
 //! The command line.
 
+mod analyze;
+mod remote;
 mod serve;
+mod status;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use remote::Remote;
+use std::io::{ErrorKind, Write};
 
 /// Finds the machine that slows a distributed training job.
 #[derive(Parser)]
@@ -14,18 +19,38 @@ pub struct Cli {
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
+    #[command(flatten)]
+    remote: Remote,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Replay recorded files through the detector
+    Analyze(analyze::Args),
     /// Run the analyzer: take agents' reports, judge jobs, serve the page and the API
     Serve(serve::Args),
+    /// Show a running analyzer's fleet, worst job first
+    Status,
+    /// Print a script that completes commands, as in `source <(laggard completions bash)`
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Cli {
     pub fn run(self) -> Result<()> {
         match self.command {
+            Command::Analyze(args) => analyze::run(args, self.json),
             Command::Serve(args) => block_on(serve::run(args)),
+            Command::Status => block_on(status::run(&self.remote, self.json)),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "laggard", &mut script);
+                let script = String::from_utf8(script)?;
+                if self.json {
+                    print_json(&serde_json::json!({ "script": script }))
+                } else {
+                    print(&script)
+                }
+            }
         }
     }
 }
@@ -39,4 +64,16 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     let outcome = runtime.block_on(work);
     runtime.shutdown_timeout(std::time::Duration::from_secs(1));
     outcome
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value)? + "\n"))
 }

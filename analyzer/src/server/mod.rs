@@ -17,6 +17,7 @@ use listener::Listener;
 use problem::Problem;
 use std::sync::Arc;
 use std::time::Duration;
+pub use tokens::token_lines;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// How often token and certificate files are read again, besides on SIGHUP.
@@ -43,6 +44,7 @@ impl Server {
             .route("/healthz", get(api::health))
             .with_state(analyzer.clone())
             .merge(ingest::route(analyzer.clone(), gate.clone())?)
+            .merge(crate::page::routes())
             .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is no such route"));
         Ok(Server { listener: Listener::bind(analyzer.clone())?, gate, router, signals })
     }

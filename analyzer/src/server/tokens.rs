@@ -51,10 +51,8 @@ impl Tokens {
     /// Errors give a line's number, never its text.
     pub fn add(&mut self, role: Role, text: &str) -> Result<()> {
         let known = self.holders.len();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-            let words: Vec<_> =
-                line.split_whitespace().take_while(|it| !it.starts_with('#')).collect();
-            let Some((token, rest)) = words.split_first() else { continue };
+        for (number, words) in token_lines(text) {
+            let (token, rest) = (words[0], &words[1..]);
             let holder = match (role, rest) {
                 (Role::Agent, []) => Holder::AnyAgent,
                 (Role::Agent, [host] | [host, _]) => Holder::AgentOf {
@@ -85,6 +83,15 @@ impl Tokens {
     fn hash(&self, token: &str) -> Vec<u8> {
         hmac::sign(&self.key, token.as_bytes()).as_ref().to_vec()
     }
+}
+
+/// The number and the words of each line that has any, less comments.
+pub fn token_lines(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    let words = lines.map(|line| {
+        line.split_whitespace().take_while(|it| !it.starts_with('#')).collect::<Vec<_>>()
+    });
+    (1..).zip(words).filter(|(_, words)| !words.is_empty())
 }
 
 /// 128 random bits.

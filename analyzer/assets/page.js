@@ -1,0 +1,147 @@
+// Fetches, routes and refreshes the live page. The token goes in a header, never in a cookie, so
+// no other site can borrow it.
+
+const POLL_MS = 2000;
+
+/** Gets `path`, or posts `body` to it. A `token` that is accepted is kept for this tab. */
+async function api(path, body, token = sessionStorage.getItem("token")) {
+  const reply = await fetch(`api/v1/${path}`, {
+    method: body ? "POST" : "GET",
+    body: body && JSON.stringify(body),
+    headers: { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) },
+    signal: AbortSignal.timeout(20000),
+  });
+  const answer = await reply.json().catch(() => null);
+  if (!reply.ok) throw Object.assign(new Error(answer?.error ?? `The analyzer answered ${reply.status}.`), { status: reply.status });
+  if (body) sessionStorage.setItem("token", token);
+  return answer;
+}
+
+function address() {
+  const [name, query] = location.hash.slice(1).split("?");
+  return [Object.hasOwn(VIEWS, name) ? name : "fleet", new URLSearchParams(query)];
+}
+
+/** Changes parts of the query in the address. */
+function go(changes) {
+  const [name, query] = address();
+  location.hash = route(name, Object.entries({ ...Object.fromEntries(query), ...changes }).filter(([, value]) => value));
+}
+
+/** Verdicts are shown even when the store cannot be read. */
+const openCases = (fleet) => (fleet.automation.store_error ? [] : api("cases").catch(() => []));
+
+let lastJob = {};
+
+/** A large job's view is costly, and changes only with each evaluation. */
+async function fetchJob(query, fleet) {
+  const version = `${fleet.evaluated_s} ${query}`;
+  if (lastJob.version !== version) lastJob = { version, view: await api(`job?${query}`) };
+  return lastJob.view;
+}
+
+const VIEWS = {
+  fleet: async (fleet, query) => fleetView(fleet, await openCases(fleet), query),
+  cases: async (fleet) => casesView(fleet, await api("cases?all=true")),
+  case: async (fleet, query) => caseView(await api(`cases/${Number(query.get("id"))}`), fleet),
+  history: async (fleet, query) => {
+    const { entries } = await api(`logs?${new URLSearchParams(historyFilter(query, fleet.now_s))}`);
+    return historyView(entries, query);
+  },
+  async job(fleet, query) {
+    const [view, cases] = await Promise.all([fetchJob(query, fleet), openCases(fleet)]);
+    const past = h("a", { href: route("history", { job: view.key.id }) }, "This job's past verdicts");
+    return [jobView(view, { now: fleet.now_s, cases, pick: (host) => go({ host }) }), past];
+  },
+};
+
+const notice = (tone, title, text) => h(`p.notice.${tone}`, h("b", title), " ", text);
+
+/** Leaves equal content alone, so that it is not announced or unfocused again. */
+function update(id, ...content) {
+  const [box, fresh] = [document.getElementById(id), h("div", content)];
+  if (box.textContent !== fresh.textContent) box.replaceChildren(...fresh.childNodes);
+}
+
+function showState({ detecting, simulated, evaluated_s: evaluated, automation }) {
+  const { paused, breakers, store_error: storeError, reports } = automation;
+  update("state",
+    h(`span.badge.${detecting ? "good" : "bad"}`, detecting ? "● Detecting" : "✕ Not detecting"),
+    h("span.badge.plain", `Mode: ${automation.mode}`),
+    pauseButton(Boolean(paused) || Object.keys(breakers).length > 0));
+  update("notices",
+    simulated && notice("info", "Simulated.", "This fleet and its scheduler are not real, and time runs fast."),
+    !detecting && notice("bad", "Detection has stopped.", evaluated ? `These verdicts are from ${clock.dated(evaluated)}.` : ""),
+    storeError && notice("bad", "The store cannot be used.", `Detection goes on, and nothing is acted on: ${storeError}`),
+    paused && notice("warn", `Paused by ${paused.by}.`, paused.reason),
+    reports.failed > 0 && notice("bad", `${count(reports.failed, "report")} failed.`, h("a", { href: "#cases" }, "See the cases.")),
+    Object.entries(breakers).map(([cluster, { reason }]) => notice("warn", `The breaker has stopped automation in ${cluster}.`, reason)));
+}
+
+function signInView(why) {
+  function submit(event) {
+    event.preventDefault();
+    sessionStorage.setItem("token", new FormData(event.target).get("token").trim());
+    refresh(true);
+  }
+  return h("form.card.stack.empty", { submit },
+    h("h1", "Sign in"),
+    h("div.stack", h("label.stack", "Token", h("input", { name: "token", type: "password", required: true, pattern: "[ -~]+" }))),
+    h("p.dim", `${titled(why)}. It is kept until this tab closes.`),
+    h("button.main", "Sign in"));
+}
+
+function showKeepingState(content) {
+  const opened = [...document.querySelectorAll("details[open]")].map(({ id }) => id);
+  const { id: focused, hash: followed } = document.activeElement;
+  show(content);
+  for (const id of opened) document.getElementById(id)?.setAttribute("open", "");
+  const same = focused ? document.getElementById(focused) : [...document.querySelectorAll("main a")].find(({ hash }) => hash === followed);
+  same?.focus({ preventScroll: true });
+}
+
+/** Whether a redraw would take something from under the reader's hands. */
+const isInUse = () => document.querySelector("main :active, main input:focus") || !getSelection().isCollapsed;
+
+let [turn, timer] = [0, null];
+
+async function refresh(asked) {
+  const mine = ++turn;
+  const [name, query] = address();
+  clearTimeout(timer);
+  let fleet, content, lost;
+  try {
+    fleet = await api("fleet");
+    content = await VIEWS[name](fleet, query);
+  } catch (error) {
+    if (!fleet && [401, 403].includes(error.status)) return mine === turn && show(signInView(error.message));
+    if (fleet) content = h("section.card.stack.empty", h("h1", "Nothing to show"), h("p.dim", error.message), h("a", { href: "#history" }, "Past verdicts"));
+    else lost = error;
+  }
+  if (mine !== turn) return;
+  timer = setTimeout(() => document.hidden || refresh(), POLL_MS);
+  document.body.classList.toggle("stale", Boolean(lost));
+  if (lost) {
+    update("state", h("span.badge.bad", "✕ Not connected"));
+    return update("notices", notice("bad", "The analyzer does not answer.", `What is below is out of date. ${lost.message}`));
+  }
+  showState(fleet);
+  if (asked || !isInUse()) showKeepingState(content);
+  document.title = `${document.querySelector("h1")?.textContent} · Laggard`;
+  const section = `#${{ job: "fleet", case: "cases" }[name] ?? name}`;
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === section ? "page" : null;
+}
+
+if (localStorage.getItem("theme")) document.documentElement.dataset.theme = localStorage.getItem("theme");
+document.getElementById("theme").addEventListener("click", () => {
+  localStorage.setItem("theme", (document.documentElement.dataset.theme = isDark() ? "light" : "dark"));
+  refresh(true);
+});
+addEventListener("hashchange", async () => {
+  await refresh(true);
+  const picked = address()[1].has("host") && document.getElementById("comparisons");
+  if (picked) picked.scrollIntoView({ block: "nearest", behavior: "smooth" });
+  else scrollTo(0, 0);
+});
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+refresh(true);

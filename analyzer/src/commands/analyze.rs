@@ -1,0 +1,103 @@
+//! `laggard analyze`.
+
+use crate::config::Config;
+use crate::views::JobView;
+use crate::{page, text};
+use anyhow::{Context, Result};
+use laggard_detect::Engine;
+use laggard_detect::result::{Document, JobKey};
+use laggard_import::Progress;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Tables (CSV, plain or gzipped), profiler output, or folders of them; - is standard input
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// The TOML configuration, of which [detect] is used
+    #[arg(long, value_name = "FILE", env = "LAGGARD_CONFIG")]
+    config: Option<PathBuf>,
+    /// Also write the jobs' pages as one file, to attach to a ticket
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+pub fn run(args: Args, json: bool) -> Result<()> {
+    let config = Config::load(args.config.as_deref())?;
+    let recording = laggard_import::load(&args.paths, Progress::Terminal)?;
+    let mut pictures = Pictures::default();
+    let outcome = recording.replay_watched(&config.detect, Progress::Terminal, |engine, found| {
+        if args.html.is_some() {
+            pictures.take(engine, found);
+        }
+    });
+    for warning in &outcome.warnings {
+        eprintln!("laggard: warning: {warning}");
+    }
+    let document = &outcome.document;
+    if let Some(path) = &args.html {
+        std::fs::write(path, page::standalone(&pictures.finish(document))?)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    if json {
+        return super::print_json(document);
+    }
+    let mut out = String::new();
+    for job in &document.jobs {
+        out += if out.is_empty() { "" } else { "\n" };
+        text::answer(&mut out, job)?;
+    }
+    super::print(if out.is_empty() { "The files hold no job.\n" } else { &out })
+}
+
+/// Each job's latest window that still shows its fault, if it had one.
+#[derive(Default)]
+struct Pictures(BTreeMap<JobKey, Picture>);
+
+struct Picture {
+    view: JobView,
+    data_s: f64,
+    onset_s: Option<f64>,
+}
+
+impl Pictures {
+    fn take(&mut self, engine: &Engine, document: &Document) {
+        for job in &document.jobs {
+            let earlier = self.0.get(&job.key);
+            let onset_s =
+                job.suspects.iter().map(|it| job.first_data_s + it.onset_after_s).reduce(f64::min);
+            let onset_s = onset_s.or(earlier.and_then(|it| it.onset_s));
+            let shows_fault = !job.suspects.is_empty()
+                || onset_s
+                    .is_none_or(|onset_s| job.last_data_s - onset_s < engine.config().window_s);
+            if !shows_fault || earlier.is_some_and(|it| job.last_data_s <= it.data_s) {
+                continue;
+            }
+            // Hosts that have recovered are still to be compared.
+            let mut shown = job.clone();
+            let former =
+                earlier.and_then(|it| it.view.job.as_ref()).map_or(&[][..], |it| &it.suspects);
+            let recovered =
+                former.iter().filter(|old| job.suspects.iter().all(|it| it.host != old.host));
+            shown.suspects.extend(recovered.cloned());
+            let view = JobView::new(engine, job.key.clone(), Some(shown), None);
+            self.0.insert(job.key.clone(), Picture { view, data_s: job.last_data_s, onset_s });
+        }
+    }
+
+    /// Under the verdicts of the whole recording, worst first.
+    fn finish(mut self, document: &Document) -> Vec<JobView> {
+        let mut jobs: Vec<_> = document.jobs.iter().collect();
+        jobs.sort_by_key(|job| job.verdict);
+        let views = jobs.into_iter().filter_map(|job| {
+            let view = self.0.remove(&job.key)?.view;
+            Some(JobView {
+                gpus_lost: Some(crate::snapshot::gpus_lost(job)),
+                job: Some(job.clone()),
+                ..view
+            })
+        });
+        views.collect()
+    }
+}

@@ -1,0 +1,66 @@
+//! How a command reaches a running analyzer.
+
+use anyhow::{Context, Result, ensure};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::{Certificate, Client, Url};
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reaching the analyzer")]
+pub struct Remote {
+    /// The analyzer's address
+    #[arg(
+        long,
+        global = true,
+        value_name = "URL",
+        env = "LAGGARD_ANALYZER",
+        default_value = "http://127.0.0.1:9470"
+    )]
+    analyzer: String,
+    /// A file whose first token is a reader's or, for actions, an operator's
+    #[arg(long, global = true, value_name = "FILE", env = "LAGGARD_TOKEN_FILE")]
+    token_file: Option<PathBuf>,
+    /// The PEM certificates to trust, in place of the system's
+    #[arg(long, global = true, value_name = "FILE", env = "LAGGARD_CA_FILE")]
+    ca_file: Option<PathBuf>,
+}
+
+impl Remote {
+    /// A client that sends the token, and the analyzer's URL with a closing slash.
+    pub fn connect(&self) -> Result<(Client, Url)> {
+        let scheme = if self.analyzer.contains("://") { "" } else { "http://" };
+        let url = Url::parse(&format!("{scheme}{}/", self.analyzer.trim_end_matches('/')))
+            .context("--analyzer is not a URL")?;
+        let mut client = Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(Duration::from_secs(10))
+            .timeout(Duration::from_secs(120));
+        if let Some(path) = &self.token_file {
+            let read = || -> Result<_> {
+                let text = std::fs::read_to_string(path)?;
+                let (_, words) =
+                    crate::server::token_lines(&text).next().context("it holds no token")?;
+                let mut value = HeaderValue::try_from(format!("Bearer {}", words[0]))?;
+                value.set_sensitive(true);
+                Ok(HeaderMap::from_iter([(AUTHORIZATION, value)]))
+            };
+            client = client
+                .default_headers(read().with_context(|| format!("cannot use {}", path.display()))?);
+        }
+        if let Some(path) = &self.ca_file {
+            let read = || -> Result<_> {
+                let certificates = Certificate::from_pem_bundle(&std::fs::read(path)?)?;
+                ensure!(!certificates.is_empty(), "it holds no PEM certificate");
+                Ok(certificates)
+            };
+            client = client
+                .tls_certs_only(read().with_context(|| format!("cannot use {}", path.display()))?);
+        } else if url.scheme() == "http" {
+            // The system's certificates are not needed, and a bare container has none.
+            client = client.tls_certs_only([]);
+        }
+        Ok((client.build()?, url))
+    }
+}

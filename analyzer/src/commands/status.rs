@@ -1,0 +1,110 @@
+//! `laggard status`.
+
+use super::remote::Remote;
+use crate::text::{count, job_name, list, plain};
+use crate::views::Fleet;
+use anyhow::{Context, Result, bail};
+use laggard_detect::result::Verdict;
+use serde_json::Value;
+use std::fmt::{self, Write};
+
+const MAX_ROWS: usize = 30;
+
+pub async fn run(remote: &Remote, json: bool) -> Result<()> {
+    let (client, url) = remote.connect()?;
+    let reply = client.get(url.join("api/v1/fleet")?).send().await;
+    let reply =
+        reply.with_context(|| format!("no analyzer answers at {url}; name one with --analyzer"))?;
+    let status = reply.status();
+    let body: Value = reply
+        .json()
+        .await
+        .with_context(|| format!("{url} is no analyzer: it answered {status}"))?;
+    if !status.is_success() {
+        let hint = if status == 401 { "; pass --token-file" } else { "" };
+        bail!("{}{hint}", plain(body["error"].as_str().unwrap_or(status.as_str())));
+    }
+    if json {
+        return super::print_json(&body);
+    }
+    let mut out = String::new();
+    describe(&mut out, &serde_json::from_value(body)?)?;
+    super::print(&out)
+}
+
+fn describe(out: &mut String, fleet: &Fleet) -> fmt::Result {
+    let automation = &fleet.automation;
+    if fleet.simulated {
+        writeln!(out, "This fleet is simulated.")?;
+    }
+    writeln!(
+        out,
+        "Detection {}. {} on {}, losing {:.1} GPU-hours an hour. Mode: {}.",
+        if fleet.detecting { "is running" } else { "HAS STOPPED" },
+        count(fleet.job_count, "job"),
+        count(fleet.host_count, "host"),
+        fleet.gpus_lost,
+        automation.mode.name()
+    )?;
+    if let Some(error) = &automation.store_error {
+        writeln!(out, "The store cannot be used, so nothing is acted on: {}", plain(error))?;
+    }
+    if let Some(stop) = &automation.paused {
+        writeln!(out, "Automation was paused by {}. {}", plain(&stop.by), plain(&stop.reason))?;
+    }
+    for (cluster, stop) in &automation.breakers {
+        writeln!(
+            out,
+            "The breaker has stopped automation in {}: {}",
+            plain(cluster),
+            plain(&stop.reason)
+        )?;
+    }
+    if !fleet.jobs.is_empty() {
+        jobs(out, fleet)?;
+    }
+    if !fleet.hosts_without_data.is_empty() {
+        writeln!(
+            out,
+            "\nNo data from {}.",
+            list(fleet.hosts_without_data.iter().map(|it| &it.host))
+        )?;
+    }
+    let open = automation.cases.iter().filter(|&(state, &number)| state.is_open() && number > 0);
+    match list(open.map(|(state, number)| format!("{number} {}", state.name()))) {
+        open if open.is_empty() => Ok(()),
+        open => writeln!(out, "\nOpen cases: {open}. See `laggard cases list`."),
+    }
+}
+
+fn jobs(out: &mut String, fleet: &Fleet) -> fmt::Result {
+    let shown = &fleet.jobs[..fleet.jobs.len().min(MAX_ROWS)];
+    let width = shown.iter().map(|job| job_name(&job.result).chars().count()).fold(3, usize::max);
+    let or_dash = |text: Option<String>| text.unwrap_or("-".into());
+    writeln!(out, "\n{:width$}  VERDICT     SLOWDOWN       STEP  HOSTS  GPU-H/H  SUSPECTS", "JOB")?;
+    for (job, lost) in shown.iter().map(|job| (&job.result, job.gpus_lost)) {
+        let row = format!(
+            "{:width$}  {:10}  {:>8}  {:>9}  {:>5}  {lost:>7.1}  {}",
+            job_name(job),
+            job.verdict.name(),
+            or_dash(job.slowdown.map(|share| format!("{:.0}%", share * 100.0))),
+            or_dash(job.step_time_s.map(|step_s| format!("{step_s:.3} s"))),
+            job.host_count,
+            list(job.suspects.iter().map(|suspect| &suspect.host))
+        );
+        writeln!(out, "{}", row.trim_end())?;
+    }
+    if fleet.job_count > shown.len() {
+        writeln!(out, "and {} more that lose less.", fleet.job_count - shown.len())?;
+    }
+    for job in shown.iter().map(|job| &job.result).filter(|job| job.verdict != Verdict::Healthy) {
+        writeln!(
+            out,
+            "\n{}: {}\n  Next step: {}",
+            job_name(job),
+            plain(&job.summary),
+            plain(&job.next_step)
+        )?;
+    }
+    Ok(())
+}

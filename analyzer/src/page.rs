@@ -1,0 +1,49 @@
+//! The page's files, all built into the program.
+
+use crate::views::JobView;
+use axum::Router;
+use axum::http::header;
+use axum::routing::get;
+
+macro_rules! assets {
+    ($($name:literal),*) => { concat!($(include_str!(concat!("../assets/", $name))),*) };
+}
+
+const STYLE: &str = assets!("page.css");
+const LIVE_SCRIPT: &str =
+    assets!("dom.js", "charts.js", "heatmap.js", "job.js", "fleet.js", "case.js", "page.js");
+const FILE_SCRIPT: &str = assets!("dom.js", "charts.js", "heatmap.js", "job.js", "file.js");
+
+/// Nothing from elsewhere, no markup made from text, and no frame through which to steal a click.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'";
+
+/// These hold no data, so they need no token.
+pub fn routes() -> Router {
+    let files = [
+        ("/", "text/html; charset=utf-8", assets!("index.html")),
+        ("/assets/page.css", "text/css; charset=utf-8", STYLE),
+        ("/assets/page.js", "text/javascript; charset=utf-8", LIVE_SCRIPT),
+        ("/assets/icon.svg", "image/svg+xml", assets!("icon.svg")),
+    ];
+    files.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+        let headers = [
+            (header::CONTENT_TYPE, kind),
+            (header::CONTENT_SECURITY_POLICY, POLICY),
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (header::CACHE_CONTROL, "no-cache"),
+        ];
+        router.route(path, get((headers, text)))
+    })
+}
+
+/// The views of these jobs as one file that needs nothing else.
+pub fn standalone(jobs: &[JobView]) -> serde_json::Result<String> {
+    // With no `<`, a name cannot end the element that holds it. The data goes in last, so that
+    // nothing in it is taken for a placeholder.
+    let jobs = serde_json::to_string(jobs)?.replace('<', r"\u003c");
+    let page =
+        assets!("file.html").replacen("{script}", FILE_SCRIPT, 1).replacen("{style}", STYLE, 1);
+    Ok(page.replacen("{jobs}", &jobs, 1))
+}

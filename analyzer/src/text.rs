@@ -1,0 +1,206 @@
+//! Results as a person reads them in a terminal. Names are untrusted, and stay text.
+
+use laggard_detect::result::{JobResult, Suspect};
+use std::fmt::{self, Write};
+
+/// The most names in one list.
+const MAX_LISTED: usize = 12;
+
+fn is_hidden(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Spells out what a terminal would obey rather than show.
+pub fn plain(text: &str) -> String {
+    text.chars()
+        .map(|c| if is_hidden(c) { c.escape_default().to_string() } else { c.into() })
+        .collect()
+}
+
+/// One word of a command, or `blank` for a text that is empty or could pass for a flag.
+fn word(text: &str, blank: &str) -> String {
+    if text.is_empty() || text.starts_with('-') || text.contains(is_hidden) {
+        blank.into()
+    } else if text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c)) {
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
+}
+
+/// The `gcloud` command that files a suspect's proposed report.
+///
+/// An unknown zone is left for the reader to fill in: the default zone may hold a namesake.
+pub fn report_command(suspect: &Suspect, project: &str, zone: &str) -> Option<String> {
+    let report = suspect.proposed_report.as_ref()?;
+    let mut command = format!(
+        "gcloud compute instances report-host-as-faulty {} --zone={}",
+        word(&suspect.host, "INSTANCE_NAME"),
+        word(zone, "ZONE")
+    );
+    if !project.is_empty() {
+        command += &format!(" --project={}", word(project, "PROJECT"));
+    }
+    command += &format!(" --async --disruption-schedule={}", word(&report.disruption_schedule, ""));
+    for reason in &report.fault_reasons {
+        let (behavior, description) = (word(&reason.behavior, ""), word(&reason.description, "''"));
+        command += &format!(" --fault-reasons=behavior={behavior},description={description}");
+    }
+    Some(command)
+}
+
+pub fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> =
+        items.by_ref().take(MAX_LISTED).map(|item| plain(&item.to_string())).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A job's id, with its cluster and attempt where those say something.
+pub fn job_name(job: &JobResult) -> String {
+    let mut name = plain(&job.key.id);
+    if job.key.cluster != "default" {
+        name += &format!(" in {}", plain(&job.key.cluster));
+    }
+    if job.key.attempt > 0 {
+        name += &format!(" (attempt {})", job.key.attempt);
+    }
+    name
+}
+
+/// The verdict, its evidence and the next step.
+pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
+    writeln!(out, "Job {}: {}", job_name(job), job.verdict.name())?;
+    writeln!(out, "  {}", plain(&job.summary))?;
+    write!(out, "  {}", count(job.host_count, "host"))?;
+    if let Some(step_s) = job.step_time_s {
+        write!(out, ", {step_s:.3} s a step")?;
+    }
+    if !job.signals.is_empty() {
+        write!(out, ", judged from {}", list(job.signals.iter().map(|signal| signal.name())))?;
+    }
+    writeln!(out, ".")?;
+    if !job.hosts_without_data.is_empty() {
+        writeln!(out, "  No data from {}.", list(&job.hosts_without_data))?;
+    }
+    if !job.missing_ranks.is_empty() {
+        let ranks = job.missing_ranks.iter().map(|missing| match (missing.rank, missing.pid) {
+            (Some(rank), _) => format!("rank {rank} on {}", missing.host),
+            (None, Some(pid)) => format!("process {pid} on {}", missing.host),
+            (None, None) => missing.host.clone(),
+        });
+        writeln!(out, "  Never arrived: {}.", list(ranks))?;
+    }
+    job.suspects.iter().try_for_each(|suspect| describe(out, suspect))?;
+    if !job.findings.is_empty() {
+        writeln!(out, "\n  Noted, and not accused:")?;
+        for finding in job.findings.iter().take(MAX_LISTED) {
+            writeln!(out, "    - {}: {}", plain(&finding.host), plain(&finding.text))?;
+        }
+        if job.findings.len() > MAX_LISTED {
+            writeln!(
+                out,
+                "    and {} more; --json has them all.",
+                job.findings.len() - MAX_LISTED
+            )?;
+        }
+    }
+    if !job.next_step.is_empty() {
+        writeln!(out, "\n  Next step: {}", plain(&job.next_step))?;
+    }
+    let commands: Vec<_> =
+        job.suspects.iter().filter_map(|it| report_command(it, "", "")).collect();
+    if !commands.is_empty() {
+        writeln!(
+            out,
+            "  Report only once a migration confirms it. That stops the VM and erases its local SSD:"
+        )?;
+    }
+    commands.iter().try_for_each(|command| writeln!(out, "    {command}"))
+}
+
+fn describe(out: &mut String, suspect: &Suspect) -> fmt::Result {
+    write!(out, "\n  Suspect {}", plain(&suspect.host))?;
+    for (noun, numbers) in [("rank", &suspect.ranks), ("GPU", &suspect.gpus)] {
+        if !numbers.is_empty() {
+            write!(out, "; {noun} {}", list(numbers))?;
+        }
+    }
+    write!(out, "; cause: {}", suspect.cause.name())?;
+    if let Some(slowdown) = suspect.job_slowdown {
+        write!(out, "; slows the job by {:.0}%", slowdown * 100.0)?;
+    }
+    writeln!(out, "; named {:.0} s into the job", suspect.flagged_after_s)?;
+    suspect.evidence.iter().try_for_each(|line| writeln!(out, "    - {}", plain(line)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use laggard_detect::result::ProposedReport;
+
+    fn suspect(host: &str) -> Suspect {
+        let proposed_report = Some(ProposedReport::straggler());
+        Suspect {
+            host: host.into(),
+            evidence: vec![host.into()],
+            proposed_report,
+            ..Default::default()
+        }
+    }
+
+    /// The arguments that a real shell would give to `gcloud`.
+    fn arguments(host: &str) -> Vec<String> {
+        let command = report_command(&suspect(host), "p", "z").unwrap();
+        let script = command.replacen("gcloud", r"printf '%s\n'", 1);
+        let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+        String::from_utf8(output.stdout).unwrap().lines().map(Into::into).collect()
+    }
+
+    #[test]
+    fn a_shell_reads_any_host_name_as_one_word() {
+        for host in
+            ["node-5", "a b", "it's", "$(echo x)", "`echo x`", "a;echo x", "*", "~", "\\'", "é"]
+        {
+            let expected = [
+                "compute",
+                "instances",
+                "report-host-as-faulty",
+                host,
+                "--zone=z",
+                "--project=p",
+                "--async",
+                "--disruption-schedule=IMMEDIATE",
+                "--fault-reasons=behavior=PERFORMANCE,description=straggler node",
+            ];
+            assert_eq!(arguments(host), expected);
+        }
+    }
+
+    #[test]
+    fn a_name_that_could_be_a_flag_or_hide_text_is_left_blank() {
+        for host in ["--project=other", "a\nb", "a\u{202e}b"] {
+            assert_eq!(arguments(host)[3], "INSTANCE_NAME");
+        }
+    }
+
+    #[test]
+    fn no_name_reaches_the_terminal_as_a_control_sequence() {
+        let name = "\x1b[2J\u{9b}\r\u{202e}";
+        let mut job =
+            JobResult { summary: name.into(), suspects: vec![suspect(name)], ..Default::default() };
+        (job.key.id, job.key.cluster, job.hosts_without_data) =
+            (name.into(), name.into(), vec![name.into()]);
+        let mut out = String::new();
+        answer(&mut out, &job).unwrap();
+        assert_eq!(out.matches(r"\u{1b}[2J").count(), 6);
+        assert!(!out.replace('\n', "").contains(is_hidden));
+    }
+}

@@ -1,0 +1,152 @@
+//! The fleet and one job, as the page and `laggard status` show them.
+
+use crate::analyzer::Analyzer;
+use crate::snapshot::gpus_lost;
+use crate::text::report_command;
+use laggard_detect::Engine;
+use laggard_detect::result::{JobKey, JobResult, Verdict};
+use laggard_detect::view::{Comparison, HeatMap, Step};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use utoipa::ToSchema;
+
+/// The most jobs in a [`Fleet`].
+const MAX_JOBS: usize = 2000;
+/// The most suspects in a [`JobView`] that come with comparisons.
+const MAX_COMPARED: usize = 8;
+const COLUMNS: usize = 60;
+
+/// The whole fleet at a glance.
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Fleet {
+    /// The analyzer's time.
+    pub now_s: f64,
+    /// When the jobs were last judged.
+    pub evaluated_s: Option<f64>,
+    /// Whether evaluations are keeping to their schedule.
+    pub detecting: bool,
+    /// Whether this is `laggard demo`.
+    pub simulated: bool,
+    pub host_count: usize,
+    pub job_count: usize,
+    /// How many jobs have each verdict.
+    pub verdicts: BTreeMap<Verdict, usize>,
+    /// GPU-hours lost in each hour.
+    pub gpus_lost: f64,
+    /// The 2,000 jobs that lose most, worst first.
+    pub jobs: Vec<FleetJob>,
+    pub hosts_without_data: Vec<UnseenHost>,
+    pub automation: laggard_cases::Status,
+}
+
+/// A job's result, and what it costs.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct FleetJob {
+    #[serde(flatten)]
+    pub result: JobResult,
+    /// GPU-hours lost in each hour.
+    pub gpus_lost: f64,
+}
+
+/// A host whose agent is silent, or that gives no data on one of its jobs.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct UnseenHost {
+    pub cluster: String,
+    pub host: String,
+    /// For how long its agent has been silent, if it is.
+    pub silent_s: Option<f64>,
+}
+
+impl Fleet {
+    pub fn new(analyzer: &Analyzer) -> Fleet {
+        let (snapshot, now_s) = (analyzer.snapshot(), (analyzer.clock)());
+        let mut jobs: Vec<_> =
+            snapshot.document.jobs.iter().map(|job| (gpus_lost(job), job)).collect();
+        let place = |job: &JobResult| (job.verdict == Verdict::Healthy, job.verdict);
+        jobs.sort_by(|a, b| b.0.total_cmp(&a.0).then(place(a.1).cmp(&place(b.1))));
+        let (mut verdicts, mut unseen) = (BTreeMap::new(), BTreeMap::new());
+        for (_, job) in &jobs {
+            *verdicts.entry(job.verdict).or_default() += 1;
+            unseen
+                .extend(job.hosts_without_data.iter().map(|host| ((&job.key.cluster, host), None)));
+        }
+        for host in snapshot.hosts.iter().filter(|host| !host.up) {
+            unseen.insert((&host.cluster, &host.host), Some(now_s - host.last_report_s));
+        }
+        Fleet {
+            now_s,
+            evaluated_s: snapshot.time_s,
+            detecting: analyzer.is_detecting(),
+            simulated: false,
+            host_count: snapshot.hosts.len(),
+            job_count: jobs.len(),
+            verdicts,
+            gpus_lost: jobs.iter().fold(0.0, |sum, (lost, _)| sum + lost),
+            jobs: (jobs.iter().take(MAX_JOBS))
+                .map(|&(gpus_lost, job)| FleetJob { result: job.clone(), gpus_lost })
+                .collect(),
+            hosts_without_data: (unseen.into_iter())
+                .map(|((cluster, host), silent_s)| UnseenHost {
+                    cluster: cluster.clone(),
+                    host: host.clone(),
+                    silent_s,
+                })
+                .collect(),
+            automation: Default::default(),
+        }
+    }
+}
+
+/// One attempt of one job over the window.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct JobView {
+    pub key: JobKey,
+    /// `null` once the attempt is over.
+    pub job: Option<JobResult>,
+    /// GPU-hours lost in each hour.
+    pub gpus_lost: Option<f64>,
+    pub steps: Vec<Step>,
+    pub heat_map: Option<HeatMap>,
+    /// The host that was asked for, then the first eight suspects.
+    pub hosts: Vec<HostView>,
+}
+
+/// One host beside its peers.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct HostView {
+    pub host: String,
+    pub comparisons: Vec<Comparison>,
+    /// The `gcloud` command that would report it, if it is a suspect.
+    pub report_command: Option<String>,
+}
+
+impl JobView {
+    pub fn new(
+        engine: &Engine,
+        key: JobKey,
+        job: Option<JobResult>,
+        asked: Option<&str>,
+    ) -> JobView {
+        let suspects = job.as_ref().map_or(&[][..], |job| &job.suspects);
+        let others = suspects.iter().map(|it| &*it.host).filter(|&host| Some(host) != asked);
+        let hosts = asked.into_iter().chain(others.take(MAX_COMPARED)).map(|host| {
+            let identity = engine.host(&key.cluster, host).map(|info| &info.identity);
+            let (project, zone) = identity.map_or(("", ""), |it| (&it.project, &it.zone));
+            let suspect = suspects.iter().find(|it| it.host == host);
+            HostView {
+                host: host.into(),
+                comparisons: engine.compare(&key, host, COLUMNS),
+                report_command: suspect.and_then(|it| report_command(it, project, zone)),
+            }
+        });
+        JobView {
+            hosts: hosts.collect(),
+            gpus_lost: job.as_ref().map(gpus_lost),
+            steps: engine.steps(&key).to_vec(),
+            heat_map: engine.heat_map(&key, COLUMNS),
+            key,
+            job,
+        }
+    }
+}
