@@ -5,14 +5,16 @@ use crate::progress::Bar;
 use flate2::bufread::MultiGzDecoder;
 use std::collections::HashSet;
 use std::fs;
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 
 const MAX_ENTRIES: usize = 500_000;
 const MAX_DEPTH: usize = 8;
 /// A file's kind must show within this many bytes.
 const HEAD_BYTES: u64 = 256 << 10;
-const BUFFER_BYTES: usize = 64 << 10;
+const BUFFER_BYTES: usize = 256 << 10;
+const BLOCKS_AHEAD: usize = 8;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// A file to read.
@@ -79,19 +81,27 @@ fn entries(folder: &Path, depth: usize) -> io::Result<Vec<PathBuf>> {
 /// An open file, unpacked, whose start can be looked at before it is read.
 pub struct Source {
     pub head: Vec<u8>,
-    rest: Box<dyn Read>,
+    /// Whether `head` is all there is.
+    is_whole: bool,
+    /// What ended `head` early.
+    pub damage: Option<io::Error>,
+    rest: Box<dyn Read + Send>,
 }
 
 impl Source {
     pub fn open(input: &Input, bar: &Bar) -> io::Result<Self> {
-        let file: Box<dyn Read> = if input.path == Path::new("-") {
+        let file: Box<dyn Read + Send> = if input.path == Path::new("-") {
             Box::new(io::stdin())
         } else {
             Box::new(fs::File::open(&input.path)?)
         };
-        let mut source = Source::new(Box::new(Counted { file, bar: bar.clone() }))?;
+        let mut source = Source::new(Box::new(Counted { file, bar: bar.clone() }));
+        if let Some(error) = source.damage {
+            return Err(error);
+        }
         if source.head.starts_with(&[0x1f, 0x8b]) {
-            source = Source::new(Box::new(Unpacked(MultiGzDecoder::new(source.into_reader()))))?;
+            let unpacked = Unpacked(MultiGzDecoder::new(source.into_reader()));
+            source = Source::new(Box::new(unpacked));
         }
         if source.head.starts_with(BYTE_ORDER_MARK) {
             source.head.drain(..BYTE_ORDER_MARK.len());
@@ -99,19 +109,67 @@ impl Source {
         Ok(source)
     }
 
-    fn new(mut rest: Box<dyn Read>) -> io::Result<Self> {
+    fn new(mut rest: Box<dyn Read + Send>) -> Self {
         let mut head = Vec::new();
-        rest.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
-        Ok(Source { head, rest })
+        let damage = rest.by_ref().take(HEAD_BYTES).read_to_end(&mut head).err();
+        Source { is_whole: (head.len() as u64) < HEAD_BYTES, head, damage, rest }
     }
 
-    pub fn into_reader(self) -> BufReader<impl Read> {
+    fn into_reader(self) -> BufReader<impl Read> {
         BufReader::with_capacity(BUFFER_BYTES, Cursor::new(self.head).chain(self.rest))
+    }
+
+    /// The whole file. A long one is read and unpacked on a thread of its own.
+    pub fn read_ahead(self) -> io::Result<ReadAhead> {
+        let Source { head, mut rest, is_whole, damage } = self;
+        damage.map_or(Ok(()), Err)?;
+        let (sender, blocks) = mpsc::sync_channel(BLOCKS_AHEAD);
+        if !is_whole {
+            std::thread::Builder::new().spawn(move || {
+                loop {
+                    let mut block = Vec::with_capacity(BUFFER_BYTES);
+                    let read = rest.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut block);
+                    let is_last = !matches!(read, Ok(BUFFER_BYTES));
+                    if sender.send(read.map(|_| block)).is_err() || is_last {
+                        break;
+                    }
+                }
+            })?;
+        }
+        Ok(ReadAhead { block: Cursor::new(head), blocks })
+    }
+}
+
+pub struct ReadAhead {
+    block: Cursor<Vec<u8>>,
+    blocks: mpsc::Receiver<io::Result<Vec<u8>>>,
+}
+
+impl BufRead for ReadAhead {
+    #[inline]
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.block.fill_buf()?.is_empty()
+            && let Ok(block) = self.blocks.recv()
+        {
+            self.block = Cursor::new(block?);
+        }
+        self.block.fill_buf()
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        self.block.consume(bytes);
+    }
+}
+
+impl Read for ReadAhead {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.fill_buf()?;
+        self.block.read(buffer)
     }
 }
 
 struct Counted {
-    file: Box<dyn Read>,
+    file: Box<dyn Read + Send>,
     bar: Bar,
 }
 

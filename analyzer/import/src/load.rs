@@ -51,8 +51,20 @@ struct Loader<'a> {
 impl<'a> Loader<'a> {
     fn open(&mut self, input: &'a Input, bar: &Bar) -> Result<Option<(Kind, Source)>, Error> {
         let path = &*input.path;
-        let source = Source::open(input, bar).map_err(|error| Error::new(path, error))?;
-        match Kind::of(&source.head) {
+        let mut source = match Source::open(input, bar) {
+            Ok(source) => source,
+            Err(error) if input.named => return Err(Error::new(path, error)),
+            Err(error) => {
+                self.useless.push((path, error.to_string()));
+                return Ok(None);
+            }
+        };
+        let kind = Kind::of(&source.head);
+        let is_stray = matches!(kind, Err(Unusable::Foreign)) && !input.named;
+        if let Some(error) = source.damage.take().filter(|_| !is_stray) {
+            return Err(Error::new(path, error));
+        }
+        match kind {
             Ok(kind) => return Ok(Some((kind, source))),
             Err(Unusable::Empty) => self.useless.push((path, "the file is empty".into())),
             Err(Unusable::Lacks(cause)) if input.named => return Err(Error::new(path, cause)),

@@ -6,6 +6,7 @@ use laggard_detect::result::Document;
 use laggard_detect::{Config, Engine, Replay};
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
+use rayon::iter::{IntoParallelRefMutIterator, ParallelIterator};
 
 /// How often agents report.
 const REPORT_S: f64 = 5.0;
@@ -81,7 +82,9 @@ impl Recording {
             if next_s <= now_s {
                 sampled_s = now_s;
             }
-            for batch in agents.iter_mut().filter_map(|agent| agent.report(from_s, now_s)) {
+            let batches: Vec<_> =
+                agents.par_iter_mut().map(|agent| agent.report(from_s, now_s)).collect();
+            for batch in batches.into_iter().flatten() {
                 refusal = refusal.or(engine.ingest(batch, now_s).err());
             }
             if now_s - judged_s >= config.interval_s - report_s / 2.0 || now_s >= end_s {

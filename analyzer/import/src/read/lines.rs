@@ -3,7 +3,7 @@
 use super::File;
 use crate::error::Fault;
 use crate::recording::{Job, Stream};
-use laggard_telemetry::lines::{Format, MAX_LINE_BYTES, Parser, Record};
+use laggard_telemetry::lines::{Format, LineError, MAX_LINE_BYTES, Parser, Record};
 use laggard_telemetry::sample::{ProcessId, Timing};
 use std::io::{BufRead, Read};
 use std::path::Path;
@@ -34,7 +34,9 @@ pub fn read(mut reader: impl BufRead, file: &mut File) -> Result<u64, Fault> {
             Ok(None) => {}
             Err(_) if !line.ends_with(b"\n") => file.skip_half_written(number),
             // `tail -c` and rotation by size both leave this.
-            Err(_) if number == 1 => file.warn(1, "skipped the first line, which is not whole"),
+            Err(LineError::Json(_) | LineError::Invalid("the line", _)) if number == 1 => {
+                file.warn(1, "skipped the first line, which is not whole")
+            }
             Err(error) => return Err(Fault::at(number, error)),
         }
     }

@@ -57,7 +57,13 @@ impl Kind {
         if head.trim_ascii().is_empty() {
             return Err(Unusable::Empty);
         }
-        if let Some(format) = head.split(|&byte| byte == b'\n').find_map(Format::of) {
+        let lines =
+            || head.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+        let is_json =
+            |line: &[u8]| line.trim_ascii().starts_with(b"{") && line.trim_ascii().ends_with(b"}");
+        // The first and the last line may be cut. Any other text shows a log or a manual that quotes.
+        let quotes = lines().filter(|line| !is_json(line)).count() > 2 + lines().count() / 4;
+        if let Some(format) = lines().find_map(Format::of).filter(|_| !quotes) {
             return Ok(Kind::Lines(format));
         }
         let text = String::from_utf8_lossy(head);
@@ -134,7 +140,7 @@ pub fn read(
     file: &mut File,
     traces: &mut Traces,
 ) -> Result<u64, Fault> {
-    let reader = source.into_reader();
+    let reader = source.read_ahead()?;
     match kind {
         Kind::Table(layout) => table::read(layout, reader, file),
         Kind::Lines(_) => lines::read(reader, file),

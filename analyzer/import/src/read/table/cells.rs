@@ -64,8 +64,22 @@ impl<'a> Row<'a> {
     pub fn measure(&self, column: Column) -> Cell<f64> {
         let cell = self.bytes(column);
         let end = cell.iter().rposition(u8::is_ascii_digit).map_or(cell.len(), |last| last + 1);
-        let has_unit = matches!(cell[end..].trim_ascii(), b"W" | b"MHz" | b"%" | b"C");
+        let is_unit = |unit: &&str| cell[end..].trim_ascii().eq_ignore_ascii_case(unit.as_bytes());
+        let has_unit = ["W", "MHz", "%", "C", "°C"].iter().any(is_unit);
         self.spelled_number(column, if has_unit { &cell[..end] } else { cell })
+    }
+
+    /// Watts or megahertz. Neither is ever under 10, so `1,980` and `1.980` both mean 1980.
+    pub fn large_measure(&self, column: Column) -> Cell<f32> {
+        let in_thousands = match *self.bytes(column) {
+            [first, b'.' | b',', a, b, c] | [first, b'.' | b',', a, b, c, b' ', ..] => {
+                digits(&[first, a, b, c])
+            }
+            _ => None,
+        };
+        let number =
+            in_thousands.map_or_else(|| self.measure(column), |whole| Ok(Some(whole as f64)))?;
+        Ok(number.map(|number| number as f32))
     }
 
     fn spelled_number(&self, column: Column, cell: &[u8]) -> Cell<f64> {
@@ -146,13 +160,40 @@ fn is_missing(cell: &[u8]) -> bool {
 
 #[inline]
 fn digits(cell: &[u8]) -> Option<u64> {
-    let add =
-        |sum: u64, byte: &u8| byte.is_ascii_digit().then(|| sum * 10 + u64::from(byte - b'0'));
-    (1..=19).contains(&cell.len()).then(|| cell.iter().try_fold(0, add))?
+    let (number, count) = add_digits(0, cell.get(..19).unwrap_or(cell));
+    (count > 0 && count == cell.len()).then_some(number)
 }
 
 #[inline]
 fn plain_number(cell: &[u8]) -> Option<f64> {
+    short_decimal(cell).or_else(|| any_number(cell))
+}
+
+/// Reads `123.456` where both its digits and its power of ten are exact, so that their quotient is
+/// the nearest number, as the general parser would give it.
+#[inline]
+fn short_decimal(cell: &[u8]) -> Option<f64> {
+    const TENS: [f64; 10] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9];
+    let (whole, point) = add_digits(0, cell.get(..19).unwrap_or(cell));
+    let fraction = cell[point..].strip_prefix(b".").filter(|_| cell.len() <= 19)?;
+    let (whole, decimals) = add_digits(whole, fraction);
+    let exact = point > 0 && decimals == fraction.len() && whole < 1 << 53;
+    TENS.get(decimals).filter(|_| exact).map(|ten| whole as f64 / ten)
+}
+
+/// Appends the digits at the start of `text` to a number, and counts them. It must fit.
+#[inline]
+fn add_digits(mut number: u64, text: &[u8]) -> (u64, usize) {
+    for (count, byte) in text.iter().enumerate() {
+        match byte.wrapping_sub(b'0') {
+            digit @ 0..10 => number = number * 10 + u64::from(digit),
+            _ => return (number, count),
+        }
+    }
+    (number, text.len())
+}
+
+fn any_number(cell: &[u8]) -> Option<f64> {
     str::from_utf8(cell).ok()?.parse().ok().filter(|number: &f64| number.is_finite())
 }
 
@@ -169,4 +210,21 @@ fn ungrouped(text: &str) -> Option<f64> {
         let plain = format!("{}.{fraction}", groups.concat());
         plain_number(plain.as_bytes()).filter(|_| in_threes && certain)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+    #[test]
+    fn the_quick_way_to_read_a_number_agrees_with_the_general_one() {
+        let mut random = StdRng::seed_from_u64(1);
+        for _ in 0..50_000 {
+            let length = random.random_range(0..22);
+            let cell: Vec<_> =
+                (0..length).map(|_| b"0123456789."[random.random_range(0..11)]).collect();
+            assert_eq!(plain_number(&cell), any_number(&cell), "{}", quoted(&cell));
+        }
+    }
 }

@@ -51,8 +51,8 @@ pub fn gpu_reader(layout: &Layout) -> impl FnMut(&Row, &mut File) -> Result<(), 
         };
         let sample = GpuSample {
             time_s: row.required(time_s, Row::number)?,
-            power_w: reading(power)?,
-            sm_clock_mhz: reading(clock)?,
+            power_w: row.large_measure(power)?,
+            sm_clock_mhz: row.large_measure(clock)?,
             utilization: share(utilization)?,
             sm_active: share(sm_active)?,
             tensor_active: share(tensor_active)?,

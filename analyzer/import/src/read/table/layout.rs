@@ -69,7 +69,10 @@ impl Layout {
                 let names: Vec<_> = record.cells().map(column_name).collect();
                 match table_of(&names) {
                     Some(Ok(table)) => {
-                        return Ok(Layout { table, separator, header_line: record.line, names });
+                        let header_line = record.line;
+                        if header_line == 1 || mostly_rows(&mut records) {
+                            return Ok(Layout { table, separator, header_line, names });
+                        }
                     }
                     Some(Err(cause)) => nearest = nearest.or(Some((record.line, cause))),
                     None => {}
@@ -110,6 +113,19 @@ impl Layout {
         let last = needs.and_then(|needs| needs.2.iter().map(|names| self.any(names).index).max());
         last.map_or(self.names.len(), |index| index + 1)
     }
+}
+
+/// Tells a table under a title from a text that quotes one.
+fn mostly_rows(records: &mut Records<&[u8]>) -> bool {
+    let (mut rows, mut others) = (0, 0);
+    while let Ok(Some(record)) = records.next_record() {
+        let is_row = record.width() > 1
+            && record.cells().any(|cell| cell.last().is_some_and(u8::is_ascii_digit));
+        let is_blank = record.cells().all(|cell| cell.is_empty());
+        rows += usize::from(is_row);
+        others += usize::from(!is_row && !is_blank);
+    }
+    rows > 2 * others
 }
 
 /// A header's cell in the spelling of the manual, without nvidia-smi's unit.

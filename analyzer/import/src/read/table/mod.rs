@@ -16,6 +16,7 @@ use cells::{Column, Row};
 use layout::{Table, column_name};
 use records::{Record, Records};
 use std::io::BufRead;
+use std::ops::Range;
 
 /// Spellings of one thing are remembered this many at a time.
 const MAX_REMEMBERED: usize = 1 << 20;
@@ -65,33 +66,49 @@ fn each_row(
     Ok(rows)
 }
 
-/// An empty row, a comment, or the header again, as joined files have it.
+/// An empty row, a comment, units under the header, or the header again, as joined files have it.
 fn is_filler(record: Record, layout: &Layout) -> bool {
+    let is_unit = |cell: &[u8]| cell.len() <= 8 && !cell.iter().any(u8::is_ascii_digit);
     record.cells().all(|cell| cell.is_empty() || cell == b"\x1a")
         || record.cell(0).starts_with(b"#")
+        || record.cell(0).starts_with(b"```")
+        || record.line == layout.header_line + 1
+            && record.width() == layout.names.len()
+            && record.cells().all(is_unit)
         || record.cells().map(column_name).eq(layout.names.iter().cloned())
 }
 
 /// Remembers what the cells that say whose a row is stand for, so that most rows skip that work.
 struct Owners<T> {
-    columns: Vec<Column>,
+    /// Runs of neighbouring columns.
+    runs: Vec<Range<usize>>,
     key: Vec<u8>,
     known: foldhash::HashMap<Box<[u8]>, T>,
 }
 
 impl<T: Copy> Owners<T> {
     fn new(columns: impl IntoIterator<Item = Column>) -> Self {
-        let columns = columns.into_iter().filter(|column| column.is_present()).collect();
-        Owners { columns, key: Vec::new(), known: Default::default() }
+        let present = columns.into_iter().filter(|column| column.is_present());
+        let mut places: Vec<_> = present.map(|column| column.index).collect();
+        places.sort_unstable();
+        let runs =
+            places.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
+        Owners { runs, key: Vec::new(), known: Default::default() }
     }
 
     #[inline]
     fn get(&mut self, row: &Row, find: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
         self.key.clear();
-        for &column in &self.columns {
-            self.key.extend_from_slice(row.bytes(column));
-            // No text in UTF-8 holds this byte.
-            self.key.push(0xff);
+        // No text in UTF-8 holds the bytes that end the key's parts.
+        let mut add = |part: &[u8], end: u8| {
+            self.key.extend_from_slice(part);
+            self.key.push(end);
+        };
+        for run in &self.runs {
+            match row.record.run(run) {
+                Some(cells) => add(cells, 0xff),
+                None => run.clone().for_each(|index| add(row.record.cell(index), 0xfe)),
+            }
         }
         if let Some(&owner) = self.known.get(&*self.key) {
             return Ok(owner);

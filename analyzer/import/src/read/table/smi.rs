@@ -51,8 +51,8 @@ pub fn reader(layout: &Layout) -> impl FnMut(&Row, &mut File) -> Result<(), Stri
         let flagged = || flags.iter().filter_map(flag).reduce(|mask, bit| mask | bit);
         let sample = GpuSample {
             time_s,
-            power_w: powers.iter().find_map(|&column| reading(column).transpose()).transpose()?,
-            sm_clock_mhz: reading(clock)?,
+            power_w: powers.iter().find_map(|&it| row.large_measure(it).transpose()).transpose()?,
+            sm_clock_mhz: row.large_measure(clock)?,
             utilization: reading(utilization)?.map(|percent| percent / 100.0),
             throttle_reasons: row.count(mask)?.or_else(flagged),
             ..GpuSample::default()

@@ -109,7 +109,8 @@ fn number(value: &Value) -> Option<f64> {
 }
 
 fn count<T: TryFrom<u64>>(value: &Value) -> Option<T> {
-    value.as_u64().or_else(|| value.as_str()?.parse().ok())?.try_into().ok()
+    let whole = || number(value).filter(|number| *number >= 0.0 && number.fract() == 0.0);
+    value.as_u64().or_else(|| Some(whole()? as u64))?.try_into().ok()
 }
 
 fn element_bytes(dtype: &str) -> u64 {
