@@ -107,6 +107,8 @@ pub struct Case {
     pub opened_s: f64,
     /// When it entered its state.
     pub changed_s: f64,
+    /// When it was opened, or last reopened.
+    pub suspected_s: f64,
     /// When the host was last a suspect.
     pub last_slow_s: f64,
     /// For how long it has been a suspect since the case was opened or reopened.
@@ -115,8 +117,10 @@ pub struct Case {
     pub well_for_s: f64,
     /// The slow job's step time, as of `last_slow_s`.
     pub slow_steps: Option<StepTime>,
-    /// The same over the last few steps alone.
+    /// That job's last few steps.
     pub latest_steps: Option<StepTime>,
+    /// When the last of them ended.
+    pub last_step_s: f64,
 }
 
 /// A step that failed, or that a person must do.

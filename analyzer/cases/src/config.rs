@@ -1,8 +1,14 @@
 //! The settings of cases, the migration test and filing.
 
 use crate::case::named;
+use crate::compute_engine::ComputeEngine;
+use crate::outside::{Provider, Scheduler};
+use crate::slurm::Slurm;
+use crate::store::Location;
+use crate::webhook::Webhook;
 use serde::{Deserialize, Serialize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 named! {
     /// What happens to a confirmed case.
@@ -99,7 +105,7 @@ impl Default for Config {
             max_tries: 8,
             retry_s: 10.0,
             max_open_cases: 2048,
-            max_evidence_hosts: 512,
+            max_evidence_hosts: 256,
             retention_days: 365.0,
             log_retention_days: 30.0,
             database_url_file: None,
@@ -167,6 +173,9 @@ pub struct WebhookConfig {
     pub url: String,
     /// A file that holds the key with which requests are signed.
     pub secret_file: PathBuf,
+    /// Whether the receiver ignores a request id that it has had, so that resending is safe.
+    #[serde(default)]
+    pub idempotent: bool,
     #[serde(default = "http_timeout_s")]
     pub timeout_s: f64,
 }
@@ -217,4 +226,39 @@ impl Config {
         }
         Ok(())
     }
+
+    /// The scheduler that these settings name.
+    pub fn scheduler(&self) -> Result<Option<Arc<dyn Scheduler>>, ConfigError> {
+        Ok(self.slurm.clone().map(|config| Arc::new(Slurm::new(config)) as _))
+    }
+
+    /// The provider that these settings name.
+    pub fn provider(&self) -> Result<Option<Arc<dyn Provider>>, ConfigError> {
+        Ok(match (&self.compute_engine, &self.webhook) {
+            (Some(config), _) => Some(Arc::new(ComputeEngine::new(config.clone())?)),
+            (None, Some(config)) => Some(Arc::new(Webhook::new(config)?)),
+            (None, None) => None,
+        })
+    }
+
+    /// Where the store is.
+    pub fn location(&self, data_dir: &Path) -> Result<Location, ConfigError> {
+        let Some(path) = &self.database_url_file else {
+            return Ok(Location::Directory(data_dir.into()));
+        };
+        let url = read_secret("database_url_file", path)?;
+        if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
+            return Err(ConfigError(format!(
+                "database_url_file: {} has no postgres:// URL",
+                path.display()
+            )));
+        }
+        Ok(Location::Postgres(url))
+    }
+}
+
+pub(crate) fn read_secret(key: &str, path: &Path) -> Result<String, ConfigError> {
+    let text = std::fs::read_to_string(path);
+    let text = text.map_err(|error| ConfigError(format!("{key}: {}: {error}", path.display())))?;
+    Ok(text.trim().into())
 }

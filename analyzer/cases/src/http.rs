@@ -1,5 +1,6 @@
 //! HTTP for providers and schedulers: time limits, bounded replies and no redirects.
 
+use crate::config::ConfigError;
 use crate::outside::ActionError;
 use reqwest::{ClientBuilder, RequestBuilder, StatusCode, Url};
 use std::time::Duration;
@@ -23,7 +24,7 @@ pub fn client(url: &Url, timeout: Duration) -> ClientBuilder {
     if is_loopback(url) { builder.no_proxy() } else { builder }
 }
 
-pub(crate) fn is_loopback(url: &Url) -> bool {
+fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
 }
@@ -65,4 +66,19 @@ pub async fn send(service: &str, request: RequestBuilder) -> Result<Reply, Actio
         }
     }
     Ok(Reply { status: response.status(), body })
+}
+
+/// A client for the URL in a provider's setting. What it carries must not travel in the clear.
+pub(crate) fn provider_client(
+    key: &str,
+    url: &str,
+    timeout_s: f64,
+) -> Result<(Url, reqwest::Client), ConfigError> {
+    let invalid = |fault: String| ConfigError(format!("{key}: {fault}"));
+    let url = Url::parse(url).map_err(|error| invalid(error.to_string()))?;
+    if url.scheme() != "https" && !(url.scheme() == "http" && is_loopback(&url)) {
+        return Err(invalid("it must be an https URL, or http on loopback".into()));
+    }
+    let client = client(&url, Duration::from_secs_f64(timeout_s)).build();
+    Ok((url, client.map_err(|error| invalid(format!("{:#}", anyhow::Error::new(error))))?))
 }

@@ -1,6 +1,8 @@
 //! The entries that `laggard logs` answers from.
 
+use crate::case::{Case, Event};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 /// One line of the log, with what it can be found by.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,6 +17,60 @@ pub struct LogEntry {
     pub hosts: Vec<(String, String)>,
     /// The line: one JSON object.
     pub json: String,
+}
+
+impl LogEntry {
+    pub(crate) fn of_case(case: &Case, event: &Event) -> LogEntry {
+        let instance_id =
+            case.instance.as_ref().map(|instance| &instance.id).filter(|id| !id.is_empty());
+        let instance_id = instance_id.unwrap_or(&case.hardware.instance_id);
+        let severity = if case.problem.is_some() { "WARNING" } else { "NOTICE" };
+        let fields = json!({
+            "case": case.id,
+            "state": event.state,
+            "job_id": case.job.id,
+            "attempt": case.job.attempt,
+            "host": case.host,
+            "instance_id": Some(instance_id).filter(|id| !id.is_empty()),
+            "report": case.report.as_ref().map(|report| report.status),
+        });
+        LogEntry {
+            job_id: case.job.id.clone(),
+            hosts: vec![(case.host.clone(), instance_id.clone())],
+            ..LogEntry::new("case", severity, &case.cluster, event, fields)
+        }
+    }
+
+    pub(crate) fn of_automation(cluster: &str, host: Option<&String>, event: &Event) -> LogEntry {
+        LogEntry {
+            hosts: host.map(|host| (host.clone(), String::new())).into_iter().collect(),
+            ..LogEntry::new("automation", "NOTICE", cluster, event, json!({"host": host}))
+        }
+    }
+
+    fn new(
+        kind: &str,
+        severity: &str,
+        cluster: &str,
+        event: &Event,
+        mut line: serde_json::Value,
+    ) -> Self {
+        let time = timestamp(event.time_s);
+        let common = [
+            ("time", time.as_str()),
+            ("severity", severity),
+            ("logging.googleapis.com/severity", severity),
+            ("kind", kind),
+            ("cluster", cluster),
+            ("by", &event.by),
+            ("message", &event.text),
+        ];
+        for (key, value) in common {
+            line[key] = value.into();
+        }
+        let (kind, cluster, json) = (kind.into(), cluster.into(), line.to_string());
+        LogEntry { time_s: event.time_s, kind, cluster, json, ..LogEntry::default() }
+    }
 }
 
 /// Which entries to give: the newest `limit` that match, oldest first.

@@ -1,0 +1,217 @@
+//! Does the stored steps outside, one at a time.
+//!
+//! Each is a turn that picks it, the call, and a turn that takes the result. After a crash between
+//! the two the step is still stored, and is done again.
+
+use crate::case::{Case, Report, ReportStatus, TaskKind};
+use crate::error::Error;
+use crate::handle::Shared;
+use crate::outside::{ActionError, Instance, Migration, Placement, Provider, Scheduler};
+use crate::rules::{Done, Ledger, Work};
+use crate::worker::IDLE;
+use laggard_detect::result::JobKey;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// The most that one step may take, whatever limits its own calls have.
+const STEP_TIMEOUT: Duration = Duration::from_secs(600);
+
+impl Shared {
+    pub async fn act_for_ever(&self) {
+        let idle = IDLE.min(Duration::from_secs_f64(self.setup.config.retry_s));
+        loop {
+            self.act_while_due().await;
+            let _ = timeout(idle, self.tasks_changed.notified()).await;
+        }
+    }
+
+    pub async fn act_while_due(&self) {
+        loop {
+            let acted = self.act().await;
+            self.state().busy = false;
+            if !matches!(acted, Ok(true)) {
+                return;
+            }
+            self.refresh_status().await;
+        }
+    }
+
+    /// Applies a rule to this analyzer's cluster, unless another analyzer acts on it.
+    async fn decide<T>(&self, rule: impl FnOnce(&mut Ledger) -> T) -> Result<Option<T>, Error> {
+        self.timed(async {
+            let Some(mut turn) = self.lead().await? else { return Ok(None) };
+            let mut ledger = self.load(&mut turn, &self.setup.config.cluster).await?;
+            let result = rule(&mut ledger);
+            let entries = turn.save(&ledger).await?;
+            self.commit(turn, &entries).await?;
+            Ok(Some(result))
+        })
+        .await
+    }
+
+    async fn act(&self) -> Result<bool, Error> {
+        let cluster = &self.setup.config.cluster;
+        if !self.timed(async { self.store().await?.has_work(cluster, self.now_s()).await }).await? {
+            return Ok(false);
+        }
+        // An analyzer that hears no agent must not use a step as its claim on the lease.
+        let leads = self.state().lease_until.is_some() || !self.setup.store.is_shared();
+        self.state().busy = leads;
+        if !leads {
+            return Ok(false);
+        }
+        let Some(Some(work)) = self.decide(Ledger::next_work).await? else { return Ok(false) };
+        let mut turned_away = false;
+        let result = tokio::select! {
+            biased;
+            () = self.lease_lost() => return Ok(false),
+            result = timeout(STEP_TIMEOUT, self.perform(&work, &mut turned_away)) => result,
+        };
+        let late = || Err(ActionError::Unavailable(format!("the step took over {STEP_TIMEOUT:?}")));
+        let finish = |ledger: &mut Ledger| {
+            if turned_away {
+                ledger.clear_doubt(work.case.id);
+            }
+            ledger.finish_work(&work, result.unwrap_or_else(|_| late()));
+        };
+        Ok(self.decide(finish).await?.is_some())
+    }
+
+    fn scheduler(&self) -> Result<&dyn Scheduler, ActionError> {
+        let missing = || ActionError::Refused("no scheduler is configured".into());
+        self.setup.scheduler.as_deref().ok_or_else(missing)
+    }
+
+    fn provider(&self) -> Result<&dyn Provider, ActionError> {
+        let missing = || ActionError::Refused("no provider is configured".into());
+        self.setup.provider.as_deref().ok_or_else(missing)
+    }
+
+    async fn perform(&self, work: &Work, turned_away: &mut bool) -> Result<Done, ActionError> {
+        let case = &work.case;
+        let incomplete =
+            || ActionError::Refused("the stored case lacks what this step needs".into());
+        let migration = case.test.as_ref().map(|test| &test.migration).ok_or_else(incomplete);
+        let report = case.report.as_ref().ok_or_else(incomplete);
+        Ok(match work.kind {
+            TaskKind::Verify => {
+                self.verify(&case.job, std::slice::from_ref(&case.host)).await?;
+                Done::Verified
+            }
+            TaskKind::LookUp => Done::LookedUp(self.look_up(case).await?),
+            TaskKind::Plan => {
+                let Migration { job, hosts, .. } = migration?;
+                self.verify(job, hosts).await?;
+                Done::Planned(self.scheduler()?.plan(job, hosts).await?)
+            }
+            TaskKind::Cordon => {
+                Done::Cordoned(self.scheduler()?.cordon(&case.host, case.id).await?)
+            }
+            TaskKind::Migrate => {
+                self.scheduler()?.migrate(migration?).await?;
+                Done::Migrated
+            }
+            TaskKind::Watch => {
+                Done::Watched(self.scheduler()?.placement(&migration?.job.id).await?)
+            }
+            TaskKind::Restore => {
+                self.scheduler()?.restore(migration?).await?;
+                Done::Restored
+            }
+            TaskKind::Uncordon => Done::Uncordoned(self.scheduler()?.uncordon(&case.host).await?),
+            TaskKind::Send => self.send(case, report?, turned_away).await?,
+            TaskKind::Follow => {
+                let report = report?;
+                let operation = report.operation.as_ref().ok_or_else(incomplete)?;
+                Done::Reported(self.provider()?.follow(report, operation).await?)
+            }
+        })
+    }
+
+    /// Agents say where a job runs, and the scheduler must agree.
+    async fn verify(&self, job: &JobKey, hosts: &[String]) -> Result<(), ActionError> {
+        let scheduler = self.scheduler()?;
+        let objection = match scheduler.placement(&job.id).await? {
+            Placement::Running { attempt: Some(attempt), .. } if attempt != job.attempt => {
+                format!("is in attempt {attempt}, not {}", job.attempt)
+            }
+            Placement::Running { hosts: actual, .. } => {
+                let Some(host) = hosts.iter().find(|host| !actual.contains(host)) else {
+                    return Ok(());
+                };
+                format!("does not run on {host}")
+            }
+            Placement::Waiting(_) | Placement::Ended => "is not running".into(),
+        };
+        Err(ActionError::Refused(format!(
+            "{} says that job {} {objection}",
+            scheduler.name(),
+            job.id
+        )))
+    }
+
+    /// An agent's instance id is never used to find a machine, but it must not contradict.
+    async fn look_up(&self, case: &Case) -> Result<Instance, ActionError> {
+        let instance = self.provider()?.look_up(&case.host).await?;
+        let (claimed, actual) = (&case.hardware.instance_id, &instance.id);
+        if !claimed.is_empty() && !actual.is_empty() && claimed != actual {
+            let host = &case.host;
+            return Err(ActionError::Refused(format!(
+                "{host} is instance {actual}, but its agent says {claimed}"
+            )));
+        }
+        Ok(instance)
+    }
+
+    async fn send(
+        &self,
+        case: &Case,
+        report: &Report,
+        turned_away: &mut bool,
+    ) -> Result<Done, ActionError> {
+        let provider = self.provider()?;
+        if report.in_doubt {
+            match provider.find(report).await {
+                Ok(Some(progress)) => return Ok(Done::Reported(progress)),
+                Ok(None) => {}
+                // A person has looked, and approved it again.
+                Err(ActionError::Manual { .. }) if report.status == ReportStatus::Approved => {}
+                Err(error) => return Err(error),
+            }
+        }
+        self.check_target(case, report).await?;
+        let commit = |ledger: &mut Ledger| ledger.commit_to_sending(case.id, &report.request_id);
+        let Ok(Some(committed)) = self.decide(commit).await else { return Ok(Done::Deferred) };
+        let Some(committed) = committed? else { return Ok(Done::Deferred) };
+        let sent = provider.send(&committed).await;
+        *turned_away =
+            !report.in_doubt && matches!(sent, Err(ActionError::Busy(_) | ActionError::Refused(_)));
+        sent.map(Done::Reported)
+    }
+
+    /// Names are reused, and hosts get new work, in the time that a case takes.
+    async fn check_target(&self, case: &Case, report: &Report) -> Result<(), ActionError> {
+        let host = &case.host;
+        if let Some(scheduler) = &self.setup.scheduler {
+            if !case.scheduler_agrees {
+                self.verify(&case.job, std::slice::from_ref(host)).await?;
+            }
+            if report.approved_by.is_none()
+                && let Some(job) = scheduler.jobs_on(host).await?.first()
+            {
+                return Err(ActionError::Refused(format!(
+                    "job {job} runs on {host}, so a person must decide"
+                )));
+            }
+        }
+        let (then, now) = (&report.instance, self.look_up(case).await?);
+        let change = if (&now.id, &now.resource) != (&then.id, &then.resource) {
+            format!("is now instance {}, and the case is about {}", now.id, then.id)
+        } else if !then.physical_host.is_empty() && now.physical_host != then.physical_host {
+            "has moved to another physical host".into()
+        } else {
+            return Ok(());
+        };
+        Err(ActionError::Refused(format!("{host} {change}")))
+    }
+}

@@ -1,0 +1,85 @@
+//! The evidence bundle: one JSON file with a case and the window that its verdict rested on.
+
+use crate::case::CaseDetail;
+use crate::error::Error;
+use anyhow::{Context, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use laggard_detect::result::JobResult;
+use laggard_detect::{Evidence, Memory};
+use laggard_telemetry::wire;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+const FORMAT: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Bundle<C, W> {
+    laggard_bundle: u32,
+    case: C,
+    /// `null` for a job of over `cases.max_evidence_hosts` hosts.
+    window: Option<W>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Window {
+    /// What the live detector said.
+    result: JobResult,
+    memory: Memory,
+    /// In the wire format, as base64.
+    batches: Vec<String>,
+}
+
+/// A window as it is stored.
+pub(crate) fn pack(evidence: Evidence, result: JobResult) -> anyhow::Result<String> {
+    let batches =
+        evidence.batches.iter().map(|batch| Ok(BASE64_STANDARD.encode(wire::encode(batch)?)));
+    let batches = batches.collect::<anyhow::Result<_>>()?;
+    Ok(serde_json::to_string(&Window { result, memory: evidence.memory, batches })?)
+}
+
+pub(crate) fn write(case: &CaseDetail, window: Option<String>) -> Result<String, Error> {
+    let window = window.map(RawValue::from_string).transpose()?;
+    Ok(serde_json::to_string(&Bundle { laggard_bundle: FORMAT, case, window })?)
+}
+
+pub(crate) fn has_window(bundle: &[u8]) -> serde_json::Result<bool> {
+    use serde::de::IgnoredAny;
+    Ok(serde_json::from_slice::<Bundle<IgnoredAny, IgnoredAny>>(bundle)?.window.is_some())
+}
+
+/// A bundle's verdict, then and now.
+#[derive(Debug, Serialize)]
+pub(crate) struct Replayed {
+    pub case: i64,
+    /// Whether the verdict and the suspects are the same.
+    pub reproduced: bool,
+    pub recorded: JobResult,
+    pub replayed: JobResult,
+}
+
+pub(crate) fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
+    let bundle: Bundle<Box<RawValue>, Box<RawValue>> =
+        serde_json::from_reader(std::io::BufReader::new(bundle))
+            .context("it is not an evidence bundle")?;
+    ensure!(bundle.laggard_bundle <= FORMAT, "a later release wrote it; upgrade this one");
+    let case: CaseDetail =
+        serde_json::from_str(bundle.case.get()).context("its case is damaged")?;
+    let window = bundle.window.context("it has no window: see cases.max_evidence_hosts")?;
+    let Window { result: recorded, memory, batches } =
+        serde_json::from_str(window.get()).context("its window is damaged")?;
+    memory.config.check()?;
+    let batches = batches.iter().map(|text| Ok(wire::decode(&BASE64_STANDARD.decode(text)?)?));
+    let batches = batches.collect::<anyhow::Result<_>>().context("its window is damaged")?;
+    let replayed =
+        Evidence { batches, memory }.verdict().context("its window holds no data of the job")?;
+    let accused = |result: &JobResult| {
+        let hosts = result.suspects.iter().map(|suspect| suspect.host.clone());
+        (result.verdict, hosts.collect::<std::collections::BTreeSet<_>>())
+    };
+    Ok(Replayed {
+        case: case.case.id,
+        reproduced: accused(&recorded) == accused(&replayed),
+        recorded,
+        replayed,
+    })
+}

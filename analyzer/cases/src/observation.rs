@@ -1,0 +1,191 @@
+//! What the case rules are told of one evaluation, and how that is copied out of the engine.
+
+use crate::hardware::Hardware;
+use laggard_detect::result::{Document, JobKey, JobResult};
+use laggard_detect::view::{Comparison, HostInfo, Step};
+use laggard_detect::{Engine, Evidence};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+/// The columns of a stored comparison.
+const COLUMNS: usize = 60;
+/// The most hosts that are compared with their peers after one evaluation.
+const MAX_COMPARISONS: usize = 8;
+
+/// One cluster at one moment: its suspects, and whatever its cases asked after.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Observation {
+    pub jobs: Vec<SeenJob>,
+    /// Only hosts that are reporting now.
+    pub hosts: BTreeMap<String, SeenHost>,
+    /// When each host that fell silent in the middle of a job was last heard.
+    pub silent_since_s: Vec<f64>,
+    /// Since when some host has been reporting, if any is.
+    pub in_sight_since_s: Option<f64>,
+    /// Whether it was taken with a [`Watch`]. If not, what it lacks may well exist.
+    pub watched: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct SeenJob {
+    pub result: JobResult,
+    pub hosts: BTreeSet<String>,
+    pub steps: Vec<Step>,
+    /// For some suspects, now and then.
+    pub comparisons: BTreeMap<String, Vec<Comparison>>,
+    /// Now and then.
+    pub evidence: Option<Evidence>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct SeenHost {
+    pub hardware: Hardware,
+    pub xids: Vec<u32>,
+    pub jobs: Vec<JobKey>,
+}
+
+impl Observation {
+    pub fn job(&self, key: &JobKey) -> Option<&SeenJob> {
+        self.jobs.iter().find(|job| job.result.key == *key)
+    }
+}
+
+/// What one cluster's cases want to hear of, beyond suspects.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Watch {
+    pub job_ids: HashSet<String>,
+    /// The patterns of slow jobs that have stopped, and may be submitted anew.
+    pub patterns: HashSet<u32>,
+    pub hosts: HashSet<String>,
+    /// GPU UUIDs and physical hosts.
+    pub parts: HashSet<String>,
+}
+
+impl Watch {
+    fn wants(&self, host: &HostInfo) -> bool {
+        let mut parts = host.gpu_uuids.iter().chain([&host.identity.physical_host]);
+        self.hosts.contains(&host.identity.name)
+            || !self.parts.is_empty() && parts.any(|part| self.parts.contains(part))
+    }
+}
+
+/// Copies observations out of the engine, and spreads the costly parts over time.
+#[derive(Default)]
+pub(crate) struct Observer {
+    pub watches: BTreeMap<String, Watch>,
+    taken: HashMap<JobKey, Taken>,
+    in_sight_since_s: HashMap<String, f64>,
+}
+
+#[derive(Default)]
+struct Taken {
+    /// When each suspect was last compared with its peers.
+    compared_s: HashMap<String, f64>,
+    evidence_due_s: f64,
+    evidence_gap_s: f64,
+}
+
+impl Observer {
+    /// Makes everything due again, because what was taken did not reach the store.
+    pub fn forget_taken(&mut self) {
+        self.taken.clear();
+    }
+
+    pub fn observe(
+        &mut self,
+        engine: &Engine,
+        document: &Document,
+        now_s: f64,
+        max_evidence_hosts: usize,
+    ) -> BTreeMap<String, Observation> {
+        let mut clusters = BTreeMap::<String, Observation>::new();
+        let suspects: HashSet<(&str, &str)> = (document.jobs.iter())
+            .flat_map(|job| job.suspects.iter().map(|s| (&*job.key.cluster, &*s.host)))
+            .collect();
+        let mut jobs_of_watched_hosts = HashSet::new();
+        for host in engine.hosts() {
+            let (cluster, name) = (&host.identity.cluster, &host.identity.name);
+            let seen = match clusters.get_mut(cluster) {
+                Some(seen) => seen,
+                None => clusters.entry(cluster.clone()).or_default(),
+            };
+            if now_s - host.last_report_s > engine.config().stale_after_s {
+                seen.silent_since_s.extend((!host.jobs.is_empty()).then_some(host.last_report_s));
+                continue;
+            }
+            seen.in_sight_since_s = Some(now_s);
+            let watched = self.watches.get(cluster).is_some_and(|watch| watch.wants(host));
+            if watched || suspects.contains(&(cluster, name)) {
+                jobs_of_watched_hosts.extend(&host.jobs);
+                let (xids, jobs) = (host.xids.clone(), host.jobs.clone());
+                seen.hosts
+                    .insert(name.clone(), SeenHost { hardware: Hardware::of(host), xids, jobs });
+            }
+        }
+
+        let mut earlier = std::mem::take(&mut self.taken);
+        let mut allowance = (MAX_COMPARISONS, max_evidence_hosts);
+        for result in &document.jobs {
+            let key = &result.key;
+            let watched = self.watches.get(&key.cluster).is_some_and(|watch| {
+                watch.job_ids.contains(&key.id)
+                    || result.pattern.is_some_and(|pattern| watch.patterns.contains(&pattern))
+            });
+            if result.suspects.is_empty() && !watched && !jobs_of_watched_hosts.contains(key) {
+                continue;
+            }
+            let mut job = SeenJob {
+                result: result.clone(),
+                hosts: engine.members(key).into_iter().map(|member| member.host).collect(),
+                steps: engine.steps(key).to_vec(),
+                ..SeenJob::default()
+            };
+            if !result.suspects.is_empty() {
+                let mut taken = earlier.remove(key).unwrap_or_default();
+                taken.attach(&mut job, engine, now_s, &mut allowance);
+                self.taken.insert(key.clone(), taken);
+            }
+            clusters.entry(key.cluster.clone()).or_default().jobs.push(job);
+        }
+        for cluster in self.watches.keys() {
+            clusters.entry(cluster.clone()).or_default().watched = true;
+        }
+        let earlier = std::mem::take(&mut self.in_sight_since_s);
+        for (cluster, seen) in &mut clusters {
+            if let Some(since_s) = &mut seen.in_sight_since_s {
+                *since_s = earlier.get(cluster).copied().unwrap_or(now_s);
+                self.in_sight_since_s.insert(cluster.clone(), *since_s);
+            }
+        }
+        clusters
+    }
+}
+
+impl Taken {
+    /// Adds what is due, within the comparisons and the hosts' worth of evidence that are left.
+    fn attach(
+        &mut self,
+        job: &mut SeenJob,
+        engine: &Engine,
+        now_s: f64,
+        left: &mut (usize, usize),
+    ) {
+        let (key, window_s) = (&job.result.key, engine.config().window_s);
+        for suspect in &job.result.suspects {
+            let compared_s = self.compared_s.entry(suspect.host.clone()).or_insert_with(|| {
+                (self.evidence_due_s, self.evidence_gap_s) = (now_s, 0.0);
+                f64::NEG_INFINITY
+            });
+            if left.0 > 0 && now_s - *compared_s >= window_s / 10.0 {
+                (left.0, *compared_s) = (left.0 - 1, now_s);
+                let comparisons = engine.compare(key, &suspect.host, COLUMNS);
+                job.comparisons.insert(suspect.host.clone(), comparisons);
+            }
+        }
+        if now_s >= self.evidence_due_s && job.hosts.len() <= left.1 {
+            left.1 -= job.hosts.len();
+            self.evidence_gap_s = (self.evidence_gap_s * 2.0).max(window_s / 4.0);
+            self.evidence_due_s = now_s + self.evidence_gap_s;
+            job.evidence = engine.evidence(key);
+        }
+    }
+}
