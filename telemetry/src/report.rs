@@ -161,10 +161,10 @@ pub struct Track {
     /// Time outside any call.
     #[prost(uint64, repeated, tag = "9")]
     pub own_us: Vec<u64>,
-    /// Time in collectives.
+    /// Time in the other collectives.
     #[prost(uint64, repeated, tag = "10")]
     pub collective_us: Vec<u64>,
-    /// Time in sends and receives.
+    /// Time in sends, receives and all-to-all exchanges.
     #[prost(uint64, repeated, tag = "11")]
     pub exchange_us: Vec<u64>,
     /// Calls of any kind.
@@ -252,6 +252,9 @@ pub struct Gpu {
     /// The distinct XID errors that it raised.
     #[prost(uint32, repeated, tag = "18")]
     pub xids: Vec<u32>,
+    /// The longest time for which it has had no kernel to run.
+    #[prost(float, optional, tag = "19")]
+    pub longest_idle_s: Option<f32>,
 }
 
 /// One network port over the report's time.

@@ -1,10 +1,18 @@
 //! Holds every job's window, and judges them.
 
-use crate::Config;
+use crate::evidence::{self, Evidence, Memory};
+use crate::hosts::{HostRecord, cluster_of};
+use crate::judge::judge;
+use crate::memory::JobMemory;
 use crate::result::{Document, JobKey, JobResult};
+use crate::scene::Scene;
 use crate::view::{Comparison, HeatMap, HostInfo, Member, Step};
+use crate::window::rank::MIN_ROWS;
+use crate::window::{Commons, JobWindow};
+use crate::{Config, charts};
+use foldhash::{HashMap, HashSet};
 use laggard_telemetry::report::Batch;
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// Why part of a batch was not kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -17,39 +25,64 @@ pub enum Refusal {
     TooManyRanks,
 }
 
-/// All that a job's verdict rests on.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Evidence {
-    /// The window, as the wire format has it. Each batch keeps within that format's limits.
-    pub batches: Vec<Batch>,
-    /// What the engine remembers from before the window.
-    pub memory: Memory,
+#[derive(Default)]
+pub(crate) struct Job {
+    pub window: JobWindow,
+    pub memory: JobMemory,
+    steps: Vec<Step>,
+    /// When it was last judged, and the end of its data then.
+    judged: Option<(f64, f64)>,
 }
 
-/// The part of [`Evidence`] that is not in the wire format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
-    pub job: JobKey,
-    pub now_s: f64,
-    pub config: Config,
-}
+impl Job {
+    /// A job that has ended is judged once more, on its last data.
+    fn is_due(&self, now_s: f64, config: &Config) -> bool {
+        let members = || self.window.members.iter();
+        let runs = members().any(|member| !member.has_left() && now_s - member.reported_s <= config.stale_after_s);
+        let may_run = members().all(|member| !member.has_left());
+        runs || may_run || self.judged.is_none_or(|(_, data_s)| data_s < self.window.last_data_s)
+    }
 
-impl Evidence {
-    /// Judges the job again, from the evidence alone.
-    pub fn verdict(&self) -> Option<JobResult> {
-        None
+    fn evaluate(&mut self, config: &Config, now_s: f64) -> JobResult {
+        let judgement = judge(&Scene::new(&self.window, config, &self.memory, now_s));
+        self.window.has_timed_steps = !judgement.steps.is_empty();
+        if self.window.has_timed_steps {
+            self.steps = judgement.steps;
+        } else {
+            self.steps.retain(|step| now_s - step.time_s < config.window_s && step.time_s < now_s);
+            self.steps.extend(judgement.result.step_time_s.map(|step_s| Step { time_s: now_s, step_s }));
+        }
+        // Tracks that hold no peers are kept just long enough to take over if the choice changes.
+        let used: HashSet<_> = judgement.used_tracks.into_iter().collect();
+        for (index, member) in self.window.members.iter_mut().enumerate() {
+            for rank in member.ranks.iter_mut().filter(|rank| rank.tracks.len() > 1) {
+                let number = rank.number();
+                let spare = |group: u64| !used.contains(&(index, number, group));
+                if !rank.tracks.iter().all(|track| spare(track.group)) {
+                    rank.tracks.iter_mut().filter(|track| spare(track.group)).for_each(|track| track.keep_last(MIN_ROWS));
+                }
+            }
+        }
+        (self.memory, self.judged) = (judgement.memory, Some((now_s, self.window.last_data_s)));
+        judgement.result
     }
 }
 
 /// The detector.
 pub struct Engine {
     config: Config,
+    /// By cluster, then by name.
+    hosts: HashMap<String, HashMap<String, HostRecord>>,
+    host_count: usize,
+    pub(crate) jobs: BTreeMap<JobKey, Job>,
+    commons: Commons,
 }
 
 impl Engine {
     /// `config` must have passed [`Config::check`].
     pub fn new(config: Config) -> Self {
-        Engine { config }
+        let commons = Commons::new(config.max_ranks);
+        Engine { config, hosts: HashMap::default(), host_count: 0, jobs: BTreeMap::new(), commons }
     }
 
     pub fn config(&self) -> &Config {
@@ -57,45 +90,110 @@ impl Engine {
     }
 
     /// Takes a checked batch that arrived at `now_s`. Repeated, late and reordered ones are harmless.
-    pub fn ingest(&mut self, _batch: &Batch, _now_s: f64) -> Result<(), Refusal> {
-        Ok(())
+    pub fn ingest(&mut self, batch: &Batch, now_s: f64) -> Result<(), Refusal> {
+        let (cluster, name) = (cluster_of(&batch.host), &batch.host.name);
+        if self.host(cluster, name).is_none() {
+            if self.host_count >= self.config.max_hosts {
+                return Err(Refusal::TooManyHosts);
+            }
+            self.host_count += 1;
+            self.hosts.entry(cluster.into()).or_default().insert(name.clone(), HostRecord::default());
+        }
+        let Some(host) = self.hosts.get_mut(cluster).and_then(|hosts| hosts.get_mut(name)) else { return Ok(()) };
+        host.hear(batch, now_s, &self.config);
+        let mut outcome = Ok(());
+        for report in &batch.reports {
+            if !host.admit(report, now_s, &self.config) {
+                continue;
+            }
+            for share in &report.jobs {
+                let key = JobKey { cluster: cluster.into(), id: share.id.clone(), attempt: share.attempt };
+                if self.jobs.len() >= self.config.max_jobs && !self.jobs.contains_key(&key) {
+                    outcome = Err(Refusal::TooManyJobs);
+                    continue;
+                }
+                let window = &mut self.jobs.entry(key).or_default().window;
+                outcome = outcome.and(window.add(&host.identity, (report, share), host.offset_s, &mut self.commons));
+            }
+        }
+        outcome
     }
 
     /// Drops what has left the window and judges every job that is running, in order of key.
-    pub fn evaluate(&mut self, _now_s: f64) -> Document {
-        Document::default()
+    pub fn evaluate(&mut self, now_s: f64) -> Document {
+        let config = &self.config;
+        self.hosts.values_mut().for_each(|hosts| hosts.retain(|_, host| host.expire(now_s, config)));
+        self.hosts.retain(|_, hosts| !hosts.is_empty());
+        self.host_count = self.hosts.values().map(HashMap::len).sum();
+        self.jobs.retain(|_, job| now_s - job.window.last_data_s < config.window_s);
+
+        let mut jobs = Vec::new();
+        for (key, job) in &mut self.jobs {
+            let hosts = self.hosts.get(&key.cluster);
+            for member in &mut job.window.members {
+                let host = hosts.and_then(|hosts| hosts.get(&member.host.name));
+                member.heard_s = host.map_or(member.heard_s, |host| host.info.last_report_s);
+            }
+            if job.is_due(now_s, config) {
+                job.window.drop_before(now_s - config.window_s);
+                jobs.push(JobResult { key: key.clone(), ..job.evaluate(config, now_s) });
+            }
+        }
+        self.commons.recount(config.max_ranks, self.jobs.values().map(|job| &job.window));
+        Document { jobs }
     }
 
     /// Every host heard from within the window.
     pub fn hosts(&self) -> impl Iterator<Item = &HostInfo> {
-        [].iter()
+        self.hosts.values().flat_map(HashMap::values).map(|host| &host.info)
     }
 
-    pub fn host(&self, _cluster: &str, _name: &str) -> Option<&HostInfo> {
-        None
+    pub fn host(&self, cluster: &str, name: &str) -> Option<&HostInfo> {
+        Some(&self.hosts.get(cluster)?.get(name)?.info)
+    }
+
+    /// A job as it was when last judged.
+    fn scene(&self, job: &JobKey) -> Option<Scene<'_>> {
+        let job = self.jobs.get(job)?;
+        Some(Scene::new(&job.window, &self.config, &job.memory, job.judged?.0))
     }
 
     /// A job's hosts. This and the views below answer for a window's length after the job ends.
-    pub fn members(&self, _job: &JobKey) -> Vec<Member> {
-        Vec::new()
+    pub fn members(&self, job: &JobKey) -> Vec<Member> {
+        let members = self.jobs.get(job).into_iter().flat_map(|job| &job.window.members);
+        let describe = |member: &crate::window::MemberWindow| Member {
+            host: member.host.name.clone(),
+            ranks: member.ranks.iter().filter_map(|rank| rank.job_rank()).collect(),
+            gpus: member.gpus.iter().map(|gpu| gpu.index).collect(),
+        };
+        members.map(describe).collect()
     }
 
     /// A job's step times over the window, oldest first, as of the last evaluation.
-    pub fn steps(&self, _job: &JobKey) -> &[Step] {
-        &[]
+    pub fn steps(&self, job: &JobKey) -> &[Step] {
+        self.jobs.get(job).map_or(&[], |job| &job.steps)
     }
 
-    pub fn heat_map(&self, _job: &JobKey, _columns: usize) -> Option<HeatMap> {
-        None
+    pub fn heat_map(&self, job: &JobKey, columns: usize) -> Option<HeatMap> {
+        Some(charts::heat_map(&self.scene(job)?, self.steps(job).last().map(|step| step.step_s), columns))
     }
 
     /// One host beside its peers, signal by signal.
-    pub fn compare(&self, _job: &JobKey, _host: &str, _columns: usize) -> Vec<Comparison> {
-        Vec::new()
+    pub fn compare(&self, job: &JobKey, host: &str, columns: usize) -> Vec<Comparison> {
+        let compare = |scene: Scene| Some(charts::compare(&scene, scene.job.member(host)?, columns));
+        self.scene(job).and_then(compare).unwrap_or_default()
     }
 
     /// What the last evaluation of a job rested on.
-    pub fn evidence(&self, _job: &JobKey) -> Option<Evidence> {
-        None
+    pub fn evidence(&self, job: &JobKey) -> Option<Evidence> {
+        let scene = self.scene(job)?;
+        let memory = Memory {
+            job: job.clone(),
+            now_s: scene.now_s,
+            config: self.config.clone(),
+            first_data_s: scene.job.first_data_s,
+            remembered: scene.memory.clone(),
+        };
+        Some(Evidence { batches: evidence::batches(job, &scene), memory })
     }
 }

@@ -6,6 +6,7 @@ use crate::report::{Gpu, Wave};
 use crate::sample::{GpuHealth, GpuIdentity, GpuSample, throttle};
 
 const MAX_XIDS: usize = 8;
+const IDLE_BELOW: f32 = 0.5;
 /// A GPU that waits in a collective draws under a third of its working power, and keeps about a
 /// sixth of its SMs active. Above this share of its recent peak, it is computing.
 const COMPUTING_ABOVE: f32 = 0.6;
@@ -18,6 +19,8 @@ pub struct GpuState {
     fresh: bool,
     last_s: Option<f64>,
     utilization: Mean,
+    idle_s: f32,
+    longest_idle_s: Option<f32>,
     sm_active: Mean,
     tensor_active: Mean,
     power_w: Mean,
@@ -101,6 +104,10 @@ impl GpuState {
 
         let activity = tensor_active.or(sm_active);
         let seconds = self.last_s.replace(sample.time_s).map(|last_s| sample.time_s - last_s);
+        if let Some((utilization, seconds)) = utilization.zip(seconds) {
+            self.idle_s = if utilization < IDLE_BELOW { self.idle_s + seconds.clamp(0.0, 60.0) as f32 } else { 0.0 };
+            self.longest_idle_s = Some(self.longest_idle_s.unwrap_or(0.0).max(self.idle_s));
+        }
         self.wave_is_power &= activity.is_none();
         self.wave_is_power |= self.peak_activity == 0.0 && activity.is_none();
         let level = if self.wave_is_power { power_w } else { activity };
@@ -158,6 +165,7 @@ impl GpuState {
             pcie_replays_per_s: self.pcie_replays.take(),
             nvlink_errors_per_s: self.nvlink_errors.take(),
             ecc_errors_per_s: self.ecc_errors.take(),
+            longest_idle_s: self.longest_idle_s.take(),
             xids: std::mem::take(&mut self.xids),
         })
     }

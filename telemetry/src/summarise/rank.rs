@@ -158,7 +158,8 @@ impl RankState {
                 }
             }
         }
-        *(if call.op.is_point_to_point() {
+        let exchanges = call.op.is_point_to_point() || call.op == Op::AllToAll;
+        *(if exchanges {
             &mut clocks.exchange_s
         } else {
             &mut clocks.collective_s

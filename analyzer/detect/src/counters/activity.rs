@@ -1,0 +1,281 @@
+//! Finds, from GPU counters alone, the GPU that computes or idles while its peers wait.
+//!
+//! A GPU's *own share* is the part of the time in which it is not waiting in a collective. All of a
+//! job's GPUs have the same step, so own shares are in proportion to own times.
+
+use super::level;
+use super::signs::{self, Kind, Sign};
+use crate::memory::Before;
+use crate::pace::{Pace, Point};
+use crate::result::Cause;
+use crate::scene::{Scene, Slow};
+use crate::stats::{self, mean, median, quantile};
+use crate::window::devices::{GpuWindow, gpu};
+use crate::window::series::BUCKET_S;
+use crate::wording::percent;
+
+/// The share of a GPU's SMs that a waiting NCCL kernel keeps active, as NCCL's users have measured it.
+const WAITING_ACTIVITY: f32 = 0.15;
+/// The fewest buckets on each side of a change.
+const MIN_BUCKETS: usize = 3;
+const SAMPLE: usize = 255;
+
+/// One working GPU over the window's whole buckets.
+pub struct Subject<'a> {
+    pub member: usize,
+    pub gpu: &'a GpuWindow,
+    pub own: Vec<f32>,
+    /// The logarithm of its own share, less the job's.
+    pub excess: Vec<f32>,
+}
+
+#[derive(Default)]
+pub struct Activity {
+    /// Whether GPUs on several hosts could be compared for long enough.
+    pub compared: bool,
+    pub slow: Vec<Slow>,
+    pub pace: Pace,
+    /// The share of time in which the job stood still for one GPU's sake.
+    pub stalls: f32,
+}
+
+/// A GPU that is busier than it should be, from bucket `onset` on.
+pub struct Busy {
+    pub subject: usize,
+    pub onset: usize,
+    /// The logarithm of how much.
+    pub rise: f32,
+    pub usual: f32,
+    pub certain: bool,
+}
+
+/// The job's working GPUs, with their own shares in each bucket.
+pub fn subjects<'a>(scene: &Scene<'a>, buckets: &std::ops::Range<i64>, step_s: Option<f64>) -> (Vec<Subject<'a>>, f32) {
+    let working = |(_, gpu): &(usize, &GpuWindow)| {
+        gpu.series.column(buckets, gpu::UTILIZATION).filter(|&share| share < 0.3).count() * 2 <= buckets.clone().count()
+    };
+    let gpus: Vec<_> = scene.gpus().filter(working).collect();
+    let height = |gpu: &GpuWindow| median(buckets.clone().map(|b| gpu.series.get(b, gpu::SM_ACTIVE) / gpu.series.get(b, gpu::COMPUTING)));
+    let height = median(stats::spread_over(&gpus, 31).map(|(_, gpu)| height(gpu)));
+    // Idling for longer than this is a stall, not lateness. A bucket holds the mean of two reports.
+    let stall_s = (0.6 * step_s.unwrap_or(0.0) as f32).max(0.4);
+    let mut stalled = vec![0.0_f32; buckets.clone().count()];
+    let mut own = |gpu: &GpuWindow, at: usize, bucket: i64| {
+        let get = |column| gpu.series.get(bucket, column);
+        let utilization = get(gpu::UTILIZATION).min(1.0);
+        if get(gpu::LONGEST_IDLE) > stall_s || utilization < 0.3 {
+            stalled[at] = stalled[at].max(1.0 - utilization);
+            return f32::NAN;
+        }
+        let by_activity = (get(gpu::SM_ACTIVE) - WAITING_ACTIVITY * utilization) / (height - WAITING_ACTIVITY);
+        let computing = if by_activity.is_nan() || height < 0.3 { get(gpu::COMPUTING) } else { by_activity };
+        Some(computing + 1.0 - utilization).filter(|&share| share >= 0.08).unwrap_or(f32::NAN)
+    };
+    let subject = |(member, gpu)| {
+        let own = buckets.clone().enumerate().map(|(at, bucket)| own(gpu, at, bucket)).collect();
+        Subject { member, gpu, own, excess: Vec::new() }
+    };
+    let mut subjects: Vec<Subject> = gpus.into_iter().map(subject).collect();
+    // Hosts report at different moments, so the buckets around a long stall differ between them.
+    for at in (0..stalled.len()).filter(|&at| stalled[at] >= 0.25) {
+        let around = at.saturating_sub(1)..(at + 2).min(stalled.len());
+        subjects.iter_mut().for_each(|subject| subject.own[around.clone()].fill(f32::NAN));
+    }
+
+    let sample: Vec<_> = stats::spread_over(&subjects, SAMPLE).map(|s| (s, median(s.own.iter().copied()).ln())).collect();
+    let cutoff = quantile(sample.iter().map(|(_, level)| *level), 0.6);
+    let floor = mean(sample.iter().map(|(_, level)| *level).filter(|&level| level <= cutoff));
+    let common = |at: usize| floor + median(sample.iter().map(|(subject, level)| subject.own[at].ln() - level));
+    let common: Vec<f32> = (0..stalled.len()).map(common).collect();
+    for subject in &mut subjects {
+        subject.excess = subject.own.iter().zip(&common).map(|(own, common)| own.ln() - common).collect();
+    }
+    (subjects, mean(stalled))
+}
+
+/// The tensor cycles that a GPU completes in a second. They are the same for each step of a role,
+/// however slow the GPU, so they give both its role and the job's pace.
+pub fn work(gpu: &GpuWindow, bucket: i64) -> f32 {
+    let clock = gpu.series.get(bucket, gpu::CLOCK);
+    gpu.series.get(bucket, gpu::TENSOR_ACTIVE) * if clock.is_nan() { 1.0 } else { clock }
+}
+
+fn pace(scene: &Scene, subjects: &[Subject], buckets: &std::ops::Range<i64>) -> Pace {
+    let sample = || stats::spread_over(subjects, SAMPLE);
+    let hosts: Vec<_> = scene.members().map(|(_, host)| host).collect();
+    // Each rate as a mean over devices of its change from that device's median, in logarithms.
+    let common = |series: Vec<Vec<f32>>| -> Vec<f32> {
+        let levels: Vec<f32> = series.iter().map(|rates| median(rates.iter().copied()).ln()).collect();
+        let usual = median(levels.iter().copied());
+        let at = |at: usize| usual + median(series.iter().zip(&levels).map(|(rates, level)| rates[at].ln() - level));
+        (0..buckets.clone().count()).map(at).map(f32::exp).collect()
+    };
+    let own = common(sample().map(|subject| subject.own.clone()).collect());
+    let rates = [
+        common(sample().map(|subject| buckets.clone().map(|bucket| work(subject.gpu, bucket)).collect()).collect()),
+        common(stats::spread_over(&hosts, 31).map(|host| buckets.clone().map(|b| signs::traffic(host, b)).collect()).collect()),
+        own.clone(),
+    ];
+    let has_gpus = own.iter().any(|share| !share.is_nan());
+    let Some((kind, rate)) = (1..).zip(&rates).find(|(_, rate)| median(rate.iter().copied()) > 0.0) else { return Pace::default() };
+    let point = |(at, bucket): (usize, i64)| {
+        let step = 1.0 / rate[at];
+        let own_part = if kind == 3 { f32::NAN } else { own[at] * step };
+        let seen = step.is_finite() && !(has_gpus && own[at].is_nan());
+        seen.then_some(Point { end_s: (bucket + 1) as f64 * BUCKET_S, step, own: own_part, top: f32::NAN })
+    };
+    let busiest = quantile(sample().map(|subject| median(subject.own.iter().copied())), 0.9);
+    Pace { kind, points: buckets.clone().enumerate().filter_map(point).collect(), block: 4, exposed: 1.0 - busiest }
+}
+
+/// The likeliest lasting rise in a GPU's excess over its own past.
+fn changed(scene: &Scene, subject: usize, excess: &[f32], noise: f32, needed: f32) -> Option<Busy> {
+    let seen: Vec<(usize, f32)> = excess.iter().copied().enumerate().filter(|(_, x)| !x.is_nan()).collect();
+    let total: f32 = seen.iter().map(|(_, x)| x).sum();
+    let (mut head, mut best) = (0.0, (0.0, 0));
+    for split in 1..=seen.len().saturating_sub(MIN_BUCKETS) {
+        head += seen[split - 1].1;
+        let (before, after) = (split as f32, (seen.len() - split) as f32);
+        let score = ((total - head) / after - head / before) / (1.0 / before + 1.0 / after).sqrt();
+        if split >= MIN_BUCKETS - 1 && score > best.0 {
+            best = (score, split);
+        }
+    }
+    let (score, split) = Some(best).filter(|best| best.0 >= 0.7 * needed * noise)?;
+    let values: Vec<f32> = seen.iter().map(|(_, x)| *x).collect();
+    let (past, since) = values.split_at(split);
+    let usual = median(past.iter().copied());
+    // One odd bucket moves a mean, but not a median.
+    let rise = (mean(since.iter().copied()) - usual).min(1.5 * (median(since.iter().copied()) - usual));
+    let deviations = score / noise.max(stats::noise(past));
+    let lasts = still_raised(since, usual, rise);
+    (rise >= scene.min_excess() && deviations >= 0.7 * needed && lasts)
+        .then_some(Busy { subject, onset: seen[split].0, rise, usual, certain: deviations >= needed })
+}
+
+fn still_raised(excess: &[f32], usual: f32, rise: f32) -> bool {
+    mean(excess.iter().rev().copied().filter(|x| !x.is_nan()).take(2)) - usual >= 0.35 * rise
+}
+
+/// A suspect's GPU, against what was usual for it before the fault.
+fn remembered(scene: &Scene, number: usize, subject: &Subject) -> Option<Busy> {
+    let usual = *scene.suspected(subject.member)?.gpus.get(&subject.gpu.index)?;
+    let began_s = scene.job.first_data_s + scene.memory.suspicions.get(scene.name(subject.member))?.suspect.onset_after_s;
+    let onset = (((began_s / BUCKET_S).round() as i64 - scene.buckets.start).max(0) as usize).min(subject.excess.len());
+    let rise = mean(subject.excess[onset..].iter().copied()) - usual;
+    let lasts = rise >= scene.min_excess() / 2.0 && still_raised(&subject.excess, usual, rise);
+    lasts.then_some(Busy { subject: number, onset, rise, usual, certain: true })
+}
+
+pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rests: Option<f32>) -> Activity {
+    let whole = scene.buckets.start..scene.buckets.end.min(((scene.job.last_data_s + 0.01) / BUCKET_S).floor() as i64);
+    let (subjects, stalls) = subjects(scene, &whole, step_s);
+    let pace = pace(scene, &subjects, &whole);
+    let noise = median(stats::spread_over(&subjects, SAMPLE).map(|subject| stats::noise(&subject.excess))).max(0.002);
+    let needed = scene.deviations_needed(subjects.len());
+    let signed = |subject: &Subject| {
+        signs.iter().any(|s| s.member == subject.member && s.kind.slows_work() && s.gpu.is_none_or(|i| i == subject.gpu.index))
+    };
+    let several_hosts = subjects.iter().any(|subject| subject.member != subjects[0].member);
+
+    let mut busy: Vec<Option<Busy>> = (0..subjects.len()).map(|_| None).collect();
+    level::outliers(scene, &subjects, &whole, &signed, noise, rests).into_iter().for_each(|found| {
+        let at = found.subject;
+        busy[at] = Some(found).filter(|found| still_raised(&subjects[at].excess, found.usual, found.rise));
+    });
+    for (number, subject) in subjects.iter().enumerate() {
+        let found = remembered(scene, number, subject).or_else(|| changed(scene, number, &subject.excess, noise, needed));
+        let level = busy[number].take();
+        let certain = level.as_ref().is_some_and(|level| level.certain);
+        busy[number] = found.map(|found| Busy { certain: found.certain || certain, ..found }).or(level);
+        busy[number].take_if(|_| !several_hosts && !signed(subject));
+    }
+
+    let others: Vec<&Subject> = subjects.iter().zip(&busy).filter(|(_, busy)| busy.is_none()).map(|(s, _)| s).collect();
+    let jitter = noise * (BUCKET_S / step_s.unwrap_or(1.0)).sqrt().max(1.0) as f32;
+    let describe = |found: &Busy| describe(scene, found, &subjects[found.subject], &others, &pace, (step_s, jitter));
+    let mut slow: Vec<Slow> = busy.iter().flatten().map(describe).collect();
+    let waits_show = step_s.is_some() || pace.exposed > 0.15;
+    if !waits_show || others.is_empty() {
+        slow.extend(signs.iter().filter_map(|sign| by_clock_alone(scene, sign)));
+    }
+    let seen = |subject: &&Subject| subject.excess.iter().filter(|x| !x.is_nan()).count() > MIN_BUCKETS;
+    let compared = several_hosts && waits_show && subjects.iter().filter(seen).count() > 1;
+    Activity { compared, slow, pace, stalls }
+}
+
+/// `jitter` is how much own time varies from step to step.
+fn describe(
+    scene: &Scene,
+    found: &Busy,
+    subject: &Subject,
+    others: &[&Subject],
+    pace: &Pace,
+    (step_s, jitter): (Option<f64>, f32),
+) -> Slow {
+    let since = |values: &[f32]| mean(values[found.onset..].iter().copied());
+    let own = since(&subject.own);
+    let busiest = quantile(stats::spread_over(others, SAMPLE).map(|other| since(&other.own)), 0.97);
+    let delay = (own * (1.0 - (-found.rise).exp())).min(0.9);
+    let onset_s = (scene.buckets.start + found.onset as i64) as f64 * BUCKET_S;
+    let past = pace.mean_step(|end_s| end_s < onset_s);
+    let step = scene.suspected(subject.member).and_then(|before| before.step).or((past.count >= 2).then_some(past.mean));
+    let slowdown = match step {
+        // A GPU that is far from the busiest is not what the job waits for.
+        Some(_) if own < 0.85 * busiest => 0.0,
+        Some(step) => (pace.mean_step(|end_s| end_s > onset_s).mean / step - 1.0).min(1.2 * delay / (1.0 - delay)),
+        None => {
+            // Even without it, each step would wait for the unluckiest of the others.
+            let unlucky = 0.7 * (jitter - 0.01).max(0.0) * (2.0 * (others.len().max(2) as f32).ln()).sqrt();
+            let delay = (delay - unlucky * (own - delay)).min(own - busiest + 0.02);
+            delay / (1.0 - delay)
+        }
+    };
+    let range = scene.buckets.start + found.onset as i64..scene.buckets.end;
+    let idle_of = |subject: &Subject| 1.0 - median(subject.gpu.series.column(&range, gpu::UTILIZATION));
+    let idle = idle_of(subject) - median(stats::spread_over(others, 31).map(|other| idle_of(other)));
+    let (index, starved) = (subject.gpu.index, idle >= 0.5 * delay);
+    let what = if starved { "sits idle within each step, as if starved of input," } else { "computes" };
+    let host = &scene.job.members[subject.member];
+    Slow {
+        member: subject.member,
+        ranks: host.ranks.iter().filter(|rank| rank.gpu == Some(index)).filter_map(|rank| rank.job_rank()).collect(),
+        gpus: vec![index],
+        certain: found.certain,
+        onset_s: onset_s.max(scene.job.first_data_s),
+        excess: Some((found.rise.exp_m1(), others.len())),
+        delay_s: step_s.map(|step_s| delay * step_s as f32),
+        slowdown: Some(slowdown.max(0.0)),
+        cause: if starved { Cause::Cpu } else { Cause::Compute },
+        evidence: vec![format!("GPU {index} {what} for {} of the time while its peers wait.", percent(delay))],
+        before: Before { gpus: [(index, found.usual)].into(), step, ..Before::default() },
+    }
+}
+
+/// Where the samples do not show who waits, a clock far under its peers' is taken at its word.
+fn by_clock_alone(scene: &Scene, sign: &Sign) -> Option<Slow> {
+    let gpu = scene.job.members[sign.member].gpu(sign.gpu?)?;
+    let no_clock_to_compare = || median(gpu.series.column(&scene.buckets, gpu::CLOCK)).is_nan() || scene.gpus().count() == 1;
+    let slowed = match sign.kind {
+        Kind::LowClock => true,
+        Kind::Thermal | Kind::PowerBrake => sign.value >= 0.5 && no_clock_to_compare(),
+        _ => false,
+    };
+    slowed.then(|| Slow {
+        member: sign.member,
+        gpus: vec![gpu.index],
+        certain: true,
+        onset_s: ((scene.buckets.start + sign.onset() as i64) as f64 * BUCKET_S).max(scene.job.first_data_s),
+        ..Slow::default()
+    })
+}
+
+/// Whether a host that timings show to be late has GPUs that idle for most of that time.
+pub fn is_starved(scene: &Scene, slow: &Slow) -> bool {
+    let since = crate::window::series::bucket_at(slow.onset_s).max(scene.buckets.start)..scene.buckets.end;
+    let idle = |gpu: &GpuWindow| 1.0 - median(gpu.series.column(&since, gpu::UTILIZATION));
+    let own = scene.job.members[slow.member].gpus.iter().filter(|gpu| slow.gpus.is_empty() || slow.gpus.contains(&gpu.index));
+    let peers = median(scene.gpus().filter(|(member, _)| *member != slow.member).take(31).map(|(_, gpu)| idle(gpu)));
+    let cost = slow.slowdown.unwrap_or(0.0).max(scene.min_excess());
+    median(own.map(idle)) - peers >= 0.5 * cost / (1.0 + cost)
+}

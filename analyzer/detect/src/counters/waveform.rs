@@ -1,0 +1,210 @@
+//! Estimates the step time from the rhythm of a GPU's or a port's samples, or withholds it.
+
+use crate::scene::Scene;
+use crate::stats::{mean, median, quantile};
+use crate::window::wave::WaveWindow;
+use realfft::RealFftPlanner;
+use std::cell::RefCell;
+
+/// The least correlation of a wave with itself one step later.
+const MIN_CORRELATION: f32 = 0.3;
+/// A shorter lag is the step if it correlates at least this well, against the best lag.
+const AS_GOOD: f32 = 0.87;
+const MIN_STEPS: usize = 4;
+/// Lags are resolved to this fraction of a sample.
+const UPSAMPLING: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rhythm {
+    pub step_s: f64,
+    /// How many times a step the signal rests: once in data parallelism, more in a pipeline.
+    pub rests: f32,
+}
+
+/// Each sample's end, length and level.
+type Samples = [(f64, f32, f32)];
+
+/// The job's step time, where its hosts agree on one, and the GPUs' rests in a step.
+pub fn job_rhythm(scene: &Scene) -> (Option<f64>, Option<f32>) {
+    let hosts = || scene.members().take(crate::window::WAVE_HOSTS).map(|(_, host)| host);
+    let gpus: Vec<Rhythm> = hosts().filter_map(|host| rhythm(&host.gpu_wave, scene.job.last_data_s)).collect();
+    let ports: Vec<Rhythm> = hosts().filter_map(|host| rhythm(&host.port_wave, scene.job.last_data_s)).collect();
+    let steps = || gpus.iter().chain(&ports).map(|rhythm| rhythm.step_s as f32);
+    // A wave that repeats within the step gives a whole fraction of it, and so agrees.
+    let divides = |part: f32, whole: f32| (whole / part / (whole / part).round() - 1.0).abs() < 0.04;
+    let near = |step_s: f32| steps().filter(move |other| (other / step_s - 1.0).abs() < 0.04);
+    let backed = |&step_s: &f32| {
+        let (same, all) = (near(step_s).count(), steps().count());
+        3 * same >= all && 3 * steps().filter(|&other| divides(other, step_s)).count() >= 2 * all
+    };
+    let step_s = steps().filter(backed).reduce(f32::max).map(|step_s| median(near(step_s)));
+    let rests = |rhythm: &Rhythm| Some(rhythm.rests * step_s? / rhythm.step_s as f32);
+    (step_s.map(f64::from), gpus.iter().filter_map(rests).reduce(f32::max))
+}
+
+/// The rhythm of the last minute, or of the last ten steps if those take longer.
+fn rhythm(wave: &WaveWindow, now_s: f64) -> Option<Rhythm> {
+    let instantaneous = wave.parts.last()?.instantaneous;
+    let over = |seconds: f64| estimate(&wave.samples(now_s - seconds), instantaneous);
+    match over(f64::INFINITY) {
+        Some(long) if long.step_s > 6.0 => over(10.0 * long.step_s).or(Some(long)),
+        _ => over(60.0).or_else(|| over(30.0)),
+    }
+}
+
+/// Each sample spread over an even grid, less the mean. A gap in the samples is left at zero.
+fn even(samples: &Samples, interval_s: f32) -> Vec<f32> {
+    let start_s = samples[0].0 - f64::from(samples[0].1.min(interval_s));
+    let place = |time_s: f64| ((time_s - start_s) / f64::from(interval_s)).max(0.0);
+    let mut grid = vec![0.0; (place(samples[samples.len() - 1].0).round() as usize).min(4 * samples.len())];
+    let usual = mean(samples.iter().map(|sample| sample.2));
+    for &(end_s, length_s, level) in samples.iter().filter(|sample| sample.1 <= 3.0 * interval_s) {
+        let (from, to) = (place(end_s - f64::from(length_s)), place(end_s));
+        for (cell, value) in grid.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize) {
+            *value += (level - usual) * (to.min(cell as f64 + 1.0) - from.max(cell as f64)) as f32;
+        }
+    }
+    grid
+}
+
+/// The correlation at each lag, in steps of a fraction of a sample.
+fn autocorrelation(grid: &[f32]) -> Option<Vec<f32>> {
+    thread_local!(static PLANNER: RefCell<RealFftPlanner<f32>> = RefCell::default());
+    let size = (grid.len() + grid.len() / MIN_STEPS + 1).next_power_of_two();
+    let (forward, inverse) =
+        PLANNER.with_borrow_mut(|planner| (planner.plan_fft_forward(size), planner.plan_fft_inverse(size * UPSAMPLING)));
+    let (mut signal, mut spectrum) = (forward.make_input_vec(), forward.make_output_vec());
+    signal[..grid.len()].copy_from_slice(grid);
+    forward.process(&mut signal, &mut spectrum).ok()?;
+    let (mut power, mut lags) = (inverse.make_input_vec(), inverse.make_output_vec());
+    // Tapering the spectrum smooths the wave, so that a sharp edge matches at any phase of a sample.
+    for (index, (power, bin)) in power.iter_mut().zip(&spectrum).enumerate() {
+        power.re = bin.norm_sqr() * (std::f32::consts::PI * index as f32 / size as f32).cos().powi(2);
+    }
+    inverse.process(&mut power, &mut lags).ok()?;
+    let (at_zero, span) = (lags[0], grid.len() * UPSAMPLING);
+    let overlap = |lag: usize| 1.0 - 0.5 * lag as f32 / span as f32;
+    (at_zero > 0.0).then(|| (0..span / MIN_STEPS).map(|lag| lags[lag] / at_zero / overlap(lag)).collect())
+}
+
+fn estimate(samples: &Samples, instantaneous: bool) -> Option<Rhythm> {
+    let interval_s = median(samples.iter().map(|sample| sample.1));
+    if samples.len() < 40 || interval_s <= 0.0 {
+        return None;
+    }
+    let correlation = autocorrelation(&even(samples, interval_s))?;
+    // A peak counts by how far it rises from the valley before it, and by its height.
+    let mut valley = 1.0_f32;
+    let mut peaks = Vec::new();
+    for (lag, three) in (1..).zip(correlation.windows(3)) {
+        valley = valley.min(three[1]);
+        if three[1] > three[0] && three[1] >= three[2] && three[1] - valley >= MIN_CORRELATION {
+            let shift = 0.5 * (three[0] - three[2]) / (three[0] - 2.0 * three[1] + three[2]);
+            peaks.push((lag as f32 + shift, three[1]));
+        }
+    }
+    let best = peaks.iter().map(|peak| peak.1).fold(0.0, f32::max);
+    let &(lag, _) = peaks.iter().find(|peak| best >= MIN_CORRELATION && peak.1 >= AS_GOOD * best)?;
+    let period = lag / UPSAMPLING as f32;
+    let step_s = f64::from(period * interval_s);
+    let genuine = if instantaneous { !has_stronger_alias(samples, step_s, interval_s) } else { is_deep(samples, period) };
+    let rests = rests(samples) as f32 * period / samples.len() as f32;
+    // Every other peak of a wave with two samples to a step is missed, but its rests are not.
+    let flickers = dips(samples) as f32 * period / samples.len() as f32 > period / 3.2;
+    (period >= 2.9 && genuine && !flickers).then_some(Rhythm { step_s, rests })
+}
+
+/// Whether each sample is nearer the wave's low than its high.
+fn lows(samples: &Samples) -> Vec<bool> {
+    let levels = || samples.iter().map(|sample| sample.2);
+    let middle = 0.5 * (quantile(levels(), 0.03) + quantile(levels(), 0.9));
+    levels().map(|level| level < middle).collect()
+}
+
+/// The times that the wave goes low.
+fn dips(samples: &Samples) -> usize {
+    lows(samples).windows(2).filter(|pair| pair == &[false, true]).count()
+}
+
+/// The times that it stays low for two samples: single ones also drop out in mid-step.
+fn rests(samples: &Samples) -> usize {
+    lows(samples).windows(3).filter(|three| three == &[false, true, true]).count()
+}
+
+/// Means over intervals longer than half a step cannot swing far, so a deep swing in most steps
+/// shows that the rhythm is no alias of a faster one.
+fn is_deep(samples: &Samples, period: f32) -> bool {
+    let levels = || samples.iter().map(|sample| sample.2);
+    let (usual, high) = (mean(levels()), quantile(levels(), 0.95));
+    let steps = samples.len() as f32 / period;
+    let pairs_low = samples.windows(2).filter(|pair| pair[0].2 + pair[1].2 < 0.9 * usual).count();
+    let singles_low = levels().filter(|&level| level < 0.55 * usual).count();
+    let mostly_high = usual >= 0.6 * high && period >= 8.0;
+    pairs_low as f32 >= 0.5 * steps || (mostly_high && singles_low as f32 >= 0.5 * steps)
+}
+
+/// Readings at uneven instants fit the true frequency better than its aliases.
+fn has_stronger_alias(samples: &Samples, step_s: f64, interval_s: f32) -> bool {
+    let usual = mean(samples.iter().map(|sample| sample.2));
+    let rate = (samples.len() - 1) as f64 / (samples[samples.len() - 1].0 - samples[0].0);
+    let rate = if (rate * f64::from(interval_s) - 1.0).abs() < 0.02 { rate } else { 1.0 / f64::from(interval_s) };
+    // Steps drift in phase, so the power is summed over short stretches.
+    let stretch = ((3.0 * step_s * rate) as usize).max(16);
+    let power = |hertz: f64| -> f64 {
+        let of_stretch = |stretch: &Samples| {
+            let (mut re, mut im) = (0.0, 0.0);
+            for &(time_s, _, level) in stretch {
+                let (sin, cos) = (std::f64::consts::TAU * hertz * (time_s - stretch[0].0)).sin_cos();
+                (re, im) = (re + cos * f64::from(level - usual), im + sin * f64::from(level - usual));
+            }
+            re * re + im * im
+        };
+        samples.chunks(stretch).take(24).map(of_stretch).sum()
+    };
+    let own = power(1.0 / step_s);
+    (1..=4).any(|k| [-1.0, 1.0].iter().any(|side| power(f64::from(k) * rate + side / step_s) > 1.1 * own))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two minutes of means at 10 Hz of a wave that is high for `duty` of each step.
+    fn averaged(step_s: f64, duty: f64) -> Vec<(f64, f32, f32)> {
+        let busy_until = |time_s: f64| (time_s / step_s).floor() * duty * step_s + (time_s % step_s).min(duty * step_s);
+        let sample = |i: i32| {
+            let end_s = f64::from(i) * 0.1;
+            (end_s, 0.1, ((busy_until(end_s) - busy_until(end_s - 0.1)) / 0.1) as f32)
+        };
+        (1..1200).map(sample).collect()
+    }
+
+    #[test]
+    fn steps_of_several_samples_are_found_within_two_percent() {
+        for (step_s, duty) in [(0.44, 0.3), (1.3, 0.7), (3.6, 0.95), (5.9, 0.96), (11.0, 0.2)] {
+            let found = estimate(&averaged(step_s, duty), false).map(|rhythm| rhythm.step_s);
+            assert!(found.is_some_and(|found| (found / step_s - 1.0).abs() < 0.02), "{step_s}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn steps_too_short_for_the_sampling_are_right_or_withheld() {
+        for step_ms in 20..400 {
+            for duty in [0.15, 0.4, 0.8] {
+                let step_s = f64::from(step_ms) * 1e-3;
+                let found = estimate(&averaged(step_s, duty), false).map(|rhythm| rhythm.step_s);
+                assert!(found.is_none_or(|found| (found / step_s - 1.0).abs() < 0.05), "{step_s} {duty}: {found:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn uneven_instants_expose_an_alias() {
+        let readings = |step_s: f64| -> Vec<_> {
+            let at = |i: i32| f64::from(i) * 0.1 + 0.03 * (f64::from(i * i) * 0.77).sin();
+            (1..1200).map(|i| (at(i), (at(i) - at(i - 1)) as f32, f32::from(at(i) % step_s < 0.6 * step_s))).collect()
+        };
+        assert!(estimate(&readings(0.108), true).is_none());
+        assert!(estimate(&readings(1.35), true).is_some_and(|rhythm| (rhythm.step_s - 1.35).abs() < 0.03));
+    }
+}

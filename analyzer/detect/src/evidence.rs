@@ -1,0 +1,99 @@
+//! A job's window as reports again, so that its verdict can be reproduced elsewhere.
+
+use crate::memory::JobMemory;
+use crate::result::{JobKey, JobResult};
+use crate::scene::Scene;
+use crate::window::MemberWindow;
+use crate::window::devices::{cpu, gpu, port};
+use crate::window::series::BUCKET_S;
+use crate::{Config, Engine};
+use laggard_telemetry::report::{Batch, Gpu, Job, Port, Rank, Report};
+use serde::{Deserialize, Serialize};
+
+/// All that a job's verdict rests on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Evidence {
+    /// The window, as the wire format has it. Each batch keeps within that format's limits.
+    pub batches: Vec<Batch>,
+    /// What the engine remembers from before the window.
+    pub memory: Memory,
+}
+
+/// The part of [`Evidence`] that is not in the wire format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    pub job: JobKey,
+    pub now_s: f64,
+    pub config: Config,
+    pub(crate) first_data_s: f64,
+    pub(crate) remembered: JobMemory,
+}
+
+impl Evidence {
+    /// Judges the job again, from the evidence alone. `None` if it holds no such job or bad settings.
+    pub fn verdict(&self) -> Option<JobResult> {
+        let Memory { job: key, now_s, config, first_data_s, remembered } = &self.memory;
+        config.check().ok()?;
+        let mut engine = Engine::new(config.clone());
+        self.batches.iter().try_for_each(|batch| engine.ingest(batch, *now_s)).ok()?;
+        let job = engine.jobs.get_mut(key)?;
+        (job.window.first_data_s, job.memory) = (*first_data_s, remembered.clone());
+        engine.evaluate(*now_s).jobs.into_iter().find(|job| job.key == *key)
+    }
+}
+
+/// The reports of one member, each with an end of its own so that none is taken for a repeat.
+fn reports(key: &JobKey, scene: &Scene, member: &MemberWindow) -> Vec<Report> {
+    let last_s = member.reported_s.max(scene.now_s - scene.config.window_s + 1.0);
+    let mut reports: Vec<Report> = Vec::new();
+    let mut add = |end_s: f64, job: Job, report: Report| {
+        let end_s = end_s.min(last_s) - 1e-5 * (reports.len() + 1) as f64;
+        let jobs = vec![Job { id: key.id.clone(), attempt: key.attempt, ..job }];
+        reports.push(Report { start_s: end_s, end_s, jobs, ..report });
+    };
+    for bucket in scene.buckets.clone() {
+        let mut report = Report::default();
+        for (device, values) in member.gpus.iter().filter_map(|gpu| Some((gpu, gpu.series.values(bucket)?))) {
+            let (uuid, model) = (device.uuid.clone(), device.model.to_string());
+            let mut message = Gpu { index: device.index, uuid, model, ..Gpu::default() };
+            gpu::fill(&mut message, values);
+            report.gpus.push(message);
+        }
+        for (device, values) in member.ports.iter().filter_map(|port| Some((port, port.series.values(bucket)?))) {
+            let mut message = Port { name: device.name.to_string(), ..Port::default() };
+            port::fill(&mut message, values);
+            report.ports.push(message);
+        }
+        cpu::fill(&mut report, member.cpu.values(bucket).unwrap_or_default());
+        let gpus = report.gpus.iter().map(|gpu| gpu.index).collect();
+        add((bucket + 1) as f64 * BUCKET_S, Job { gpus, ..Job::default() }, report);
+    }
+    for wave in &member.gpu_wave.parts {
+        add(last_s, Job { gpu_wave: Some(wave.clone()), ..Job::default() }, Report::default());
+    }
+    for wave in &member.port_wave.parts {
+        add(last_s, Job::default(), Report { port_wave: Some(wave.clone()), ..Report::default() });
+    }
+    for rank in &member.ranks {
+        let mut add_rank = |end_s, rank: Rank| add(end_s, Job { ranks: vec![rank], ..Job::default() }, Report::default());
+        let tracks: Vec<_> = rank.tracks.iter().flat_map(|track| track.tracks(rank.reported_s)).collect();
+        for tracks in tracks.chunks(laggard_telemetry::wire::MAX_STREAMS) {
+            add_rank(rank.reported_s, Rank { tracks: tracks.to_vec(), ..rank.message() });
+        }
+        for (seen_s, durations) in rank.duration_messages() {
+            add_rank(seen_s, Rank { durations, ..rank.message() });
+        }
+    }
+    let ranks = member.ranks.iter().filter(|rank| member.is_alive(rank)).map(|rank| rank.message()).collect();
+    let jobs = vec![Job { id: key.id.clone(), attempt: key.attempt, ranks, ..Job::default() }];
+    reports.push(Report { start_s: last_s, end_s: last_s, jobs, ..Report::default() });
+    reports
+}
+
+pub fn batches(key: &JobKey, scene: &Scene) -> Vec<Batch> {
+    let of_member = |member: &MemberWindow| {
+        let batch = |reports: &[Report]| Batch { host: (*member.host).clone(), sent_s: scene.now_s, reports: reports.to_vec() };
+        reports(key, scene, member).chunks(4).map(batch).collect::<Vec<_>>()
+    };
+    scene.job.members.iter().flat_map(of_member).collect()
+}

@@ -1,0 +1,115 @@
+//! One job at one moment, as every test sees it, and what a test says of a host.
+
+use crate::Config;
+use crate::memory::{Before, JobMemory};
+use crate::result::Cause;
+use crate::window::devices::GpuWindow;
+use crate::window::rank::RankWindow;
+use crate::window::series::bucket_at;
+use crate::window::{JobWindow, MemberWindow};
+use std::ops::Range;
+
+pub struct Scene<'a> {
+    pub job: &'a JobWindow,
+    pub config: &'a Config,
+    pub memory: &'a JobMemory,
+    pub now_s: f64,
+    /// The members whose data is fresh.
+    pub live: Vec<usize>,
+    /// The buckets that the job's counters cover.
+    pub buckets: Range<i64>,
+}
+
+impl<'a> Scene<'a> {
+    pub fn new(job: &'a JobWindow, config: &'a Config, memory: &'a JobMemory, now_s: f64) -> Self {
+        let fresh = |&index: &usize| now_s - job.members[index].reported_s <= config.stale_after_s;
+        let first = (bucket_at(now_s - config.window_s) + 1).max(bucket_at(job.first_data_s + 1e-3));
+        let live = (0..job.members.len()).filter(fresh).collect();
+        Scene { job, config, memory, now_s, live, buckets: first..bucket_at(job.last_data_s.min(now_s + 60.0)) + 1 }
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (usize, &'a MemberWindow)> + Clone {
+        self.live.iter().map(|&index| (index, &self.job.members[index]))
+    }
+
+    /// The ranks that have been alive lately, with their hosts.
+    pub fn ranks(&self) -> impl Iterator<Item = (usize, &'a MemberWindow, &'a RankWindow)> + Clone {
+        let since_s = self.now_s - self.config.stale_after_s;
+        let of_host = move |(index, host): (usize, &'a MemberWindow)| {
+            host.ranks.iter().filter(move |rank| rank.reported_s >= since_s).map(move |rank| (index, host, rank))
+        };
+        self.members().flat_map(of_host)
+    }
+
+    pub fn gpus(&self) -> impl Iterator<Item = (usize, &'a GpuWindow)> + Clone {
+        self.members().flat_map(|(index, host)| host.gpus.iter().map(move |gpu| (index, gpu)))
+    }
+
+    pub fn name(&self, member: usize) -> &'a str {
+        &self.job.members[member].host.name
+    }
+
+    /// What was usual for a host before its fault, if it is a suspect now.
+    pub fn suspected(&self, member: usize) -> Option<&'a Before> {
+        let suspicion = self.memory.suspicions.get(self.name(member))?;
+        (!suspicion.cleared).then_some(&suspicion.before)
+    }
+
+    /// The log-likelihood ratio that noise gives one of `subjects` no more often than is accepted.
+    pub fn evidence_needed(&self, subjects: usize) -> f32 {
+        (subjects.max(1) as f64 / self.config.significance).ln() as f32
+    }
+
+    /// The same, in standard deviations.
+    pub fn deviations_needed(&self, subjects: usize) -> f32 {
+        (2.0 * self.evidence_needed(subjects)).sqrt()
+    }
+
+    pub fn min_excess(&self) -> f32 {
+        self.config.min_excess as f32
+    }
+}
+
+/// A healthy rank is never this much slower than its peers: five times the spread of an old fleet.
+pub const BEYOND_ANY_FLEET: f32 = 0.15;
+
+/// A host that a test has found slow. Whether that makes it a suspect is decided later.
+#[derive(Clone, Debug, Default)]
+pub struct Slow {
+    pub member: usize,
+    pub ranks: Vec<u32>,
+    pub gpus: Vec<u32>,
+    /// False while the evidence only leans that way.
+    pub certain: bool,
+    pub onset_s: f64,
+    /// How much longer than its peers it works, and how many peers those are.
+    pub excess: Option<(f32, usize)>,
+    pub delay_s: Option<f32>,
+    /// What it costs the job, where that can be measured.
+    pub slowdown: Option<f32>,
+    pub cause: Cause,
+    pub evidence: Vec<String>,
+    pub before: Before,
+}
+
+/// Joins what was found of one host's ranks or GPUs. The costliest speaks for the host.
+pub fn by_host(mut found: Vec<Slow>) -> Vec<Slow> {
+    let weight = |slow: &Slow| slow.slowdown.unwrap_or(0.0) + f32::from(slow.certain) * 1e3;
+    found.sort_by(|a, b| a.member.cmp(&b.member).then(weight(b).total_cmp(&weight(a))));
+    found.dedup_by(|other, host| {
+        let same = other.member == host.member;
+        if same {
+            host.ranks.append(&mut other.ranks);
+            host.gpus.append(&mut other.gpus);
+            host.before.ranks.append(&mut other.before.ranks);
+            host.before.gpus.append(&mut other.before.gpus);
+            host.before.step = host.before.step.or(other.before.step);
+        }
+        same
+    });
+    for list in found.iter_mut().flat_map(|slow| [&mut slow.ranks, &mut slow.gpus]) {
+        list.sort_unstable();
+        list.dedup();
+    }
+    found
+}

@@ -1,0 +1,118 @@
+//! Robust statistics. NaN stands for a missing value, and every function here skips it.
+
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+/// Turns a median absolute deviation into the standard deviation of normal noise.
+pub const MAD_TO_SD: f32 = 1.4826;
+
+/// The value that has `share` of the others below it, rounding down. NaN if there is none.
+pub fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> f32 {
+    let mut values: Vec<f32> = values.into_iter().filter(|x| !x.is_nan()).collect();
+    let Some(last) = values.len().checked_sub(1) else { return f32::NAN };
+    *values.select_nth_unstable_by((last as f32 * share) as usize, f32::total_cmp).1
+}
+
+/// The lower of the two middle values: where half of a job is slow, it is one of the fast half.
+pub fn median(values: impl IntoIterator<Item = f32>) -> f32 {
+    quantile(values, 0.5)
+}
+
+pub fn mean(values: impl IntoIterator<Item = f32>) -> f32 {
+    let present = values.into_iter().filter(|x| !x.is_nan());
+    let (sum, count) = present.fold((0.0, 0), |(sum, count), x| (sum + f64::from(x), count + 1));
+    (sum / f64::from(count)) as f32
+}
+
+/// The mean with its standard error.
+#[derive(Clone, Copy, Debug)]
+pub struct Estimate {
+    pub mean: f32,
+    pub error: f32,
+    pub count: usize,
+}
+
+impl Estimate {
+    pub fn of(values: impl IntoIterator<Item = f32> + Clone) -> Self {
+        let centre = mean(values.clone());
+        let count = values.clone().into_iter().filter(|x| !x.is_nan()).count();
+        let variance = mean(values.into_iter().map(|x| (x - centre).powi(2)));
+        Estimate { mean: centre, error: (variance / (count as f32 - 1.0)).sqrt(), count }
+    }
+
+    /// How far this lies above `other`, and the standard error of that.
+    pub fn above(self, other: Estimate) -> (f32, f32) {
+        (self.mean - other.mean, self.error.hypot(other.error))
+    }
+}
+
+/// The standard deviation of a series' noise, from its steps, so that a shift in level is no noise.
+pub fn noise(series: &[f32]) -> f32 {
+    median(series.windows(2).map(|pair| (pair[1] - pair[0]).abs())) * MAD_TO_SD / std::f32::consts::SQRT_2
+}
+
+/// The value that occurs most often; of several, the least.
+pub fn mode<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut values: Vec<T> = values.into_iter().collect();
+    values.sort_unstable();
+    values.chunk_by(|a, b| a == b).rev().max_by_key(|run| run.len()).map(|run| run[0])
+}
+
+/// At most `most` of `items`, evenly spread. The stride is odd, so it meets every GPU index.
+pub fn spread_over<T>(items: &[T], most: usize) -> impl Iterator<Item = &T> + Clone {
+    items.iter().step_by(items.len().div_ceil(most) | 1)
+}
+
+/// The log-likelihood ratio for `hits` in `trials` having a higher rate than the others' have.
+pub fn rate_evidence((hits, trials): (f32, f32), (other_hits, other_trials): (f32, f32)) -> f32 {
+    if hits * other_trials <= other_hits * trials {
+        return 0.0;
+    }
+    let pooled = (hits + other_hits) / (trials + other_trials);
+    let term = |seen: f32, expected: f32| if seen > 0.0 { seen * (seen / expected).ln() } else { 0.0 };
+    let side = |hits: f32, trials: f32| term(hits, trials * pooled) + term(trials - hits, trials * (1.0 - pooled));
+    side(hits, trials) + side(other_hits, other_trials)
+}
+
+/// Healthy GPUs differ by 0.3% in new fleets and by up to 3% in old ones. A small job cannot show
+/// which kind it runs on, so its own spread is blended with this one, as if seen twice.
+const USUAL_SPREAD: f32 = 0.007;
+/// The chance that a job's slowest healthy rank lies beyond [`healthy_limit`].
+const LIMIT_RISK: f64 = 2e-4;
+
+/// How far above its peers a healthy rank may always lie, given how far all of a job's ranks do.
+///
+/// Values over `floor` that stand apart from the rest are not allowed to widen the limit.
+pub fn healthy_limit(excesses: &[f32], roles: usize, floor: f32) -> f32 {
+    let apart = floor.max(5.0 * MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
+    let (squares, kept) = excesses.iter().filter(|&&x| x <= apart).fold((0.0, 0_usize), |(sum, n), x| (sum + x * x, n + 1));
+    let freedom = kept.saturating_sub(roles) as f32 + 2.0;
+    let spread = ((squares + 2.0 * USUAL_SPREAD.powi(2)) / freedom).sqrt();
+    let tail = LIMIT_RISK / excesses.len().max(1) as f64;
+    let t = StudentsT::new(0.0, 1.0, f64::from(freedom.min(1000.0))).map_or(f64::INFINITY, |t| -t.inverse_cdf(tail));
+    floor.max(spread * t as f32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn missing_values_are_skipped() {
+        assert_eq!(median([f32::NAN, 3.0, 1.0, f32::NAN, 2.0]), 2.0);
+        assert_eq!(mean([f32::NAN, 3.0, 1.0]), 2.0);
+        assert!(median([f32::NAN]).is_nan());
+    }
+
+    #[test]
+    fn evidence_is_one_sided_and_grows_with_trials() {
+        assert_eq!(rate_evidence((1.0, 10.0), (30.0, 100.0)), 0.0);
+        assert!((rate_evidence((10.0, 10.0), (0.0, 10.0)) - 20.0 * 2f32.ln()).abs() < 1e-4);
+    }
+
+    #[test]
+    fn the_limit_follows_the_fleet_and_not_its_outlier() {
+        let fleet = |spread: f32| (0..64).map(|i| spread * (i as f32 * 2.4).sin()).chain([0.3]).collect::<Vec<_>>();
+        assert_eq!(healthy_limit(&fleet(0.004), 1, 0.04), 0.04);
+        assert!((0.1..0.2).contains(&healthy_limit(&fleet(0.04), 1, 0.04)));
+    }
+}

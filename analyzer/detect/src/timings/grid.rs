@@ -1,0 +1,203 @@
+//! Lines a cohort's rows up by sequence number, and finds what is usual in each.
+
+use super::peers::{Cohort, Seat};
+use crate::stats::{self, median, quantile};
+
+const MAX_COLUMNS: i64 = 4096;
+/// What is usual is taken from this many ranks at most.
+const SAMPLE: usize = 63;
+/// A row this many times longer than those on both sides of it is a stall, such as a checkpoint.
+const STALL_RATIO: f32 = 2.2;
+/// A rank that cuts longer rows than its peers is spread over this many columns at most.
+const MAX_SPREAD: i64 = 4;
+
+/// One rank's rows in a grid's columns. NaN is a row that was not seen whole.
+#[derive(Clone, Default)]
+pub struct Line {
+    pub own_s: Vec<f32>,
+    pub ready_s: Vec<f32>,
+    wall_s: Vec<f32>,
+    calls: Vec<f32>,
+}
+
+/// Columns of one step or a few, oldest first.
+#[derive(Default)]
+pub struct Grid {
+    last_seq: i64,
+    stride: i64,
+    /// Zero until the period is known.
+    pub steps_per_column: f32,
+    /// When each column ended.
+    pub end_s: Vec<f64>,
+    pub wall_s: Vec<f32>,
+    /// The part of each column that was a stall.
+    pub stall_s: Vec<f32>,
+    /// The peers' own time. NaN in a stall, and where too few were seen.
+    pub own_s: Vec<f32>,
+    pub ready_s: Vec<f32>,
+    /// The calls in a column from which none is missing.
+    whole_calls: f32,
+    /// The lines of a few ranks spread over the cohort.
+    pub sample: Vec<(usize, Line)>,
+}
+
+impl Grid {
+    pub fn new(cohort: &Cohort) -> Grid {
+        let numbers: Vec<usize> = (0..cohort.seats.len()).collect();
+        let sampled = || stats::spread_over(&numbers, SAMPLE).map(|&number| (number, cohort.seats[number]));
+        let tracks = || sampled().map(|(_, seat)| seat.track);
+        let stride = stats::mode(tracks().map(|track| track.stride)).unwrap_or(1);
+        let per_step = stats::mode(tracks().map(|track| track.seqs_per_step).filter(|&seqs| seqs > 0));
+        let mut ends: Vec<_> = tracks().filter(|track| track.stride == stride).collect();
+        ends.sort_by_key(|track| track.last_seq());
+        // The newest column is one that most ranks have reported.
+        let pace_setter = ends[(ends.len() - 1) / 3];
+        let (last_seq, stride) = (pace_setter.last_seq(), i64::from(stride));
+        let reach = |track: &crate::window::rank::TrackWindow| {
+            let first = track.rows.front().map_or(0, |row| i64::from(row.seq) - i64::from(row.span));
+            last_seq.wrapping_sub((track.base_seq as i64).wrapping_add(first)) / stride
+        };
+        let columns = tracks().map(reach).max().unwrap_or(0).clamp(0, MAX_COLUMNS) as usize;
+        let mut grid = Grid {
+            last_seq,
+            stride,
+            steps_per_column: per_step.map_or(0.0, |seqs| stride as f32 / seqs as f32),
+            end_s: vec![0.0; columns],
+            ..Grid::default()
+        };
+
+        let mut sample: Vec<_> = sampled().map(|(number, _)| (number, Line::default())).collect();
+        sample.iter_mut().for_each(|(number, line)| grid.lay_out(&cohort.seats[*number], line));
+        grid.wall_s = across(&sample, |line| &line.wall_s, 1, 0.5);
+        if cohort.seats.iter().any(|seat| seat.rank.lossy) {
+            grid.whole_calls = quantile(across(&sample, |line| &line.calls, 1, 0.9), 0.75);
+            sample.iter_mut().for_each(|(number, line)| grid.mend(&cohort.seats[*number], line));
+        }
+        let quorum = sample.len().min(2).max(sample.len() / 3);
+        grid.own_s = across(&sample, |line| &line.own_s, quorum, 0.5);
+        grid.ready_s = across(&sample, |line| &line.ready_s, quorum, 0.5);
+        grid.sample = sample;
+        grid.find_stalls();
+
+        let (mut time_s, typical_s) = (pace_setter.end_s, median(grid.wall_s.iter().copied()));
+        for (end_s, wall_s) in grid.end_s.iter_mut().zip(&grid.wall_s).rev() {
+            *end_s = time_s;
+            time_s -= f64::from(if wall_s.is_nan() { typical_s.max(0.0) } else { *wall_s });
+        }
+        grid
+    }
+
+    /// How far `seq` rises in one step, or zero.
+    pub fn seqs_per_step(&self) -> u64 {
+        if self.steps_per_column > 0.0 { (self.stride as f32 / self.steps_per_column).round() as u64 } else { 0 }
+    }
+
+    pub fn columns(&self) -> usize {
+        self.end_s.len()
+    }
+
+    /// When a column began.
+    pub fn start_s(&self, column: usize) -> f64 {
+        self.end_s[column] - f64::from(self.wall_s[column].max(0.0))
+    }
+
+    /// Puts a rank's rows into `line`.
+    pub fn fill(&self, seat: &Seat, line: &mut Line) {
+        self.lay_out(seat, line);
+        self.mend(seat, line);
+    }
+
+    fn lay_out(&self, seat: &Seat, line: &mut Line) {
+        let columns = self.columns();
+        for values in [&mut line.own_s, &mut line.ready_s, &mut line.wall_s, &mut line.calls] {
+            values.clear();
+            values.resize(columns, f32::NAN);
+        }
+        let origin = self.last_seq.wrapping_sub(seat.track.base_seq as i64).wrapping_sub(columns as i64 * self.stride);
+        let mut put = |column: usize, [own_s, ready_s, wall_s, calls]: [f32; 4]| {
+            if column < columns {
+                (line.own_s[column], line.ready_s[column]) = (own_s, ready_s);
+                (line.wall_s[column], line.calls[column]) = (wall_s, calls);
+            }
+        };
+        // Rows are gathered until they end on a column's edge.
+        let (mut sums, mut from, mut to, mut column) = ([0.0; 4], i64::MIN, i64::MIN, 0);
+        for row in &seat.track.rows {
+            let (end, span) = (i64::from(row.seq).wrapping_sub(origin), i64::from(row.span));
+            let values = [row.own_s(), row.ready_s(), row.wall_s, f32::from(row.calls)];
+            if from == to && end == to.wrapping_add(self.stride) && span == self.stride {
+                put(column as usize, values);
+                (from, to, column) = (end, end, column + 1);
+                continue;
+            }
+            let start = end.wrapping_sub(span);
+            if from == to || start != to || start % self.stride == 0 {
+                (sums, from) = ([0.0; 4], start);
+            }
+            (sums, to) = (std::array::from_fn(|i| sums[i] + values[i]), end);
+            if end % self.stride == 0 {
+                column = end / self.stride;
+                let covered = to.wrapping_sub(from) / self.stride;
+                if from % self.stride == 0 && (1..=MAX_SPREAD).contains(&covered) {
+                    (1..=covered).for_each(|back| put(column.wrapping_sub(back) as usize, sums.map(|sum| sum / covered as f32)));
+                }
+                from = to;
+            }
+        }
+    }
+
+    /// A lost call's time would pass for the rank's own. A few among many are made up for at the
+    /// mean length of a call; otherwise the row is left out.
+    fn mend(&self, seat: &Seat, line: &mut Line) {
+        if !seat.rank.lossy {
+            return;
+        }
+        for column in 0..self.columns() {
+            let (seen, lost) = (line.calls[column], self.whole_calls - line.calls[column]);
+            if lost > 0.0 {
+                let per_call_s = (line.wall_s[column] - line.own_s[column]) / seen;
+                line.own_s[column] -= if seen >= 40.0 && lost < 0.15 * seen { lost * per_call_s } else { f32::NAN };
+                if line.own_s[column].is_nan() {
+                    line.ready_s[column] = f32::NAN;
+                }
+            }
+        }
+    }
+
+    fn find_stalls(&mut self) {
+        let wall_s = &self.wall_s;
+        let shortest_s = quantile(wall_s.iter().copied(), 0.1);
+        let stall = |column: usize| {
+            if wall_s[column] > STALL_RATIO * shortest_s {
+                let before = median(wall_s[column.saturating_sub(5)..column].iter().copied());
+                let usual_s = before.max(median(wall_s.iter().skip(column + 1).take(5).copied()));
+                if wall_s[column] > STALL_RATIO * usual_s {
+                    return wall_s[column] - usual_s;
+                }
+            }
+            0.0
+        };
+        self.stall_s = (0..wall_s.len()).map(stall).collect();
+        for column in (0..self.stall_s.len()).filter(|&column| self.stall_s[column] > 0.0) {
+            (self.own_s[column], self.ready_s[column]) = (f32::NAN, f32::NAN);
+        }
+    }
+}
+
+/// A quantile of each column, where at least `quorum` lines have it.
+fn across(lines: &[(usize, Line)], part: impl Fn(&Line) -> &Vec<f32>, quorum: usize, share: f32) -> Vec<f32> {
+    let parts: Vec<_> = lines.iter().map(|(_, line)| part(line)).collect();
+    let mut values = Vec::with_capacity(parts.len());
+    let column = |column: usize| {
+        values.clear();
+        values.extend(parts.iter().map(|part| part[column]).filter(|x| !x.is_nan()));
+        if values.len() < quorum.max(1) {
+            return f32::NAN;
+        }
+        let place = (values.len() - 1) as f32 * share;
+        let place = if share > 0.5 { place.ceil() } else { place } as usize;
+        // Times and counts are never negative, so their bits sort as they do.
+        *values.select_nth_unstable_by_key(place, |x| x.to_bits()).1
+    };
+    (0..parts.first().map_or(0, |part| part.len())).map(column).collect()
+}

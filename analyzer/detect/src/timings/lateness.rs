@@ -1,0 +1,189 @@
+//! Tests whether one rank is late more often than its peers, since when, and whether it still is.
+//!
+//! The test counts steps, so it assumes nothing about the shape of the noise: pauses and uneven
+//! batches raise the peers' count as much as the rank's.
+
+use crate::stats::{self, median, rate_evidence};
+
+/// A rank is late when its excess is over one of these multiples of the least that matters.
+pub const LEVELS: [f32; 4] = [1.0, 2.0, 4.0, 8.0];
+const MIN_COLUMNS: usize = 5;
+/// Lateness rarer than this is a habit of the job, such as saving or logging.
+const MIN_LATE_SHARE: f32 = 0.1;
+/// The log-likelihood ratio at which a run of good steps shows that the fault has gone.
+const RECOVERY_EVIDENCE: f32 = 9.0;
+
+/// How often a cohort's ordinary members are late, as running totals from the newest column back.
+pub struct Background {
+    limits: [f32; 4],
+    hits: [Vec<f32>; 4],
+    /// For each level, the seats that were counted.
+    counted: [Vec<usize>; 4],
+    trials: [Vec<f32>; 4],
+    /// The usual change in a rank's excess from step to step.
+    pub noise: f32,
+    /// Members are measured against their own median, which makes a few of them less than independent.
+    independence: f32,
+}
+
+/// A stretch of columns in which a rank was late.
+#[derive(Clone, Copy, Debug)]
+pub struct Episode {
+    pub onset: usize,
+    /// Where it went back to normal, or the number of columns.
+    pub end: usize,
+    /// The log-likelihood ratio against its being like its peers. Infinite if beyond all noise.
+    pub evidence: f32,
+    pub late: usize,
+    pub seen: usize,
+    /// Whether it is late at a fixed interval, as only the job's own code makes it.
+    pub periodic: bool,
+}
+
+impl Background {
+    /// `sample` has the excess in each column of some of the cohort's seats.
+    pub fn new(sample: &[(usize, Vec<f32>)], min_excess: f32) -> Self {
+        let limits = LEVELS.map(|level| level * min_excess);
+        let columns = sample.first().map_or(0, |(_, excess)| excess.len());
+        let mut background = Background {
+            limits,
+            hits: Default::default(),
+            counted: Default::default(),
+            trials: Default::default(),
+            noise: stats::mean(stats::spread_over(sample, 7).map(|(_, excess)| stats::noise(excess))),
+            independence: 1.0 - 1.0 / sample.len().max(2) as f32,
+        };
+        for (level, limit) in limits.into_iter().enumerate() {
+            let counts: Vec<f32> = sample.iter().map(|(_, x)| x.iter().filter(|&&x| x > limit).count() as f32).collect();
+            // Other stragglers are no part of the background.
+            let most = 3.0 * median(counts.iter().copied()) + 3.0;
+            let (mut hits, mut trials) = (vec![0.0; columns], vec![0.0; columns]);
+            for ((seat, excess), _) in sample.iter().zip(counts).filter(|(_, count)| *count <= most) {
+                background.counted[level].push(*seat);
+                for ((hits, trials), &x) in hits.iter_mut().zip(&mut trials).zip(excess) {
+                    *hits += f32::from(x > limit);
+                    *trials += f32::from(!x.is_nan());
+                }
+            }
+            for totals in [&mut hits, &mut trials] {
+                (1..columns).rev().for_each(|column| totals[column - 1] += totals[column]);
+            }
+            (background.hits[level], background.trials[level]) = (hits, trials);
+        }
+        background
+    }
+
+    /// The strongest episode at each level that has at least `least_evidence`.
+    pub fn episodes(&self, seat: usize, excess: &[f32], least_evidence: f32) -> Vec<Episode> {
+        let mut episodes = Vec::new();
+        for (level, &limit) in self.limits.iter().enumerate() {
+            if excess.iter().filter(|&&x| x > limit).count() < MIN_COLUMNS {
+                break;
+            }
+            episodes.extend(self.episode(seat, excess, level).filter(|episode| episode.evidence >= least_evidence));
+        }
+        episodes
+    }
+
+    fn episode(&self, seat: usize, excess: &[f32], level: usize) -> Option<Episode> {
+        let limit = self.limits[level];
+        let own_part = f32::from(self.counted[level].binary_search(&seat).is_ok());
+        let (mut late, mut seen, mut next_look) = (0.0, 0.0, MIN_COLUMNS as f32);
+        let (mut best, mut rates) = (0.0, (0.0, 0.0));
+        for (column, &x) in excess.iter().enumerate().rev() {
+            late += f32::from(x > limit);
+            seen += f32::from(!x.is_nan());
+            if x > limit && (seen >= next_look || column < 4) && late >= MIN_COLUMNS as f32 {
+                next_look = seen * 1.15;
+                let others = (self.hits[level][column] - own_part * late, self.trials[level][column] - own_part * seen);
+                // Within three standard deviations the evidence is too weak to be worth its logarithms.
+                let usual = (others.0 + 0.5) / (others.1 + 1.0);
+                if (late - seen * usual).powi(2) > 8.0 * seen * usual * (1.0 - usual) {
+                    let evidence = rate_evidence((late, seen), others) * self.independence;
+                    if evidence > best {
+                        (best, rates) = (evidence, (late / seen, usual));
+                    }
+                }
+            }
+        }
+        if best == 0.0 {
+            return None;
+        }
+
+        let (onset, _) = strongest_run(excess, limit, rates.0, rates.1);
+        let last_late = excess.iter().rposition(|&x| x > limit)?;
+        let (late, seen) = count(&excess[onset.min(last_late)..=last_late], limit);
+        let (recovery, recovered) = strongest_run(excess, limit, rates.1, late as f32 / seen as f32);
+        let end = if recovered >= RECOVERY_EVIDENCE { recovery } else { excess.len() };
+        let during = excess.get(onset..end)?;
+        let (late, seen) = count(during, limit);
+        if late < MIN_COLUMNS || (late as f32) < MIN_LATE_SHARE * seen as f32 {
+            return None;
+        }
+        let (all_late, all_seen) = count(excess, limit);
+        let others_late = self.hits[level][0] - own_part * all_late as f32;
+        let others_seen = self.trials[level][0] - own_part * all_seen as f32;
+        let far = during.iter().all(|&x| x.is_nan() || x > (8.0 * self.noise).max(self.limits[1]));
+        let beyond_noise = far && others_late <= 0.01 * others_seen;
+        let evidence = if beyond_noise { f32::INFINITY } else { best };
+        Some(Episode { onset, end, evidence, late, seen, periodic: is_periodic(during, limit) })
+    }
+}
+
+fn count(excess: &[f32], limit: f32) -> (usize, usize) {
+    (excess.iter().filter(|&&x| x > limit).count(), excess.iter().filter(|x| !x.is_nan()).count())
+}
+
+/// The column from which on `rate` best explains the late steps rather than `other_rate`, and the
+/// log-likelihood ratio for that.
+fn strongest_run(excess: &[f32], limit: f32, rate: f32, other_rate: f32) -> (usize, f32) {
+    let (rate, other_rate) = (rate.clamp(0.01, 0.97), other_rate.clamp(0.01, 0.97));
+    let (when_late, otherwise) = ((rate / other_rate).ln(), ((1.0 - rate) / (1.0 - other_rate)).ln());
+    let (mut sum, mut best) = (0.0, (excess.len(), 0.0));
+    for (column, &x) in excess.iter().enumerate().rev().filter(|(_, x)| !x.is_nan()) {
+        sum += if x > limit { when_late } else { otherwise };
+        if sum > best.1 {
+            best = (column, sum);
+        }
+    }
+    best
+}
+
+/// Whether one interval, or a multiple of it, lies between most late steps.
+fn is_periodic(excess: &[f32], limit: f32) -> bool {
+    let late: Vec<usize> = (0..excess.len()).filter(|&column| excess[column] > limit).collect();
+    let intervals = || late.windows(2).map(|pair| pair[1] - pair[0]);
+    stats::mode(intervals())
+        .is_some_and(|usual| usual > 2 && intervals().filter(|gap| gap % usual == 0).count() * 4 >= late.len() * 3)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The strongest episode of seat 0 among seven peers that are never late.
+    fn episode(late: impl Fn(usize) -> bool) -> Option<Episode> {
+        let line = |seat| (0..200).map(|i| if seat == 0 && late(i) { 0.2 } else { 0.0 }).collect();
+        let sample: Vec<(usize, Vec<f32>)> = (0..8).map(|seat| (seat, line(seat))).collect();
+        Background::new(&sample, 0.04).episodes(0, &sample[0].1, 18.0).into_iter().next()
+    }
+
+    #[test]
+    fn finds_where_a_fault_began_and_ended() {
+        let found = episode(|i| (60..150).contains(&i)).unwrap();
+        assert_eq!((found.onset, found.end, found.late), (60, 150, 90));
+        assert_eq!(episode(|i| i >= 180).unwrap().end, 200);
+    }
+
+    #[test]
+    fn a_few_late_steps_are_no_episode() {
+        assert!(episode(|i| i >= 197).is_none());
+        assert!(episode(|i| i % 25 == 0).is_none());
+    }
+
+    #[test]
+    fn lateness_at_a_fixed_interval_is_marked() {
+        assert!(episode(|i| i % 5 == 0).unwrap().periodic);
+        assert!(!episode(|i| (i * i / 7) % 4 == 0).unwrap().periodic);
+    }
+}

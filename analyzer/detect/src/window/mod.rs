@@ -1,0 +1,254 @@
+//! What is kept of one job's reports. All times are on the analyzer's clock.
+
+pub mod devices;
+pub mod rank;
+pub mod series;
+pub mod wave;
+
+use crate::Refusal;
+use devices::{GpuWindow, PortWindow, cpu, gpu, port};
+use foldhash::{HashMap, HashSet};
+use laggard_telemetry::report::{Host, Job, Report};
+use laggard_telemetry::wire::{MAX_PORTS, MAX_PROCESSES};
+use rank::RankWindow;
+use series::{Series, bucket_at};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use wave::WaveWindow;
+
+/// The hosts of a job whose waves are kept, while it has no timings.
+pub const WAVE_HOSTS: usize = 3;
+
+/// Grows a queue by a sixteenth rather than doubling it: windows are most of the analyzer's memory.
+fn make_room<T>(queue: &mut VecDeque<T>, extra: usize) {
+    if queue.capacity() < queue.len() + extra {
+        queue.reserve_exact(extra + 4 + queue.len() / 16);
+    }
+}
+
+/// What all jobs draw on.
+pub struct Commons {
+    /// How many more processes may be followed, and how many more GPUs, ports and memberships.
+    pub rank_room: usize,
+    pub device_room: usize,
+    names: HashSet<Arc<str>>,
+}
+
+impl Commons {
+    pub fn new(max_ranks: usize) -> Self {
+        Commons { rank_room: max_ranks, device_room: 3 * max_ranks, names: HashSet::default() }
+    }
+
+    fn take(room: &mut usize) -> Result<(), Refusal> {
+        *room = room.checked_sub(1).ok_or(Refusal::TooManyRanks)?;
+        Ok(())
+    }
+
+    /// One shared copy of a model's or port's name.
+    fn name(&mut self, name: &str) -> Arc<str> {
+        self.names.get(name).cloned().unwrap_or_else(|| {
+            let name = Arc::<str>::from(name);
+            self.names.insert(name.clone());
+            name
+        })
+    }
+
+    /// Counts the room afresh from what the jobs hold.
+    pub fn recount<'a>(&mut self, max_ranks: usize, jobs: impl Iterator<Item = &'a JobWindow>) {
+        self.names.retain(|name| Arc::strong_count(name) > 1);
+        *self = Commons { names: std::mem::take(&mut self.names), ..Commons::new(max_ranks) };
+        for member in jobs.flat_map(|job| &job.members) {
+            self.rank_room = self.rank_room.saturating_sub(member.ranks.len());
+            self.device_room = self.device_room.saturating_sub(1 + member.gpus.len() + member.ports.len());
+        }
+    }
+}
+
+/// One host's part in a job.
+pub struct MemberWindow {
+    pub host: Arc<Host>,
+    /// The end of the host's latest report that had this job at work.
+    pub reported_s: f64,
+    /// The end of the host's latest report of any kind, as of the last evaluation.
+    pub heard_s: f64,
+    pub ranks: Vec<RankWindow>,
+    pub gpus: Vec<GpuWindow>,
+    pub ports: Vec<PortWindow>,
+    pub cpu: Series<{ cpu::COUNT }>,
+    pub gpu_wave: WaveWindow,
+    pub port_wave: WaveWindow,
+}
+
+impl MemberWindow {
+    /// Whether the host has gone on reporting without this job.
+    pub fn has_left(&self) -> bool {
+        self.heard_s > self.reported_s
+    }
+
+    /// Whether the process was in the host's latest report of the job.
+    pub fn is_alive(&self, rank: &RankWindow) -> bool {
+        rank.reported_s >= self.reported_s
+    }
+
+    pub fn gpu(&self, index: u32) -> Option<&GpuWindow> {
+        self.gpus.iter().find(|gpu| gpu.index == index)
+    }
+
+    fn add_counters(&mut self, report: &Report, job: &Job, bucket: i64, commons: &mut Commons) -> Result<(), Refusal> {
+        for reading in report.gpus.iter().filter(|gpu| job.gpus.contains(&gpu.index)) {
+            let place = self.gpus.binary_search_by_key(&reading.index, |gpu| gpu.index);
+            if place.is_ok_and(|at| self.gpus[at].uuid != reading.uuid) || place.is_err() {
+                let (index, uuid) = (reading.index, reading.uuid.clone());
+                let fresh = GpuWindow { index, uuid, model: commons.name(&reading.model), series: Series::default() };
+                match place {
+                    Ok(at) => self.gpus[at] = fresh,
+                    Err(at) => Commons::take(&mut commons.device_room).map(|()| self.gpus.insert(at, fresh))?,
+                }
+            }
+            let (Ok(at) | Err(at)) = place;
+            self.gpus[at].series.add(bucket, gpu::values(reading));
+        }
+        for reading in &report.ports {
+            let at = match self.ports.binary_search_by(|port| (*port.name).cmp(&reading.name)) {
+                Ok(at) => at,
+                Err(_) if self.ports.len() >= MAX_PORTS => continue,
+                Err(at) => {
+                    Commons::take(&mut commons.device_room)?;
+                    self.ports.insert(at, PortWindow { name: commons.name(&reading.name), series: Series::default() });
+                    at
+                }
+            };
+            let mut values = port::values(reading);
+            values[port::TX] = values[port::TX].or(reading.rx_bytes_per_s);
+            self.ports[at].series.add(bucket, values);
+        }
+        if report.cpu_steal.or(report.cpu_pressure).is_some() {
+            self.cpu.add(bucket, cpu::values(report));
+        }
+        Ok(())
+    }
+
+    fn add_ranks(&mut self, job: &Job, end_s: f64, commons: &mut Commons) -> Result<(), Refusal> {
+        for rank in &job.ranks {
+            let at = match self.ranks.binary_search_by_key(&rank.id(), |known| known.id) {
+                Ok(at) => at,
+                Err(_) if self.ranks.len() >= 4 * MAX_PROCESSES => return Err(Refusal::TooManyRanks),
+                Err(at) => {
+                    Commons::take(&mut commons.rank_room)?;
+                    self.ranks.insert(at, RankWindow::new(rank.id()));
+                    at
+                }
+            };
+            self.ranks[at].add(rank, end_s);
+        }
+        Ok(())
+    }
+
+    fn drop_before(&mut self, time_s: f64) {
+        let bucket = bucket_at(time_s) + 1;
+        self.ranks.retain(|rank| rank.reported_s >= time_s);
+        self.ranks.iter_mut().for_each(|rank| rank.drop_before(time_s));
+        self.gpus.iter_mut().for_each(|gpu| gpu.series.drop_before(bucket));
+        self.gpus.retain(|gpu| !gpu.series.is_empty());
+        self.ports.iter_mut().for_each(|port| port.series.drop_before(bucket));
+        self.ports.retain(|port| !port.series.is_empty());
+        self.cpu.drop_before(bucket);
+        self.gpu_wave.drop_before(time_s);
+        self.port_wave.drop_before(time_s);
+    }
+}
+
+/// One attempt of one job.
+pub struct JobWindow {
+    /// In order of name after each [`Self::drop_before`].
+    pub members: Vec<MemberWindow>,
+    by_name: HashMap<String, usize>,
+    pub first_data_s: f64,
+    pub last_data_s: f64,
+    /// Set when timings give the step time, so that no waves need be kept.
+    pub has_timed_steps: bool,
+}
+
+impl Default for JobWindow {
+    fn default() -> Self {
+        JobWindow {
+            members: Vec::new(),
+            by_name: HashMap::default(),
+            first_data_s: f64::INFINITY,
+            last_data_s: f64::NEG_INFINITY,
+            has_timed_steps: false,
+        }
+    }
+}
+
+impl JobWindow {
+    pub fn member(&self, host: &str) -> Option<usize> {
+        self.by_name.get(host).copied()
+    }
+
+    /// Adds the job's share of a report, which is new and within the window.
+    pub fn add(
+        &mut self,
+        host: &Arc<Host>,
+        (report, job): (&Report, &Job),
+        offset_s: f64,
+        commons: &mut Commons,
+    ) -> Result<(), Refusal> {
+        let index = match self.member(&host.name) {
+            Some(index) => index,
+            None => {
+                Commons::take(&mut commons.device_room)?;
+                self.join(host)
+            }
+        };
+        let (member, end_s) = (&mut self.members[index], report.end_s + offset_s);
+        let loaded = |index: &u32| report.gpus.iter().any(|gpu| gpu.index == *index && gpu.utilization > Some(0.5));
+        // A host that is told its job goes on naming it after the job's processes have exited.
+        if job.ranks.is_empty() && !member.ranks.is_empty() && !job.gpus.iter().any(loaded) {
+            return Ok(());
+        }
+        if end_s > member.reported_s {
+            (member.reported_s, member.host) = (end_s, host.clone());
+        }
+        self.first_data_s = self.first_data_s.min((report.start_s + offset_s).max(end_s - 60.0));
+        self.last_data_s = self.last_data_s.max(end_s);
+        if index < WAVE_HOSTS && !self.has_timed_steps {
+            job.gpu_wave.iter().for_each(|wave| member.gpu_wave.add(wave, offset_s));
+            report.port_wave.iter().for_each(|wave| member.port_wave.add(wave, offset_s));
+        }
+        member.add_ranks(job, end_s, commons)?;
+        member.add_counters(report, job, bucket_at(end_s), commons)
+    }
+
+    fn join(&mut self, host: &Arc<Host>) -> usize {
+        self.by_name.insert(host.name.clone(), self.members.len());
+        self.members.push(MemberWindow {
+            host: host.clone(),
+            reported_s: f64::NEG_INFINITY,
+            heard_s: f64::NEG_INFINITY,
+            ranks: Vec::new(),
+            gpus: Vec::new(),
+            ports: Vec::new(),
+            cpu: Series::default(),
+            gpu_wave: WaveWindow::default(),
+            port_wave: WaveWindow::default(),
+        });
+        self.members.len() - 1
+    }
+
+    /// Drops what is older than `time_s`. A silent host stays for as long as its job runs.
+    pub fn drop_before(&mut self, time_s: f64) {
+        let count = self.members.len();
+        self.members.retain(|member| member.reported_s >= time_s || !member.has_left());
+        if self.members.len() != count || !self.members.is_sorted_by_key(|member| &member.host.name) {
+            self.members.sort_by(|a, b| a.host.name.cmp(&b.host.name));
+            self.by_name = (0..).zip(&self.members).map(|(index, member)| (member.host.name.clone(), index)).collect();
+        }
+        for (index, member) in self.members.iter_mut().enumerate() {
+            member.drop_before(time_s);
+            if index >= WAVE_HOSTS || self.has_timed_steps {
+                (member.gpu_wave, member.port_wave) = Default::default();
+            }
+        }
+    }
+}
