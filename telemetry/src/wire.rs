@@ -122,7 +122,12 @@ fn check_report(report: &Report) -> Result<(), &'static str> {
             gpu.power_brake,
             gpu.temperature_c,
         ])?;
-        check_numbers([gpu.pcie_replays_per_s, gpu.nvlink_errors_per_s, gpu.ecc_errors_per_s, gpu.longest_idle_s])?;
+        check_numbers([
+            gpu.pcie_replays_per_s,
+            gpu.nvlink_errors_per_s,
+            gpu.ecc_errors_per_s,
+            gpu.longest_idle_s,
+        ])?;
     }
     for port in &report.ports {
         check_names([&port.name])?;

@@ -23,7 +23,11 @@ struct Axis {
 impl Axis {
     fn new(scene: &Scene, columns: usize) -> Self {
         let start_s = scene.job.first_data_s.max(scene.now_s - scene.config.window_s);
-        Axis { start_s, end_s: scene.job.last_data_s.max(start_s + 1.0), columns: columns.clamp(1, MAX_COLUMNS) }
+        Axis {
+            start_s,
+            end_s: scene.job.last_data_s.max(start_s + 1.0),
+            columns: columns.clamp(1, MAX_COLUMNS),
+        }
     }
 
     fn middle_s(&self, column: usize) -> f64 {
@@ -35,7 +39,8 @@ impl Axis {
         let half_s = (self.end_s - self.start_s) / self.columns as f64 / 2.0;
         let before = |time_s: f64| grid.end_s.partition_point(|&end_s| end_s < time_s);
         let part = |column| {
-            let (from, to) = (before(self.middle_s(column) - half_s), before(self.middle_s(column) + half_s));
+            let (from, to) =
+                (before(self.middle_s(column) - half_s), before(self.middle_s(column) + half_s));
             let spans = from < grid.columns() && grid.start_s(from) <= self.middle_s(column);
             from..to.max(from + usize::from(spans))
         };
@@ -51,8 +56,10 @@ impl Axis {
 fn own_times(axis: &Axis, cohort: &Cohort, mut take: impl FnMut(usize, Vec<f32>)) -> Vec<f32> {
     let grid = Grid::new(cohort);
     let (parts, mut line) = (axis.parts(&grid), Line::default());
-    let steps = if grid.steps_per_column > 0.0 { grid.steps_per_column } else { 1.0 };
-    let resample = |times: &[f32]| parts.iter().map(|part| mean(times[part.clone()].iter().copied()) / steps).collect();
+    let steps = grid.steps();
+    let resample = |times: &[f32]| {
+        parts.iter().map(|part| mean(times[part.clone()].iter().copied()) / steps).collect()
+    };
     for seat in &cohort.seats {
         grid.fill(seat, &mut line);
         take(seat.member, resample(&line.own_s));
@@ -62,13 +69,18 @@ fn own_times(axis: &Axis, cohort: &Cohort, mut take: impl FnMut(usize, Vec<f32>)
 
 /// Each host's place in its pipeline, from 1.
 fn stages(scene: &Scene) -> HashMap<usize, usize> {
-    let links = || scene.ranks().flat_map(|(member, _, rank)| peers::links(rank).map(move |link| (member, link)));
+    let links = || {
+        scene
+            .ranks()
+            .flat_map(|(member, _, rank)| peers::links(rank).map(move |link| (member, link)))
+    };
     let mut before = HashMap::default();
     for (_, [own, other]) in links().filter(|(_, [own, other])| other < own) {
         let nearest = before.entry(own).or_insert(other);
         *nearest = other.max(*nearest);
     }
-    let depth = |own| std::iter::successors(Some(own), |end| before.get(end).copied()).take(256).count();
+    let depth =
+        |own| std::iter::successors(Some(own), |end| before.get(end).copied()).take(256).count();
     links().map(|(member, [own, _])| (member, depth(own))).collect()
 }
 
@@ -78,21 +90,27 @@ pub fn heat_map(scene: &Scene, step_s: Option<f64>, columns: usize) -> HeatMap {
     let mut take = |member: usize, values: Vec<f32>| {
         busiest[member].iter_mut().zip(values).for_each(|(most, value)| *most = most.max(value));
     };
-    let mut usual: Vec<Vec<f32>> = peers::cohorts(scene).iter().map(|cohort| own_times(&axis, cohort, &mut take)).collect();
+    let mut usual: Vec<Vec<f32>> =
+        peers::cohorts(scene).iter().map(|cohort| own_times(&axis, cohort, &mut take)).collect();
     let timed = !usual.is_empty();
     if !timed {
         let (subjects, _) = activity::subjects(scene, &scene.buckets, step_s);
         let at = |bucket: i64| usize::try_from(bucket - scene.buckets.start).unwrap_or(usize::MAX);
-        let own = |subject: &activity::Subject| axis.of_buckets(|b| subject.own.get(at(b)).copied().unwrap_or(f32::NAN));
+        let own = |subject: &activity::Subject| {
+            axis.of_buckets(|b| subject.own.get(at(b)).copied().unwrap_or(f32::NAN))
+        };
         subjects.iter().for_each(|subject| take(subject.member, own(subject)));
         usual = stats::spread_over(&subjects, 63).map(own).collect();
     }
-    let usual: Vec<f32> = (0..axis.columns).map(|column| median(usual.iter().map(|values| values[column]))).collect();
+    let usual: Vec<f32> =
+        (0..axis.columns).map(|column| median(usual.iter().map(|values| values[column]))).collect();
     let stages = stages(scene);
     let last_stage = stages.values().max().copied().unwrap_or(0);
     let mut members: Vec<usize> = (0..scene.job.members.len()).collect();
     members.sort_by_key(|member| stages.get(member).copied().unwrap_or(usize::MAX));
-    let cell = |(own, usual): (&f32, &f32)| Some((own / usual - 1.0) * 100.0).filter(|x| x.is_finite()).map(|x| x.round() as i16);
+    let cell = |(own, usual): (&f32, &f32)| {
+        Some((own / usual - 1.0) * 100.0).filter(|x| x.is_finite()).map(|x| x.round() as i16)
+    };
     let row = |member: usize| HeatRow {
         host: scene.name(member).into(),
         role: match stages.get(&member) {
@@ -101,37 +119,61 @@ pub fn heat_map(scene: &Scene, step_s: Option<f64>, columns: usize) -> HeatMap {
         },
         cells: busiest[member].iter().zip(&usual).map(cell).collect(),
     };
-    let measure = if timed { "time outside collectives" } else { "time not waiting, from GPU counters" };
-    HeatMap { start_s: axis.start_s, end_s: axis.end_s, measure: measure.into(), rows: members.into_iter().map(row).collect() }
+    let measure =
+        if timed { "time outside collectives" } else { "time not waiting, from GPU counters" };
+    HeatMap {
+        start_s: axis.start_s,
+        end_s: axis.end_s,
+        measure: measure.into(),
+        rows: members.into_iter().map(row).collect(),
+    }
 }
 
 pub fn compare(scene: &Scene, member: usize, columns: usize) -> Vec<Comparison> {
     let axis = Axis::new(scene, columns);
     let mut comparisons = Vec::new();
     let mut add = |signal: &str, unit: &str, scale: f32, host: Vec<f32>, peers: Vec<f32>| {
-        let shown = |values: Vec<f32>| values.into_iter().map(|x| Some(x * scale).filter(|x| x.is_finite())).collect();
+        let shown = |values: Vec<f32>| {
+            values.into_iter().map(|x| Some(x * scale).filter(|x| x.is_finite())).collect()
+        };
         if host.iter().chain(&peers).any(|&x| x > 0.0) && host.iter().any(|x| x.is_finite()) {
             let (start_s, end_s) = (axis.start_s, axis.end_s);
-            comparisons.push(Comparison { signal: signal.into(), unit: unit.into(), start_s, end_s, host: shown(host), peers: shown(peers) });
+            comparisons.push(Comparison {
+                signal: signal.into(),
+                unit: unit.into(),
+                start_s,
+                end_s,
+                host: shown(host),
+                peers: shown(peers),
+            });
         }
     };
 
     // The host's rank that is furthest behind its own peers.
     let mut ranks: Vec<(Vec<f32>, Vec<f32>)> = Vec::new();
-    for cohort in peers::cohorts(scene).iter().filter(|cohort| cohort.seats.iter().any(|seat| seat.member == member)) {
+    for cohort in peers::cohorts(scene)
+        .iter()
+        .filter(|cohort| cohort.seats.iter().any(|seat| seat.member == member))
+    {
         let mut own = Vec::new();
-        let usual = own_times(&axis, cohort, |of, values| own.extend((of == member).then_some(values)));
+        let usual =
+            own_times(&axis, cohort, |of, values| own.extend((of == member).then_some(values)));
         ranks.extend(own.into_iter().map(|values| (values, usual.clone())));
     }
-    let behind = |(own, usual): &(Vec<f32>, Vec<f32>)| mean(own.iter().zip(usual).map(|(own, usual)| own - usual)).max(-1e9);
+    let behind = |(own, usual): &(Vec<f32>, Vec<f32>)| {
+        mean(own.iter().zip(usual).map(|(own, usual)| own - usual)).max(-1e9)
+    };
     if let Some((own, usual)) = ranks.into_iter().max_by(|a, b| behind(a).total_cmp(&behind(b))) {
         add("Own time in a step", "s", 1.0, own, usual);
     }
 
     let host = &scene.job.members[member];
-    let others: Vec<&MemberWindow> = scene.members().filter(|(index, _)| *index != member).map(|(_, host)| host).collect();
+    let others: Vec<&MemberWindow> =
+        scene.members().filter(|(index, _)| *index != member).map(|(_, host)| host).collect();
     let mut add_counter = |signal, unit, scale, value: &dyn Fn(&MemberWindow, i64) -> f32| {
-        let peers = axis.of_buckets(|bucket| median(stats::spread_over(&others, 31).map(|other| value(other, bucket))));
+        let peers = axis.of_buckets(|bucket| {
+            median(stats::spread_over(&others, 31).map(|other| value(other, bucket)))
+        });
         add(signal, unit, scale, axis.of_buckets(|bucket| value(host, bucket)), peers);
     };
     let (highest, lowest): (fn(f32, f32) -> f32, fn(f32, f32) -> f32) = (f32::max, f32::min);
@@ -146,7 +188,9 @@ pub fn compare(scene: &Scene, member: usize, columns: usize) -> Vec<Comparison> 
         ("ECC errors", "/s", 1.0, gpu::ECC_ERRORS, highest),
         ("NVLink errors", "/s", 1.0, gpu::NVLINK_ERRORS, highest),
     ] {
-        let value = |host: &MemberWindow, bucket| host.gpus.iter().map(|g| g.series.get(bucket, column)).fold(f32::NAN, worst);
+        let value = |host: &MemberWindow, bucket| {
+            host.gpus.iter().map(|g| g.series.get(bucket, column)).fold(f32::NAN, worst)
+        };
         add_counter(signal, unit, scale, &value);
     }
     for (signal, unit, scale, column) in [
@@ -155,7 +199,9 @@ pub fn compare(scene: &Scene, member: usize, columns: usize) -> Vec<Comparison> 
         ("Link errors", "/s", 1.0, port::ERRORS),
         ("Congestion events", "/s", 1.0, port::CONGESTION),
     ] {
-        add_counter(signal, unit, scale, &|host, bucket| signs::worst_port(host, bucket, column).map_or(f32::NAN, |w| w.0));
+        add_counter(signal, unit, scale, &|host, bucket| {
+            signs::worst_port(host, bucket, column).map_or(f32::NAN, |w| w.0)
+        });
     }
     for (signal, column) in [("CPU steal", cpu::STEAL), ("CPU pressure", cpu::PRESSURE)] {
         add_counter(signal, "%", 100.0, &|host, bucket| host.cpu.get(bucket, column));

@@ -38,7 +38,8 @@ impl Job {
     /// A job that has ended is judged once more, on its last data.
     fn is_due(&self, now_s: f64, config: &Config) -> bool {
         let members = || self.window.members.iter();
-        let runs = members().any(|member| !member.has_left() && now_s - member.reported_s <= config.stale_after_s);
+        let runs = members()
+            .any(|member| !member.has_left() && now_s - member.reported_s <= config.stale_after_s);
         let may_run = members().all(|member| !member.has_left());
         runs || may_run || self.judged.is_none_or(|(_, data_s)| data_s < self.window.last_data_s)
     }
@@ -50,7 +51,8 @@ impl Job {
             self.steps = judgement.steps;
         } else {
             self.steps.retain(|step| now_s - step.time_s < config.window_s && step.time_s < now_s);
-            self.steps.extend(judgement.result.step_time_s.map(|step_s| Step { time_s: now_s, step_s }));
+            self.steps
+                .extend(judgement.result.step_time_s.map(|step_s| Step { time_s: now_s, step_s }));
         }
         // Tracks that hold no peers are kept just long enough to take over if the choice changes.
         let used: HashSet<_> = judgement.used_tracks.into_iter().collect();
@@ -59,7 +61,10 @@ impl Job {
                 let number = rank.number();
                 let spare = |group: u64| !used.contains(&(index, number, group));
                 if !rank.tracks.iter().all(|track| spare(track.group)) {
-                    rank.tracks.iter_mut().filter(|track| spare(track.group)).for_each(|track| track.keep_last(MIN_ROWS));
+                    rank.tracks
+                        .iter_mut()
+                        .filter(|track| spare(track.group))
+                        .for_each(|track| track.keep_last(MIN_ROWS));
                 }
             }
         }
@@ -97,9 +102,14 @@ impl Engine {
                 return Err(Refusal::TooManyHosts);
             }
             self.host_count += 1;
-            self.hosts.entry(cluster.into()).or_default().insert(name.clone(), HostRecord::default());
+            self.hosts
+                .entry(cluster.into())
+                .or_default()
+                .insert(name.clone(), HostRecord::default());
         }
-        let Some(host) = self.hosts.get_mut(cluster).and_then(|hosts| hosts.get_mut(name)) else { return Ok(()) };
+        let Some(host) = self.hosts.get_mut(cluster).and_then(|hosts| hosts.get_mut(name)) else {
+            return Ok(());
+        };
         host.hear(batch, now_s, &self.config);
         let mut outcome = Ok(());
         for report in &batch.reports {
@@ -107,13 +117,22 @@ impl Engine {
                 continue;
             }
             for share in &report.jobs {
-                let key = JobKey { cluster: cluster.into(), id: share.id.clone(), attempt: share.attempt };
+                let key = JobKey {
+                    cluster: cluster.into(),
+                    id: share.id.clone(),
+                    attempt: share.attempt,
+                };
                 if self.jobs.len() >= self.config.max_jobs && !self.jobs.contains_key(&key) {
                     outcome = Err(Refusal::TooManyJobs);
                     continue;
                 }
                 let window = &mut self.jobs.entry(key).or_default().window;
-                outcome = outcome.and(window.add(&host.identity, (report, share), host.offset_s, &mut self.commons));
+                outcome = outcome.and(window.add(
+                    &host.identity,
+                    (report, share),
+                    host.offset_s,
+                    &mut self.commons,
+                ));
             }
         }
         outcome
@@ -122,7 +141,9 @@ impl Engine {
     /// Drops what has left the window and judges every job that is running, in order of key.
     pub fn evaluate(&mut self, now_s: f64) -> Document {
         let config = &self.config;
-        self.hosts.values_mut().for_each(|hosts| hosts.retain(|_, host| host.expire(now_s, config)));
+        self.hosts
+            .values_mut()
+            .for_each(|hosts| hosts.retain(|_, host| host.expire(now_s, config)));
         self.hosts.retain(|_, hosts| !hosts.is_empty());
         self.host_count = self.hosts.values().map(HashMap::len).sum();
         self.jobs.retain(|_, job| now_s - job.window.last_data_s < config.window_s);
@@ -175,12 +196,17 @@ impl Engine {
     }
 
     pub fn heat_map(&self, job: &JobKey, columns: usize) -> Option<HeatMap> {
-        Some(charts::heat_map(&self.scene(job)?, self.steps(job).last().map(|step| step.step_s), columns))
+        Some(charts::heat_map(
+            &self.scene(job)?,
+            self.steps(job).last().map(|step| step.step_s),
+            columns,
+        ))
     }
 
     /// One host beside its peers, signal by signal.
     pub fn compare(&self, job: &JobKey, host: &str, columns: usize) -> Vec<Comparison> {
-        let compare = |scene: Scene| Some(charts::compare(&scene, scene.job.member(host)?, columns));
+        let compare =
+            |scene: Scene| Some(charts::compare(&scene, scene.job.member(host)?, columns));
         self.scene(job).and_then(compare).unwrap_or_default()
     }
 

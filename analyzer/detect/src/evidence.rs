@@ -53,13 +53,17 @@ fn reports(key: &JobKey, scene: &Scene, member: &MemberWindow) -> Vec<Report> {
     };
     for bucket in scene.buckets.clone() {
         let mut report = Report::default();
-        for (device, values) in member.gpus.iter().filter_map(|gpu| Some((gpu, gpu.series.values(bucket)?))) {
+        for (device, values) in
+            member.gpus.iter().filter_map(|gpu| Some((gpu, gpu.series.values(bucket)?)))
+        {
             let (uuid, model) = (device.uuid.clone(), device.model.to_string());
             let mut message = Gpu { index: device.index, uuid, model, ..Gpu::default() };
             gpu::fill(&mut message, values);
             report.gpus.push(message);
         }
-        for (device, values) in member.ports.iter().filter_map(|port| Some((port, port.series.values(bucket)?))) {
+        for (device, values) in
+            member.ports.iter().filter_map(|port| Some((port, port.series.values(bucket)?)))
+        {
             let mut message = Port { name: device.name.to_string(), ..Port::default() };
             port::fill(&mut message, values);
             report.ports.push(message);
@@ -75,8 +79,11 @@ fn reports(key: &JobKey, scene: &Scene, member: &MemberWindow) -> Vec<Report> {
         add(last_s, Job::default(), Report { port_wave: Some(wave.clone()), ..Report::default() });
     }
     for rank in &member.ranks {
-        let mut add_rank = |end_s, rank: Rank| add(end_s, Job { ranks: vec![rank], ..Job::default() }, Report::default());
-        let tracks: Vec<_> = rank.tracks.iter().flat_map(|track| track.tracks(rank.reported_s)).collect();
+        let mut add_rank = |end_s, rank: Rank| {
+            add(end_s, Job { ranks: vec![rank], ..Job::default() }, Report::default())
+        };
+        let tracks: Vec<_> =
+            rank.tracks.iter().flat_map(|track| track.tracks(rank.reported_s)).collect();
         for tracks in tracks.chunks(laggard_telemetry::wire::MAX_STREAMS) {
             add_rank(rank.reported_s, Rank { tracks: tracks.to_vec(), ..rank.message() });
         }
@@ -84,7 +91,12 @@ fn reports(key: &JobKey, scene: &Scene, member: &MemberWindow) -> Vec<Report> {
             add_rank(seen_s, Rank { durations, ..rank.message() });
         }
     }
-    let ranks = member.ranks.iter().filter(|rank| member.is_alive(rank)).map(|rank| rank.message()).collect();
+    let ranks = member
+        .ranks
+        .iter()
+        .filter(|rank| member.is_alive(rank))
+        .map(|rank| rank.message())
+        .collect();
     let jobs = vec![Job { id: key.id.clone(), attempt: key.attempt, ranks, ..Job::default() }];
     reports.push(Report { start_s: last_s, end_s: last_s, jobs, ..Report::default() });
     reports
@@ -92,7 +104,11 @@ fn reports(key: &JobKey, scene: &Scene, member: &MemberWindow) -> Vec<Report> {
 
 pub fn batches(key: &JobKey, scene: &Scene) -> Vec<Batch> {
     let of_member = |member: &MemberWindow| {
-        let batch = |reports: &[Report]| Batch { host: (*member.host).clone(), sent_s: scene.now_s, reports: reports.to_vec() };
+        let batch = |reports: &[Report]| Batch {
+            host: (*member.host).clone(),
+            sent_s: scene.now_s,
+            reports: reports.to_vec(),
+        };
         reports(key, scene, member).chunks(4).map(batch).collect::<Vec<_>>()
     };
     scene.job.members.iter().flat_map(of_member).collect()

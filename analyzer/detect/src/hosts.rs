@@ -35,7 +35,8 @@ impl HostRecord {
     /// Takes the host's identity and clock from a batch, unless a later one has been seen.
     pub fn hear(&mut self, batch: &Batch, now_s: f64, config: &Config) {
         let offset_s = now_s - batch.sent_s;
-        let stepped_back = |heard_s: f64| now_s - heard_s > config.stale_after_s && !self.has_seen(batch);
+        let stepped_back =
+            |heard_s: f64| now_s - heard_s > config.stale_after_s && !self.has_seen(batch);
         match self.latest {
             Some((sent_s, heard_s)) if batch.sent_s <= sent_s && !stepped_back(heard_s) => return,
             // The quickest batch tells the offset best. The allowance follows a clock that drifts.
@@ -47,7 +48,8 @@ impl HostRecord {
         self.latest = Some((batch.sent_s, now_s));
         if *self.identity != batch.host {
             self.identity = Arc::new(batch.host.clone());
-            self.info.identity = Host { cluster: cluster_of(&batch.host).into(), ..batch.host.clone() };
+            self.info.identity =
+                Host { cluster: cluster_of(&batch.host).into(), ..batch.host.clone() };
         }
     }
 
@@ -63,7 +65,9 @@ impl HostRecord {
     pub fn admit(&mut self, report: &Report, now_s: f64, config: &Config) -> bool {
         let end_s = report.end_s + self.offset_s;
         let in_window = (now_s - config.window_s..now_s + CLOCK_STEP_S).contains(&end_s);
-        let Some(place) = self.place(report).err().filter(|_| in_window && self.ends_s.len() < MAX_REPORTS) else {
+        let Some(place) =
+            self.place(report).err().filter(|_| in_window && self.ends_s.len() < MAX_REPORTS)
+        else {
             return false;
         };
         self.ends_s.insert(place, report.end_s);
@@ -89,7 +93,11 @@ impl HostRecord {
         }
         let jobs = || report.jobs.iter().map(|job| (&job.id, job.attempt));
         if !jobs().eq(info.jobs.iter().map(|key| (&key.id, key.attempt))) {
-            let key = |(id, attempt): (&String, u32)| JobKey { cluster: info.identity.cluster.clone(), id: id.clone(), attempt };
+            let key = |(id, attempt): (&String, u32)| JobKey {
+                cluster: info.identity.cluster.clone(),
+                id: id.clone(),
+                attempt,
+            };
             info.jobs = jobs().map(key).collect();
         }
     }

@@ -60,14 +60,22 @@ impl Level {
         let step = median(steps.iter().copied());
         let scatter = stats::MAD_TO_SD * median(steps.iter().map(|x| (x - step).abs()));
         let error = 1.25 * stats::noise(&steps).max(scatter) / (steps.len() as f32).sqrt();
-        let part = |part: fn(&Point) -> f32| Some(median(points.iter().map(part))).filter(|x| x.is_finite());
-        (step > 0.0 && error.is_finite()).then(|| Level { step, error, own: part(|p| p.own), top: part(|p| p.top) })
+        let part = |part: fn(&Point) -> f32| {
+            Some(median(points.iter().map(part))).filter(|x| x.is_finite())
+        };
+        (step > 0.0 && error.is_finite()).then(|| Level {
+            step,
+            error,
+            own: part(|p| p.own),
+            top: part(|p| p.top),
+        })
     }
 
     /// How much slower than `before` this is, if that is beyond noise and at least `floor`.
     pub fn slowdown(self, before: Level, floor: f32) -> Option<f32> {
         let rise = self.step - before.step;
-        (rise >= floor * before.step && rise >= 4.0 * self.error.hypot(before.error)).then(|| rise / before.step)
+        (rise >= floor * before.step && rise >= 4.0 * self.error.hypot(before.error))
+            .then(|| rise / before.step)
     }
 
     pub fn growth(self, before: Level) -> Growth {
@@ -75,7 +83,11 @@ impl Level {
         let Some((own, own_before)) = self.own.zip(before.own) else { return Growth::Unknown };
         if own / own_before - 1.0 >= 0.6 * rise / before.step {
             Growth::Work
-        } else if self.top.zip(before.top).is_some_and(|(top, top_before)| top - top_before >= 0.5 * rise) {
+        } else if self
+            .top
+            .zip(before.top)
+            .is_some_and(|(top, top_before)| top - top_before >= 0.5 * rise)
+        {
             Growth::Imbalance
         } else {
             Growth::Transfers
@@ -102,12 +114,15 @@ impl Pace {
 
     /// The level of the points that `keep` passes, if they are at least half a block.
     pub fn level(&self, keep: impl Fn(f64) -> bool) -> Option<Level> {
-        let points: Vec<Point> = self.points.iter().filter(|point| keep(point.end_s)).copied().collect();
+        let points: Vec<Point> =
+            self.points.iter().filter(|point| keep(point.end_s)).copied().collect();
         Level::of(&points).filter(|_| points.len() >= (self.block / 2).max(2))
     }
 
     pub fn mean_step(&self, keep: impl Fn(f64) -> bool + Copy) -> Estimate {
-        Estimate::of(self.points.iter().filter(move |point| keep(point.end_s)).map(|point| point.step))
+        Estimate::of(
+            self.points.iter().filter(move |point| keep(point.end_s)).map(|point| point.step),
+        )
     }
 
     /// The baseline after this window has been seen.
@@ -132,7 +147,8 @@ impl Pace {
 
     /// How much the job has slowed from its baseline, and in which part of the step.
     pub fn slowed(&self, baseline: Option<Baseline>, floor: f32) -> Option<(f32, Growth)> {
-        let (recent, before) = (self.recent()?, baseline.filter(|known| known.kind == self.kind)?.level);
+        let (recent, before) =
+            (self.recent()?, baseline.filter(|known| known.kind == self.kind)?.level);
         Some((recent.slowdown(before, floor)?, recent.growth(before)))
     }
 }

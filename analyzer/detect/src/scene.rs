@@ -23,9 +23,17 @@ pub struct Scene<'a> {
 impl<'a> Scene<'a> {
     pub fn new(job: &'a JobWindow, config: &'a Config, memory: &'a JobMemory, now_s: f64) -> Self {
         let fresh = |&index: &usize| now_s - job.members[index].reported_s <= config.stale_after_s;
-        let first = (bucket_at(now_s - config.window_s) + 1).max(bucket_at(job.first_data_s + 1e-3));
+        let first =
+            (bucket_at(now_s - config.window_s) + 1).max(bucket_at(job.first_data_s + 1e-3));
         let live = (0..job.members.len()).filter(fresh).collect();
-        Scene { job, config, memory, now_s, live, buckets: first..bucket_at(job.last_data_s.min(now_s + 60.0)) + 1 }
+        Scene {
+            job,
+            config,
+            memory,
+            now_s,
+            live,
+            buckets: first..bucket_at(job.last_data_s.min(now_s + 60.0)) + 1,
+        }
     }
 
     pub fn members(&self) -> impl Iterator<Item = (usize, &'a MemberWindow)> + Clone {
@@ -36,7 +44,10 @@ impl<'a> Scene<'a> {
     pub fn ranks(&self) -> impl Iterator<Item = (usize, &'a MemberWindow, &'a RankWindow)> + Clone {
         let since_s = self.now_s - self.config.stale_after_s;
         let of_host = move |(index, host): (usize, &'a MemberWindow)| {
-            host.ranks.iter().filter(move |rank| rank.reported_s >= since_s).map(move |rank| (index, host, rank))
+            host.ranks
+                .iter()
+                .filter(move |rank| rank.reported_s >= since_s)
+                .map(move |rank| (index, host, rank))
         };
         self.members().flat_map(of_host)
     }

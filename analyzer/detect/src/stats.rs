@@ -47,7 +47,8 @@ impl Estimate {
 
 /// The standard deviation of a series' noise, from its steps, so that a shift in level is no noise.
 pub fn noise(series: &[f32]) -> f32 {
-    median(series.windows(2).map(|pair| (pair[1] - pair[0]).abs())) * MAD_TO_SD / std::f32::consts::SQRT_2
+    median(series.windows(2).map(|pair| (pair[1] - pair[0]).abs())) * MAD_TO_SD
+        / std::f32::consts::SQRT_2
 }
 
 /// The value that occurs most often; of several, the least.
@@ -68,8 +69,11 @@ pub fn rate_evidence((hits, trials): (f32, f32), (other_hits, other_trials): (f3
         return 0.0;
     }
     let pooled = (hits + other_hits) / (trials + other_trials);
-    let term = |seen: f32, expected: f32| if seen > 0.0 { seen * (seen / expected).ln() } else { 0.0 };
-    let side = |hits: f32, trials: f32| term(hits, trials * pooled) + term(trials - hits, trials * (1.0 - pooled));
+    let term =
+        |seen: f32, expected: f32| if seen > 0.0 { seen * (seen / expected).ln() } else { 0.0 };
+    let side = |hits: f32, trials: f32| {
+        term(hits, trials * pooled) + term(trials - hits, trials * (1.0 - pooled))
+    };
     side(hits, trials) + side(other_hits, other_trials)
 }
 
@@ -84,11 +88,15 @@ const LIMIT_RISK: f64 = 2e-4;
 /// Values over `floor` that stand apart from the rest are not allowed to widen the limit.
 pub fn healthy_limit(excesses: &[f32], roles: usize, floor: f32) -> f32 {
     let apart = floor.max(5.0 * MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
-    let (squares, kept) = excesses.iter().filter(|&&x| x <= apart).fold((0.0, 0_usize), |(sum, n), x| (sum + x * x, n + 1));
+    let (squares, kept) = excesses
+        .iter()
+        .filter(|&&x| x <= apart)
+        .fold((0.0, 0_usize), |(sum, n), x| (sum + x * x, n + 1));
     let freedom = kept.saturating_sub(roles) as f32 + 2.0;
     let spread = ((squares + 2.0 * USUAL_SPREAD.powi(2)) / freedom).sqrt();
     let tail = LIMIT_RISK / excesses.len().max(1) as f64;
-    let t = StudentsT::new(0.0, 1.0, f64::from(freedom.min(1000.0))).map_or(f64::INFINITY, |t| -t.inverse_cdf(tail));
+    let t = StudentsT::new(0.0, 1.0, f64::from(freedom.min(1000.0)))
+        .map_or(f64::INFINITY, |t| -t.inverse_cdf(tail));
     floor.max(spread * t as f32)
 }
 
@@ -111,7 +119,9 @@ mod tests {
 
     #[test]
     fn the_limit_follows_the_fleet_and_not_its_outlier() {
-        let fleet = |spread: f32| (0..64).map(|i| spread * (i as f32 * 2.4).sin()).chain([0.3]).collect::<Vec<_>>();
+        let fleet = |spread: f32| {
+            (0..64).map(|i| spread * (i as f32 * 2.4).sin()).chain([0.3]).collect::<Vec<_>>()
+        };
         assert_eq!(healthy_limit(&fleet(0.004), 1, 0.04), 0.04);
         assert!((0.1..0.2).contains(&healthy_limit(&fleet(0.04), 1, 0.04)));
     }

@@ -105,7 +105,11 @@ impl GpuState {
         let activity = tensor_active.or(sm_active);
         let seconds = self.last_s.replace(sample.time_s).map(|last_s| sample.time_s - last_s);
         if let Some((utilization, seconds)) = utilization.zip(seconds) {
-            self.idle_s = if utilization < IDLE_BELOW { self.idle_s + seconds.clamp(0.0, 60.0) as f32 } else { 0.0 };
+            self.idle_s = if utilization < IDLE_BELOW {
+                self.idle_s + seconds.clamp(0.0, 60.0) as f32
+            } else {
+                0.0
+            };
             self.longest_idle_s = Some(self.longest_idle_s.unwrap_or(0.0).max(self.idle_s));
         }
         self.wave_is_power &= activity.is_none();

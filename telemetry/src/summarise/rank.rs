@@ -159,11 +159,7 @@ impl RankState {
             }
         }
         let exchanges = call.op.is_point_to_point() || call.op == Op::AllToAll;
-        *(if exchanges {
-            &mut clocks.exchange_s
-        } else {
-            &mut clocks.collective_s
-        }) += busy_s;
+        *(if exchanges { &mut clocks.exchange_s } else { &mut clocks.collective_s }) += busy_s;
         clocks.calls += u64::from(end_s > clocks.now_s || duration_s > 0.0);
         clocks.now_s = clocks.now_s.max(end_s);
     }

@@ -50,12 +50,23 @@ pub struct Busy {
 }
 
 /// The job's working GPUs, with their own shares in each bucket.
-pub fn subjects<'a>(scene: &Scene<'a>, buckets: &std::ops::Range<i64>, step_s: Option<f64>) -> (Vec<Subject<'a>>, f32) {
+pub fn subjects<'a>(
+    scene: &Scene<'a>,
+    buckets: &std::ops::Range<i64>,
+    step_s: Option<f64>,
+) -> (Vec<Subject<'a>>, f32) {
     let working = |(_, gpu): &(usize, &GpuWindow)| {
-        gpu.series.column(buckets, gpu::UTILIZATION).filter(|&share| share < 0.3).count() * 2 <= buckets.clone().count()
+        gpu.series.column(buckets, gpu::UTILIZATION).filter(|&share| share < 0.3).count() * 2
+            <= buckets.clone().count()
     };
     let gpus: Vec<_> = scene.gpus().filter(working).collect();
-    let height = |gpu: &GpuWindow| median(buckets.clone().map(|b| gpu.series.get(b, gpu::SM_ACTIVE) / gpu.series.get(b, gpu::COMPUTING)));
+    let height = |gpu: &GpuWindow| {
+        median(
+            buckets
+                .clone()
+                .map(|b| gpu.series.get(b, gpu::SM_ACTIVE) / gpu.series.get(b, gpu::COMPUTING)),
+        )
+    };
     let height = median(stats::spread_over(&gpus, 31).map(|(_, gpu)| height(gpu)));
     // Idling for longer than this is a stall, not lateness. A bucket holds the mean of two reports.
     let stall_s = (0.6 * step_s.unwrap_or(0.0) as f32).max(0.4);
@@ -67,8 +78,10 @@ pub fn subjects<'a>(scene: &Scene<'a>, buckets: &std::ops::Range<i64>, step_s: O
             stalled[at] = stalled[at].max(1.0 - utilization);
             return f32::NAN;
         }
-        let by_activity = (get(gpu::SM_ACTIVE) - WAITING_ACTIVITY * utilization) / (height - WAITING_ACTIVITY);
-        let computing = if by_activity.is_nan() || height < 0.3 { get(gpu::COMPUTING) } else { by_activity };
+        let by_activity =
+            (get(gpu::SM_ACTIVE) - WAITING_ACTIVITY * utilization) / (height - WAITING_ACTIVITY);
+        let computing =
+            if by_activity.is_nan() || height < 0.3 { get(gpu::COMPUTING) } else { by_activity };
         Some(computing + 1.0 - utilization).filter(|&share| share >= 0.08).unwrap_or(f32::NAN)
     };
     let subject = |(member, gpu)| {
@@ -82,13 +95,18 @@ pub fn subjects<'a>(scene: &Scene<'a>, buckets: &std::ops::Range<i64>, step_s: O
         subjects.iter_mut().for_each(|subject| subject.own[around.clone()].fill(f32::NAN));
     }
 
-    let sample: Vec<_> = stats::spread_over(&subjects, SAMPLE).map(|s| (s, median(s.own.iter().copied()).ln())).collect();
+    let sample: Vec<_> = stats::spread_over(&subjects, SAMPLE)
+        .map(|s| (s, median(s.own.iter().copied()).ln()))
+        .collect();
     let cutoff = quantile(sample.iter().map(|(_, level)| *level), 0.6);
     let floor = mean(sample.iter().map(|(_, level)| *level).filter(|&level| level <= cutoff));
-    let common = |at: usize| floor + median(sample.iter().map(|(subject, level)| subject.own[at].ln() - level));
+    let common = |at: usize| {
+        floor + median(sample.iter().map(|(subject, level)| subject.own[at].ln() - level))
+    };
     let common: Vec<f32> = (0..stalled.len()).map(common).collect();
     for subject in &mut subjects {
-        subject.excess = subject.own.iter().zip(&common).map(|(own, common)| own.ln() - common).collect();
+        subject.excess =
+            subject.own.iter().zip(&common).map(|(own, common)| own.ln() - common).collect();
     }
     (subjects, mean(stalled))
 }
@@ -105,32 +123,57 @@ fn pace(scene: &Scene, subjects: &[Subject], buckets: &std::ops::Range<i64>) -> 
     let hosts: Vec<_> = scene.members().map(|(_, host)| host).collect();
     // Each rate as a mean over devices of its change from that device's median, in logarithms.
     let common = |series: Vec<Vec<f32>>| -> Vec<f32> {
-        let levels: Vec<f32> = series.iter().map(|rates| median(rates.iter().copied()).ln()).collect();
+        let levels: Vec<f32> =
+            series.iter().map(|rates| median(rates.iter().copied()).ln()).collect();
         let usual = median(levels.iter().copied());
-        let at = |at: usize| usual + median(series.iter().zip(&levels).map(|(rates, level)| rates[at].ln() - level));
+        let at = |at: usize| {
+            usual + median(series.iter().zip(&levels).map(|(rates, level)| rates[at].ln() - level))
+        };
         (0..buckets.clone().count()).map(at).map(f32::exp).collect()
     };
     let own = common(sample().map(|subject| subject.own.clone()).collect());
     let rates = [
-        common(sample().map(|subject| buckets.clone().map(|bucket| work(subject.gpu, bucket)).collect()).collect()),
-        common(stats::spread_over(&hosts, 31).map(|host| buckets.clone().map(|b| signs::traffic(host, b)).collect()).collect()),
+        common(
+            sample()
+                .map(|subject| buckets.clone().map(|bucket| work(subject.gpu, bucket)).collect())
+                .collect(),
+        ),
+        common(
+            stats::spread_over(&hosts, 31)
+                .map(|host| buckets.clone().map(|b| signs::traffic(host, b)).collect())
+                .collect(),
+        ),
         own.clone(),
     ];
     let has_gpus = own.iter().any(|share| !share.is_nan());
-    let Some((kind, rate)) = (1..).zip(&rates).find(|(_, rate)| median(rate.iter().copied()) > 0.0) else { return Pace::default() };
+    let Some((kind, rate)) = (1..).zip(&rates).find(|(_, rate)| median(rate.iter().copied()) > 0.0)
+    else {
+        return Pace::default();
+    };
     let point = |(at, bucket): (usize, i64)| {
         let step = 1.0 / rate[at];
         let own_part = if kind == 3 { f32::NAN } else { own[at] * step };
         let seen = step.is_finite() && !(has_gpus && own[at].is_nan());
-        seen.then_some(Point { end_s: (bucket + 1) as f64 * BUCKET_S, step, own: own_part, top: f32::NAN })
+        seen.then_some(Point {
+            end_s: (bucket + 1) as f64 * BUCKET_S,
+            step,
+            own: own_part,
+            top: f32::NAN,
+        })
     };
     let busiest = quantile(sample().map(|subject| median(subject.own.iter().copied())), 0.9);
-    Pace { kind, points: buckets.clone().enumerate().filter_map(point).collect(), block: 4, exposed: 1.0 - busiest }
+    Pace {
+        kind,
+        points: buckets.clone().enumerate().filter_map(point).collect(),
+        block: 4,
+        exposed: 1.0 - busiest,
+    }
 }
 
 /// The likeliest lasting rise in a GPU's excess over its own past.
 fn changed(scene: &Scene, subject: usize, excess: &[f32], noise: f32, needed: f32) -> Option<Busy> {
-    let seen: Vec<(usize, f32)> = excess.iter().copied().enumerate().filter(|(_, x)| !x.is_nan()).collect();
+    let seen: Vec<(usize, f32)> =
+        excess.iter().copied().enumerate().filter(|(_, x)| !x.is_nan()).collect();
     let total: f32 = seen.iter().map(|(_, x)| x).sum();
     let (mut head, mut best) = (0.0, (0.0, 0));
     for split in 1..=seen.len().saturating_sub(MIN_BUCKETS) {
@@ -146,11 +189,17 @@ fn changed(scene: &Scene, subject: usize, excess: &[f32], noise: f32, needed: f3
     let (past, since) = values.split_at(split);
     let usual = median(past.iter().copied());
     // One odd bucket moves a mean, but not a median.
-    let rise = (mean(since.iter().copied()) - usual).min(1.5 * (median(since.iter().copied()) - usual));
+    let rise =
+        (mean(since.iter().copied()) - usual).min(1.5 * (median(since.iter().copied()) - usual));
     let deviations = score / noise.max(stats::noise(past));
     let lasts = still_raised(since, usual, rise);
-    (rise >= scene.min_excess() && deviations >= 0.7 * needed && lasts)
-        .then_some(Busy { subject, onset: seen[split].0, rise, usual, certain: deviations >= needed })
+    (rise >= scene.min_excess() && deviations >= 0.7 * needed && lasts).then_some(Busy {
+        subject,
+        onset: seen[split].0,
+        rise,
+        usual,
+        certain: deviations >= needed,
+    })
 }
 
 fn still_raised(excess: &[f32], usual: f32, rise: f32) -> bool {
@@ -160,46 +209,64 @@ fn still_raised(excess: &[f32], usual: f32, rise: f32) -> bool {
 /// A suspect's GPU, against what was usual for it before the fault.
 fn remembered(scene: &Scene, number: usize, subject: &Subject) -> Option<Busy> {
     let usual = *scene.suspected(subject.member)?.gpus.get(&subject.gpu.index)?;
-    let began_s = scene.job.first_data_s + scene.memory.suspicions.get(scene.name(subject.member))?.suspect.onset_after_s;
-    let onset = (((began_s / BUCKET_S).round() as i64 - scene.buckets.start).max(0) as usize).min(subject.excess.len());
+    let began_s = scene.job.first_data_s
+        + scene.memory.suspicions.get(scene.name(subject.member))?.suspect.onset_after_s;
+    let onset = (((began_s / BUCKET_S).round() as i64 - scene.buckets.start).max(0) as usize)
+        .min(subject.excess.len());
     let rise = mean(subject.excess[onset..].iter().copied()) - usual;
     let lasts = rise >= scene.min_excess() / 2.0 && still_raised(&subject.excess, usual, rise);
     lasts.then_some(Busy { subject: number, onset, rise, usual, certain: true })
 }
 
 pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rests: Option<f32>) -> Activity {
-    let whole = scene.buckets.start..scene.buckets.end.min(((scene.job.last_data_s + 0.01) / BUCKET_S).floor() as i64);
+    let whole = scene.buckets.start
+        ..scene.buckets.end.min(((scene.job.last_data_s + 0.01) / BUCKET_S).floor() as i64);
     let (subjects, stalls) = subjects(scene, &whole, step_s);
     let pace = pace(scene, &subjects, &whole);
-    let noise = median(stats::spread_over(&subjects, SAMPLE).map(|subject| stats::noise(&subject.excess))).max(0.002);
+    let noise =
+        median(stats::spread_over(&subjects, SAMPLE).map(|subject| stats::noise(&subject.excess)))
+            .max(0.002);
     let needed = scene.deviations_needed(subjects.len());
     let signed = |subject: &Subject| {
-        signs.iter().any(|s| s.member == subject.member && s.kind.slows_work() && s.gpu.is_none_or(|i| i == subject.gpu.index))
+        signs.iter().any(|s| {
+            s.member == subject.member
+                && s.kind.slows_work()
+                && s.gpu.is_none_or(|i| i == subject.gpu.index)
+        })
     };
     let several_hosts = subjects.iter().any(|subject| subject.member != subjects[0].member);
 
     let mut busy: Vec<Option<Busy>> = (0..subjects.len()).map(|_| None).collect();
-    level::outliers(scene, &subjects, &whole, &signed, noise, rests).into_iter().for_each(|found| {
-        let at = found.subject;
-        busy[at] = Some(found).filter(|found| still_raised(&subjects[at].excess, found.usual, found.rise));
-    });
+    level::outliers(scene, &subjects, &whole, &signed, noise, rests).into_iter().for_each(
+        |found| {
+            let at = found.subject;
+            busy[at] = Some(found)
+                .filter(|found| still_raised(&subjects[at].excess, found.usual, found.rise));
+        },
+    );
     for (number, subject) in subjects.iter().enumerate() {
-        let found = remembered(scene, number, subject).or_else(|| changed(scene, number, &subject.excess, noise, needed));
+        let found = remembered(scene, number, subject)
+            .or_else(|| changed(scene, number, &subject.excess, noise, needed));
         let level = busy[number].take();
         let certain = level.as_ref().is_some_and(|level| level.certain);
-        busy[number] = found.map(|found| Busy { certain: found.certain || certain, ..found }).or(level);
+        busy[number] =
+            found.map(|found| Busy { certain: found.certain || certain, ..found }).or(level);
         busy[number].take_if(|_| !several_hosts && !signed(subject));
     }
 
-    let others: Vec<&Subject> = subjects.iter().zip(&busy).filter(|(_, busy)| busy.is_none()).map(|(s, _)| s).collect();
+    let others: Vec<&Subject> =
+        subjects.iter().zip(&busy).filter(|(_, busy)| busy.is_none()).map(|(s, _)| s).collect();
     let jitter = noise * (BUCKET_S / step_s.unwrap_or(1.0)).sqrt().max(1.0) as f32;
-    let describe = |found: &Busy| describe(scene, found, &subjects[found.subject], &others, &pace, (step_s, jitter));
+    let describe = |found: &Busy| {
+        describe(scene, found, &subjects[found.subject], &others, &pace, (step_s, jitter))
+    };
     let mut slow: Vec<Slow> = busy.iter().flatten().map(describe).collect();
     let waits_show = step_s.is_some() || pace.exposed > 0.15;
     if !waits_show || others.is_empty() {
         slow.extend(signs.iter().filter_map(|sign| by_clock_alone(scene, sign)));
     }
-    let seen = |subject: &&Subject| subject.excess.iter().filter(|x| !x.is_nan()).count() > MIN_BUCKETS;
+    let seen =
+        |subject: &&Subject| subject.excess.iter().filter(|x| !x.is_nan()).count() > MIN_BUCKETS;
     let compared = several_hosts && waits_show && subjects.iter().filter(seen).count() > 1;
     Activity { compared, slow, pace, stalls }
 }
@@ -219,27 +286,40 @@ fn describe(
     let delay = (own * (1.0 - (-found.rise).exp())).min(0.9);
     let onset_s = (scene.buckets.start + found.onset as i64) as f64 * BUCKET_S;
     let past = pace.mean_step(|end_s| end_s < onset_s);
-    let step = scene.suspected(subject.member).and_then(|before| before.step).or((past.count >= 2).then_some(past.mean));
+    let step = scene
+        .suspected(subject.member)
+        .and_then(|before| before.step)
+        .or((past.count >= 2).then_some(past.mean));
     let slowdown = match step {
         // A GPU that is far from the busiest is not what the job waits for.
         Some(_) if own < 0.85 * busiest => 0.0,
-        Some(step) => (pace.mean_step(|end_s| end_s > onset_s).mean / step - 1.0).min(1.2 * delay / (1.0 - delay)),
+        Some(step) => (pace.mean_step(|end_s| end_s > onset_s).mean / step - 1.0)
+            .min(1.2 * delay / (1.0 - delay)),
         None => {
             // Even without it, each step would wait for the unluckiest of the others.
-            let unlucky = 0.7 * (jitter - 0.01).max(0.0) * (2.0 * (others.len().max(2) as f32).ln()).sqrt();
+            let unlucky =
+                0.7 * (jitter - 0.01).max(0.0) * (2.0 * (others.len().max(2) as f32).ln()).sqrt();
             let delay = (delay - unlucky * (own - delay)).min(own - busiest + 0.02);
             delay / (1.0 - delay)
         }
     };
     let range = scene.buckets.start + found.onset as i64..scene.buckets.end;
-    let idle_of = |subject: &Subject| 1.0 - median(subject.gpu.series.column(&range, gpu::UTILIZATION));
-    let idle = idle_of(subject) - median(stats::spread_over(others, 31).map(|other| idle_of(other)));
+    let idle_of =
+        |subject: &Subject| 1.0 - median(subject.gpu.series.column(&range, gpu::UTILIZATION));
+    let idle =
+        idle_of(subject) - median(stats::spread_over(others, 31).map(|other| idle_of(other)));
     let (index, starved) = (subject.gpu.index, idle >= 0.5 * delay);
-    let what = if starved { "sits idle within each step, as if starved of input," } else { "computes" };
+    let what =
+        if starved { "sits idle within each step, as if starved of input," } else { "computes" };
     let host = &scene.job.members[subject.member];
     Slow {
         member: subject.member,
-        ranks: host.ranks.iter().filter(|rank| rank.gpu == Some(index)).filter_map(|rank| rank.job_rank()).collect(),
+        ranks: host
+            .ranks
+            .iter()
+            .filter(|rank| rank.gpu == Some(index))
+            .filter_map(|rank| rank.job_rank())
+            .collect(),
         gpus: vec![index],
         certain: found.certain,
         onset_s: onset_s.max(scene.job.first_data_s),
@@ -247,7 +327,10 @@ fn describe(
         delay_s: step_s.map(|step_s| delay * step_s as f32),
         slowdown: Some(slowdown.max(0.0)),
         cause: if starved { Cause::Cpu } else { Cause::Compute },
-        evidence: vec![format!("GPU {index} {what} for {} of the time while its peers wait.", percent(delay))],
+        evidence: vec![format!(
+            "GPU {index} {what} for {} of the time while its peers wait.",
+            percent(delay)
+        )],
         before: Before { gpus: [(index, found.usual)].into(), step, ..Before::default() },
     }
 }
@@ -255,7 +338,9 @@ fn describe(
 /// Where the samples do not show who waits, a clock far under its peers' is taken at its word.
 fn by_clock_alone(scene: &Scene, sign: &Sign) -> Option<Slow> {
     let gpu = scene.job.members[sign.member].gpu(sign.gpu?)?;
-    let no_clock_to_compare = || median(gpu.series.column(&scene.buckets, gpu::CLOCK)).is_nan() || scene.gpus().count() == 1;
+    let no_clock_to_compare = || {
+        median(gpu.series.column(&scene.buckets, gpu::CLOCK)).is_nan() || scene.gpus().count() == 1
+    };
     let slowed = match sign.kind {
         Kind::LowClock => true,
         Kind::Thermal | Kind::PowerBrake => sign.value >= 0.5 && no_clock_to_compare(),
@@ -265,17 +350,28 @@ fn by_clock_alone(scene: &Scene, sign: &Sign) -> Option<Slow> {
         member: sign.member,
         gpus: vec![gpu.index],
         certain: true,
-        onset_s: ((scene.buckets.start + sign.onset() as i64) as f64 * BUCKET_S).max(scene.job.first_data_s),
+        onset_s: ((scene.buckets.start + sign.onset() as i64) as f64 * BUCKET_S)
+            .max(scene.job.first_data_s),
         ..Slow::default()
     })
 }
 
 /// Whether a host that timings show to be late has GPUs that idle for most of that time.
 pub fn is_starved(scene: &Scene, slow: &Slow) -> bool {
-    let since = crate::window::series::bucket_at(slow.onset_s).max(scene.buckets.start)..scene.buckets.end;
+    let since =
+        crate::window::series::bucket_at(slow.onset_s).max(scene.buckets.start)..scene.buckets.end;
     let idle = |gpu: &GpuWindow| 1.0 - median(gpu.series.column(&since, gpu::UTILIZATION));
-    let own = scene.job.members[slow.member].gpus.iter().filter(|gpu| slow.gpus.is_empty() || slow.gpus.contains(&gpu.index));
-    let peers = median(scene.gpus().filter(|(member, _)| *member != slow.member).take(31).map(|(_, gpu)| idle(gpu)));
+    let own = scene.job.members[slow.member]
+        .gpus
+        .iter()
+        .filter(|gpu| slow.gpus.is_empty() || slow.gpus.contains(&gpu.index));
+    let peers = median(
+        scene
+            .gpus()
+            .filter(|(member, _)| *member != slow.member)
+            .take(31)
+            .map(|(_, gpu)| idle(gpu)),
+    );
     let cost = slow.slowdown.unwrap_or(0.0).max(scene.min_excess());
     median(own.map(idle)) - peers >= 0.5 * cost / (1.0 + cost)
 }

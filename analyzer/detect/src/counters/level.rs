@@ -41,13 +41,18 @@ fn limit(scene: &Scene, roles: &[&[Level]]) -> f32 {
         let usual = usual(role);
         role.iter().map(move |level| level.busy - usual).collect::<Vec<_>>()
     };
-    stats::healthy_limit(&roles().flat_map(apart).collect::<Vec<_>>(), roles().count(), scene.min_excess())
+    stats::healthy_limit(
+        &roles().flat_map(apart).collect::<Vec<_>>(),
+        roles().count(),
+        scene.min_excess(),
+    )
 }
 
 /// Whether every role has replicas, as far as the hosts' traffic tells: a pipeline's ends send less.
 fn traffic_shows_replicas(scene: &Scene, buckets: &Range<i64>) -> Option<bool> {
     let sent = |host| mean(buckets.clone().map(|bucket| signs::traffic(host, bucket))).ln();
-    let mut sent: Vec<f32> = scene.members().map(|(_, host)| sent(host)).filter(|x| x.is_finite()).collect();
+    let mut sent: Vec<f32> =
+        scene.members().map(|(_, host)| sent(host)).filter(|x| x.is_finite()).collect();
     sent.sort_by(f32::total_cmp);
     sent.chunk_by(|a, b| b - a <= 0.04).map(<[f32]>::len).min().map(|fewest| fewest >= 3)
 }
@@ -73,7 +78,10 @@ pub fn outliers(
             work: mean(seen().map(|(bucket, _)| work(subject.gpu, bucket))).ln(),
         };
         if estimate.count >= MIN_BUCKETS {
-            places.entry((&subject.gpu.model, if few_hosts { 0 } else { subject.gpu.index })).or_default().push(level);
+            places
+                .entry((&subject.gpu.model, if few_hosts { 0 } else { subject.gpu.index }))
+                .or_default()
+                .push(level);
         }
     }
     let error = median(places.values().flatten().map(|level| level.error));
@@ -83,22 +91,36 @@ pub fn outliers(
         let subject = &subjects[level.subject];
         let idles = mean(subject.gpu.series.column(buckets, gpu::UTILIZATION)) < 0.95;
         // The first GPU's process often logs or loads for the rest.
-        let limit = if idles && subject.gpu.index == 0 && scene.live.first() == Some(&subject.member) { limit.max(0.13) } else { limit };
+        let limit =
+            if idles && subject.gpu.index == 0 && scene.live.first() == Some(&subject.member) {
+                limit.max(0.13)
+            } else {
+                limit
+            };
         let limit = if signed(subject) { scene.min_excess() } else { limit };
         let rise = level.busy - usual;
         if rise >= limit && rise >= 0.7 * needed * level.error {
-            found.push(Busy { subject: level.subject, onset: 0, rise, usual, certain: rise >= needed * level.error });
+            found.push(Busy {
+                subject: level.subject,
+                onset: 0,
+                rise,
+                usual,
+                certain: rise >= needed * level.error,
+            });
         }
     };
 
     // A GPU that takes longer over the same work is slow, whatever the job's shape.
     let mut by_work = places.clone();
     let same_work = SAME_WORK.max(3.0 * error);
-    let roles: Vec<&[Level]> = by_work.values_mut().flat_map(|place| clusters(place, |l| l.work, same_work)).collect();
+    let roles: Vec<&[Level]> =
+        by_work.values_mut().flat_map(|place| clusters(place, |l| l.work, same_work)).collect();
     let work_limit = limit(scene, &roles).min(BEYOND_ANY_FLEET);
     for role in roles.iter().filter(|role| role.len() > 1 && !few_hosts || role.len() > 3) {
         let (usual, usual_work) = (usual(role), median(role.iter().map(|level| level.work)));
-        for level in role.iter().filter(|level| level.work - usual_work < 0.35 * (level.busy - usual)) {
+        for level in
+            role.iter().filter(|level| level.work - usual_work < 0.35 * (level.busy - usual))
+        {
             consider(level, usual, if role.len() > 2 { work_limit } else { BEYOND_ANY_FLEET });
         }
     }
@@ -106,18 +128,27 @@ pub fn outliers(
     // Otherwise it must stand alone above everyone, in a job where every role has replicas.
     let by_traffic = traffic_shows_replicas(scene, buckets);
     let gap = scene.min_excess().max(4.0 * error);
-    let stacks: Vec<Vec<&[Level]>> = places.values_mut().map(|place| clusters(place, |l| l.busy, gap)).collect();
+    let stacks: Vec<Vec<&[Level]>> =
+        places.values_mut().map(|place| clusters(place, |l| l.busy, gap)).collect();
     let lone_limit = limit(scene, &stacks.concat());
     for stack in &stacks {
-        let all_signed = |role: &&&[Level]| role.iter().all(|level| signed(&subjects[level.subject]));
+        let all_signed =
+            |role: &&&[Level]| role.iter().all(|level| signed(&subjects[level.subject]));
         let tops = stack.iter().rev().take_while(all_signed).count().max(1);
         let (rest, tops) = stack.split_at(stack.len() - tops);
         let Some(next) = rest.last() else { continue };
-        let by_shape = rest.iter().all(|role| role.len() >= 3) && (rest.len() > 1 || rests.is_some_and(|n| n < 1.3));
-        let unknown_work = tops[0][0].work.is_nan() && rests.is_none() && by_traffic == Some(true) && next.len() >= 3;
+        let by_shape = rest.iter().all(|role| role.len() >= 3)
+            && (rest.len() > 1 || rests.is_some_and(|n| n < 1.3));
+        let unknown_work = tops[0][0].work.is_nan()
+            && rests.is_none()
+            && by_traffic == Some(true)
+            && next.len() >= 3;
         let replicated = !few_hosts && by_traffic != Some(false) && (by_shape || unknown_work);
         for level in tops.iter().copied().flatten() {
-            if signed(&subjects[level.subject]) || (replicated && tops[0].len() <= scene.config.widespread_hosts.min(next.len() / 3)) {
+            if signed(&subjects[level.subject])
+                || (replicated
+                    && tops[0].len() <= scene.config.widespread_hosts.min(next.len() / 3))
+            {
                 consider(level, usual(next), lone_limit);
             }
         }

@@ -34,14 +34,24 @@ impl Kind {
     pub fn cause(self) -> Cause {
         match self {
             Kind::Steal | Kind::Pressure => Cause::Cpu,
-            Kind::LinkRate | Kind::PortErrors | Kind::Congestion | Kind::DeadSibling => Cause::Network,
+            Kind::LinkRate | Kind::PortErrors | Kind::Congestion | Kind::DeadSibling => {
+                Cause::Network
+            }
             _ => Cause::Gpu,
         }
     }
 
     /// Whether it slows a rank's own work rather than its transfers.
     pub fn slows_work(self) -> bool {
-        matches!(self, Kind::Thermal | Kind::PowerBrake | Kind::LowClock | Kind::EccStorm | Kind::Steal | Kind::Pressure)
+        matches!(
+            self,
+            Kind::Thermal
+                | Kind::PowerBrake
+                | Kind::LowClock
+                | Kind::EccStorm
+                | Kind::Steal
+                | Kind::Pressure
+        )
     }
 
     fn is_low_bad(self) -> bool {
@@ -55,7 +65,9 @@ impl Kind {
             Kind::LowClock => value <= (0.92 * usual).min(usual - 6.0 * spread),
             Kind::PcieDowngrade | Kind::LinkRate => value <= 0.9 * usual,
             Kind::EccStorm | Kind::Congestion => value >= 100.0 + 10.0 * usual,
-            Kind::PcieReplays | Kind::NvlinkErrors | Kind::PortErrors => value >= 1.0 + 10.0 * usual,
+            Kind::PcieReplays | Kind::NvlinkErrors | Kind::PortErrors => {
+                value >= 1.0 + 10.0 * usual
+            }
             Kind::Steal => value >= 0.03 + 3.0 * usual,
             Kind::Pressure => value >= 0.1 + 2.0 * usual,
             Kind::DeadSibling => value >= 1.6 * usual,
@@ -63,25 +75,44 @@ impl Kind {
     }
 
     fn sentence(self, device: &str, value: f32, usual: f32) -> String {
-        let shares = |what: &str| format!("{device} {what} {} of the time; its peers, {}.", percent(value), percent(usual));
-        let rates = |what: &str| format!("{device} has {value:.0} {what} a second; its peers, {usual:.0}.");
+        let shares = |what: &str| {
+            format!(
+                "{device} {what} {} of the time; its peers, {}.",
+                percent(value),
+                percent(usual)
+            )
+        };
+        let rates =
+            |what: &str| format!("{device} has {value:.0} {what} a second; its peers, {usual:.0}.");
         match self {
             Kind::Thermal => shares("is thermally throttled"),
             Kind::PowerBrake => shares("is under a power brake or hardware slowdown"),
             Kind::Steal => shares("has its processors stolen"),
             Kind::Pressure => shares("has tasks waiting for a processor"),
-            Kind::LowClock => format!("{device} runs at {value:.0} MHz under load; its peers, at {usual:.0} MHz."),
+            Kind::LowClock => {
+                format!("{device} runs at {value:.0} MHz under load; its peers, at {usual:.0} MHz.")
+            }
             Kind::EccStorm => rates("ECC errors"),
             Kind::PcieReplays => rates("PCIe replays"),
             Kind::NvlinkErrors => rates("NVLink errors"),
             Kind::PortErrors => rates("link errors"),
             Kind::Congestion => rates("congestion events"),
             Kind::PcieDowngrade => {
-                format!("{device} has a PCIe link of {:.0} GB/s; its peers, {:.0} GB/s.", value / 1e9, usual / 1e9)
+                format!(
+                    "{device} has a PCIe link of {:.0} GB/s; its peers, {:.0} GB/s.",
+                    value / 1e9,
+                    usual / 1e9
+                )
             }
-            Kind::LinkRate => format!("{device} has a link of {} of its peers' rate.", percent(value / usual)),
+            Kind::LinkRate => {
+                format!("{device} has a link of {} of its peers' rate.", percent(value / usual))
+            }
             Kind::DeadSibling => {
-                format!("{device} carries {} of its host's traffic; its peers, {}.", percent(value), percent(usual))
+                format!(
+                    "{device} carries {} of its host's traffic; its peers, {}.",
+                    percent(value),
+                    percent(usual)
+                )
             }
         }
     }
@@ -108,7 +139,9 @@ impl Sign {
 /// The ports that carry a host's training traffic in one bucket.
 pub fn ports_in_use(host: &MemberWindow, bucket: i64) -> impl Iterator<Item = &PortWindow> {
     let busiest = busiest_port(host, bucket);
-    host.ports.iter().filter(move |p| busiest > 0.0 && p.series.get(bucket, port::TX) >= IN_USE * busiest)
+    host.ports
+        .iter()
+        .filter(move |p| busiest > 0.0 && p.series.get(bucket, port::TX) >= IN_USE * busiest)
 }
 
 /// The bytes a second that a host's busiest port sends.
@@ -118,13 +151,18 @@ pub fn busiest_port(host: &MemberWindow, bucket: i64) -> f32 {
 
 /// The bytes a second that a host sends.
 pub fn traffic(host: &MemberWindow, bucket: i64) -> f32 {
-    ports_in_use(host, bucket).map(|p| p.series.get(bucket, port::TX)).reduce(|a, b| a + b).unwrap_or(f32::NAN)
+    ports_in_use(host, bucket)
+        .map(|p| p.series.get(bucket, port::TX))
+        .reduce(|a, b| a + b)
+        .unwrap_or(f32::NAN)
 }
 
 /// One counter of a host's worst port in use, with that port.
 pub fn worst_port(host: &MemberWindow, bucket: i64, column: usize) -> Option<(f32, &PortWindow)> {
     let sense = if column == port::LINK_RATE { -1.0 } else { 1.0 };
-    let values = ports_in_use(host, bucket).map(|p| (p.series.get(bucket, column), p)).filter(|(x, _)| !x.is_nan());
+    let values = ports_in_use(host, bucket)
+        .map(|p| (p.series.get(bucket, column), p))
+        .filter(|(x, _)| !x.is_nan());
     values.max_by(|a, b| (sense * a.0).total_cmp(&(sense * b.0)))
 }
 
@@ -156,7 +194,8 @@ fn scan<D: Copy>(
 ) -> Vec<Sign> {
     let recent = (scene.buckets.end - RECENT).max(scene.buckets.start)..scene.buckets.end;
     let level = |device: D| mean(recent.clone().map(|bucket| value(device, bucket)));
-    let levels: Vec<f32> = stats::spread_over(devices, 127).map(|&(_, device)| level(device)).collect();
+    let levels: Vec<f32> =
+        stats::spread_over(devices, 127).map(|&(_, device)| level(device)).collect();
     let sense = if kind.is_low_bad() { -1.0 } else { 1.0 };
     let usual = sense * median(levels.iter().map(|level| sense * level));
     let spread = stats::MAD_TO_SD * median(levels.iter().map(|level| (level - usual).abs()));
@@ -164,17 +203,41 @@ fn scan<D: Copy>(
         return Vec::new();
     }
     // A lone device that is throttled has no peer to excuse it.
-    let usual = if devices.len() == 1 && matches!(kind, Kind::Thermal | Kind::PowerBrake) { 0.0 } else { usual };
+    let usual = if devices.len() == 1 && matches!(kind, Kind::Thermal | Kind::PowerBrake) {
+        0.0
+    } else {
+        usual
+    };
     let sign = |&(member, device): &(usize, D)| {
         let mut seen = 0;
-        for reading in recent.clone().rev().map(|bucket| value(device, bucket)).filter(|x| !x.is_nan()).take(2) {
+        for reading in
+            recent.clone().rev().map(|bucket| value(device, bucket)).filter(|x| !x.is_nan()).take(2)
+        {
             seen += kind.is_bad(reading, usual, spread).then_some(1)?;
         }
-        let shown = |x: f32| if x.is_nan() { x } else if kind.is_bad(x, usual, spread) { x.max(1e-9) } else { 0.0 };
-        let history: Vec<f32> = scene.buckets.clone().map(|bucket| shown(value(device, bucket))).collect();
-        let value = median(history.iter().rev().take(RECENT as usize).copied().filter(|&x| x > 0.0));
+        let shown = |x: f32| {
+            if x.is_nan() {
+                x
+            } else if kind.is_bad(x, usual, spread) {
+                x.max(1e-9)
+            } else {
+                0.0
+            }
+        };
+        let history: Vec<f32> =
+            scene.buckets.clone().map(|bucket| shown(value(device, bucket))).collect();
+        let value =
+            median(history.iter().rev().take(RECENT as usize).copied().filter(|&x| x > 0.0));
         let (gpu, name) = name(device);
-        (seen == 2).then(|| Sign { member, gpu, kind, value, usual, history, text: kind.sentence(&name, value, usual) })
+        (seen == 2).then(|| Sign {
+            member,
+            gpu,
+            kind,
+            value,
+            usual,
+            history,
+            text: kind.sentence(&name, value, usual),
+        })
     };
     devices.iter().filter_map(sign).collect()
 }
@@ -184,11 +247,16 @@ pub fn find(scene: &Scene) -> Vec<Sign> {
     use Kind::*;
     let mut signs = Vec::new();
     let mut models: BTreeMap<&str, Vec<(usize, &GpuWindow)>> = BTreeMap::new();
-    scene.gpus().for_each(|(member, device)| models.entry(&device.model).or_default().push((member, device)));
+    scene.gpus().for_each(|(member, device)| {
+        models.entry(&device.model).or_default().push((member, device))
+    });
     for devices in models.values() {
         let name = |device: &GpuWindow| (Some(device.index), format!("GPU {}", device.index));
-        for kind in [Thermal, PowerBrake, LowClock, EccStorm, PcieDowngrade, PcieReplays, NvlinkErrors] {
-            let mut found = scan(scene, kind, devices, |device, bucket| gpu_value(kind, device, bucket), name);
+        for kind in
+            [Thermal, PowerBrake, LowClock, EccStorm, PcieDowngrade, PcieReplays, NvlinkErrors]
+        {
+            let mut found =
+                scan(scene, kind, devices, |device, bucket| gpu_value(kind, device, bucket), name);
             if kind == LowClock && !found.is_empty() {
                 found.retain(|sign| !is_power_capped(scene, sign, devices));
             }
@@ -197,15 +265,27 @@ pub fn find(scene: &Scene) -> Vec<Sign> {
     }
     let hosts: Vec<_> = scene.members().collect();
     for (kind, column) in [(Steal, cpu::STEAL), (Pressure, cpu::PRESSURE)] {
-        signs.extend(scan(scene, kind, &hosts, |host, bucket| host.cpu.get(bucket, column), |_| (None, "The host".into())));
+        signs.extend(scan(
+            scene,
+            kind,
+            &hosts,
+            |host, bucket| host.cpu.get(bucket, column),
+            |_| (None, "The host".into()),
+        ));
     }
-    for (kind, column) in [(LinkRate, port::LINK_RATE), (PortErrors, port::ERRORS), (Congestion, port::CONGESTION), (DeadSibling, port::TX)] {
+    for (kind, column) in [
+        (LinkRate, port::LINK_RATE),
+        (PortErrors, port::ERRORS),
+        (Congestion, port::CONGESTION),
+        (DeadSibling, port::TX),
+    ] {
         let value = |host: &MemberWindow, bucket| {
             let worst = worst_port(host, bucket, column).map_or(f32::NAN, |(value, _)| value);
             if kind == DeadSibling { worst / traffic(host, bucket) } else { worst }
         };
         let name = |host: &MemberWindow| {
-            let worst = scene.buckets.clone().rev().find_map(|bucket| worst_port(host, bucket, column));
+            let worst =
+                scene.buckets.clone().rev().find_map(|bucket| worst_port(host, bucket, column));
             (None, format!("Port {}", worst.map_or("", |(_, port)| &port.name)))
         };
         signs.extend(scan(scene, kind, &hosts, value, name));
@@ -218,7 +298,10 @@ pub fn find(scene: &Scene) -> Vec<Sign> {
 fn is_power_capped(scene: &Scene, sign: &Sign, devices: &[(usize, &GpuWindow)]) -> bool {
     let recent = scene.buckets.end - RECENT..scene.buckets.end;
     let power_w = |device: &GpuWindow| mean(device.series.column(&recent, gpu::POWER));
-    let own = sign.gpu.and_then(|index| scene.job.members[sign.member].gpu(index)).map_or(f32::NAN, power_w);
+    let own = sign
+        .gpu
+        .and_then(|index| scene.job.members[sign.member].gpu(index))
+        .map_or(f32::NAN, power_w);
     let peers = quantile(stats::spread_over(devices, 127).map(|(_, device)| power_w(device)), 0.5);
     sign.value > 0.82 * sign.usual && (own.is_nan() || own >= 0.97 * peers)
 }

@@ -19,7 +19,8 @@ pub fn cost(scene: &Scene, sign: &Sign, pace: &Pace, timed: bool) -> Option<Slow
     let (slowdown, step, why) = if sign.history.contains(&0.0) || remembered.is_some() {
         let step = remembered.or_else(|| step_before(scene, sign, pace, onset_s))?;
         let slowdown = pace.mean_step(|end_s| end_s > onset_s + BUCKET_S / 2.0).mean / step - 1.0;
-        let still_slow = pace.recent().is_none_or(|recent| recent.step / step - 1.0 > 0.3 * slowdown);
+        let still_slow =
+            pace.recent().is_none_or(|recent| recent.step / step - 1.0 > 0.3 * slowdown);
         let why = format!("The job has been {} slower since that began.", percent(slowdown));
         (Some(Some(slowdown).filter(|_| still_slow)?), Some(step), why)
     } else {
@@ -61,27 +62,48 @@ fn step_before(scene: &Scene, sign: &Sign, pace: &Pace, onset_s: f64) -> Option<
 }
 
 /// With no healthy past to compare with, the bytes that are sent show how long the link needs.
-fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace, timed: bool) -> Option<(Option<f32>, String)> {
+fn from_traffic(
+    scene: &Scene,
+    sign: &Sign,
+    pace: &Pace,
+    timed: bool,
+) -> Option<(Option<f32>, String)> {
     let host = &scene.job.members[sign.member];
     let recent = || (scene.buckets.end - 6).max(scene.buckets.start)..scene.buckets.end;
     let bytes_per_s = median(recent().map(|bucket| signs::busiest_port(host, bucket)));
-    let link = median(recent().filter_map(|bucket| Some(signs::worst_port(host, bucket, port::LINK_RATE)?.0))) / 8.0;
-    let has_dead_port = host.ports.iter().any(|p| median(p.series.column(&recent(), port::LINK_RATE)) == 0.0);
+    let link = median(
+        recent().filter_map(|bucket| Some(signs::worst_port(host, bucket, port::LINK_RATE)?.0)),
+    ) / 8.0;
+    let has_dead_port =
+        host.ports.iter().any(|p| median(p.series.column(&recent(), port::LINK_RATE)) == 0.0);
     // The shares of time that those bytes take on this path, and on a sound one.
     let (on_this, on_sound) = match sign.kind {
         Kind::LinkRate => (bytes_per_s * 8.0 / sign.value, bytes_per_s * 8.0 / sign.usual),
-        Kind::PcieDowngrade => (bytes_per_s / sign.value.min(link), bytes_per_s / sign.usual.min(link)),
-        Kind::DeadSibling if has_dead_port => (bytes_per_s / link, bytes_per_s / link * sign.usual / sign.value),
+        Kind::PcieDowngrade => {
+            (bytes_per_s / sign.value.min(link), bytes_per_s / sign.usual.min(link))
+        }
+        Kind::DeadSibling if has_dead_port => {
+            (bytes_per_s / link, bytes_per_s / link * sign.usual / sign.value)
+        }
         Kind::PortErrors | Kind::Congestion => {
             let storm = sign.value >= if sign.kind == Kind::PortErrors { 20.0 } else { 1000.0 };
             let achieved = bytes_per_s / link / pace.exposed;
-            let why = format!("While it transfers, the job gets only {} of the link's rate.", percent(achieved));
-            return (timed && storm && pace.exposed >= 0.1 && achieved <= 0.55).then_some((None, why));
+            let why = format!(
+                "While it transfers, the job gets only {} of the link's rate.",
+                percent(achieved)
+            );
+            return (timed && storm && pace.exposed >= 0.1 && achieved <= 0.55)
+                .then_some((None, why));
         }
         _ => return None,
     };
     // Transfers that take longer than the ranks wait are hidden behind their work.
     let extra = (on_this - on_sound).min(pace.exposed);
-    let why = format!("The job's traffic fills that path {} of the time; a sound one, {}.", percent(on_this), percent(on_sound));
-    (pace.exposed >= 0.8 * on_this && on_this <= 1.1 && extra < 0.95).then_some((Some(extra / (1.0 - extra)), why))
+    let why = format!(
+        "The job's traffic fills that path {} of the time; a sound one, {}.",
+        percent(on_this),
+        percent(on_sound)
+    );
+    (pace.exposed >= 0.8 * on_this && on_this <= 1.1 && extra < 0.95)
+        .then_some((Some(extra / (1.0 - extra)), why))
 }

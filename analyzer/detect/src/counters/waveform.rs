@@ -27,11 +27,14 @@ type Samples = [(f64, f32, f32)];
 /// The job's step time, where its hosts agree on one, and the GPUs' rests in a step.
 pub fn job_rhythm(scene: &Scene) -> (Option<f64>, Option<f32>) {
     let hosts = || scene.members().take(crate::window::WAVE_HOSTS).map(|(_, host)| host);
-    let gpus: Vec<Rhythm> = hosts().filter_map(|host| rhythm(&host.gpu_wave, scene.job.last_data_s)).collect();
-    let ports: Vec<Rhythm> = hosts().filter_map(|host| rhythm(&host.port_wave, scene.job.last_data_s)).collect();
+    let gpus: Vec<Rhythm> =
+        hosts().filter_map(|host| rhythm(&host.gpu_wave, scene.job.last_data_s)).collect();
+    let ports: Vec<Rhythm> =
+        hosts().filter_map(|host| rhythm(&host.port_wave, scene.job.last_data_s)).collect();
     let steps = || gpus.iter().chain(&ports).map(|rhythm| rhythm.step_s as f32);
     // A wave that repeats within the step gives a whole fraction of it, and so agrees.
-    let divides = |part: f32, whole: f32| (whole / part / (whole / part).round() - 1.0).abs() < 0.04;
+    let divides =
+        |part: f32, whole: f32| (whole / part / (whole / part).round() - 1.0).abs() < 0.04;
     let near = |step_s: f32| steps().filter(move |other| (other / step_s - 1.0).abs() < 0.04);
     let backed = |&step_s: &f32| {
         let (same, all) = (near(step_s).count(), steps().count());
@@ -56,11 +59,14 @@ fn rhythm(wave: &WaveWindow, now_s: f64) -> Option<Rhythm> {
 fn even(samples: &Samples, interval_s: f32) -> Vec<f32> {
     let start_s = samples[0].0 - f64::from(samples[0].1.min(interval_s));
     let place = |time_s: f64| ((time_s - start_s) / f64::from(interval_s)).max(0.0);
-    let mut grid = vec![0.0; (place(samples[samples.len() - 1].0).round() as usize).min(4 * samples.len())];
+    let mut grid =
+        vec![0.0; (place(samples[samples.len() - 1].0).round() as usize).min(4 * samples.len())];
     let usual = mean(samples.iter().map(|sample| sample.2));
     for &(end_s, length_s, level) in samples.iter().filter(|sample| sample.1 <= 3.0 * interval_s) {
         let (from, to) = (place(end_s - f64::from(length_s)), place(end_s));
-        for (cell, value) in grid.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize) {
+        for (cell, value) in
+            grid.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize)
+        {
             *value += (level - usual) * (to.min(cell as f64 + 1.0) - from.max(cell as f64)) as f32;
         }
     }
@@ -71,20 +77,23 @@ fn even(samples: &Samples, interval_s: f32) -> Vec<f32> {
 fn autocorrelation(grid: &[f32]) -> Option<Vec<f32>> {
     thread_local!(static PLANNER: RefCell<RealFftPlanner<f32>> = RefCell::default());
     let size = (grid.len() + grid.len() / MIN_STEPS + 1).next_power_of_two();
-    let (forward, inverse) =
-        PLANNER.with_borrow_mut(|planner| (planner.plan_fft_forward(size), planner.plan_fft_inverse(size * UPSAMPLING)));
+    let (forward, inverse) = PLANNER.with_borrow_mut(|planner| {
+        (planner.plan_fft_forward(size), planner.plan_fft_inverse(size * UPSAMPLING))
+    });
     let (mut signal, mut spectrum) = (forward.make_input_vec(), forward.make_output_vec());
     signal[..grid.len()].copy_from_slice(grid);
     forward.process(&mut signal, &mut spectrum).ok()?;
     let (mut power, mut lags) = (inverse.make_input_vec(), inverse.make_output_vec());
     // Tapering the spectrum smooths the wave, so that a sharp edge matches at any phase of a sample.
     for (index, (power, bin)) in power.iter_mut().zip(&spectrum).enumerate() {
-        power.re = bin.norm_sqr() * (std::f32::consts::PI * index as f32 / size as f32).cos().powi(2);
+        power.re =
+            bin.norm_sqr() * (std::f32::consts::PI * index as f32 / size as f32).cos().powi(2);
     }
     inverse.process(&mut power, &mut lags).ok()?;
     let (at_zero, span) = (lags[0], grid.len() * UPSAMPLING);
     let overlap = |lag: usize| 1.0 - 0.5 * lag as f32 / span as f32;
-    (at_zero > 0.0).then(|| (0..span / MIN_STEPS).map(|lag| lags[lag] / at_zero / overlap(lag)).collect())
+    (at_zero > 0.0)
+        .then(|| (0..span / MIN_STEPS).map(|lag| lags[lag] / at_zero / overlap(lag)).collect())
 }
 
 fn estimate(samples: &Samples, instantaneous: bool) -> Option<Rhythm> {
@@ -104,10 +113,15 @@ fn estimate(samples: &Samples, instantaneous: bool) -> Option<Rhythm> {
         }
     }
     let best = peaks.iter().map(|peak| peak.1).fold(0.0, f32::max);
-    let &(lag, _) = peaks.iter().find(|peak| best >= MIN_CORRELATION && peak.1 >= AS_GOOD * best)?;
+    let &(lag, _) =
+        peaks.iter().find(|peak| best >= MIN_CORRELATION && peak.1 >= AS_GOOD * best)?;
     let period = lag / UPSAMPLING as f32;
     let step_s = f64::from(period * interval_s);
-    let genuine = if instantaneous { !has_stronger_alias(samples, step_s, interval_s) } else { is_deep(samples, period) };
+    let genuine = if instantaneous {
+        !has_stronger_alias(samples, step_s, interval_s)
+    } else {
+        is_deep(samples, period)
+    };
     let rests = rests(samples) as f32 * period / samples.len() as f32;
     // Every other peak of a wave with two samples to a step is missed, but its rests are not.
     let flickers = dips(samples) as f32 * period / samples.len() as f32 > period / 3.2;
@@ -147,22 +161,30 @@ fn is_deep(samples: &Samples, period: f32) -> bool {
 fn has_stronger_alias(samples: &Samples, step_s: f64, interval_s: f32) -> bool {
     let usual = mean(samples.iter().map(|sample| sample.2));
     let rate = (samples.len() - 1) as f64 / (samples[samples.len() - 1].0 - samples[0].0);
-    let rate = if (rate * f64::from(interval_s) - 1.0).abs() < 0.02 { rate } else { 1.0 / f64::from(interval_s) };
+    let rate = if (rate * f64::from(interval_s) - 1.0).abs() < 0.02 {
+        rate
+    } else {
+        1.0 / f64::from(interval_s)
+    };
     // Steps drift in phase, so the power is summed over short stretches.
     let stretch = ((3.0 * step_s * rate) as usize).max(16);
     let power = |hertz: f64| -> f64 {
         let of_stretch = |stretch: &Samples| {
             let (mut re, mut im) = (0.0, 0.0);
             for &(time_s, _, level) in stretch {
-                let (sin, cos) = (std::f64::consts::TAU * hertz * (time_s - stretch[0].0)).sin_cos();
-                (re, im) = (re + cos * f64::from(level - usual), im + sin * f64::from(level - usual));
+                let (sin, cos) =
+                    (std::f64::consts::TAU * hertz * (time_s - stretch[0].0)).sin_cos();
+                (re, im) =
+                    (re + cos * f64::from(level - usual), im + sin * f64::from(level - usual));
             }
             re * re + im * im
         };
         samples.chunks(stretch).take(24).map(of_stretch).sum()
     };
     let own = power(1.0 / step_s);
-    (1..=4).any(|k| [-1.0, 1.0].iter().any(|side| power(f64::from(k) * rate + side / step_s) > 1.1 * own))
+    (1..=4).any(|k| {
+        [-1.0, 1.0].iter().any(|side| power(f64::from(k) * rate + side / step_s) > 1.1 * own)
+    })
 }
 
 #[cfg(test)]
@@ -171,7 +193,9 @@ mod tests {
 
     /// Two minutes of means at 10 Hz of a wave that is high for `duty` of each step.
     fn averaged(step_s: f64, duty: f64) -> Vec<(f64, f32, f32)> {
-        let busy_until = |time_s: f64| (time_s / step_s).floor() * duty * step_s + (time_s % step_s).min(duty * step_s);
+        let busy_until = |time_s: f64| {
+            (time_s / step_s).floor() * duty * step_s + (time_s % step_s).min(duty * step_s)
+        };
         let sample = |i: i32| {
             let end_s = f64::from(i) * 0.1;
             (end_s, 0.1, ((busy_until(end_s) - busy_until(end_s - 0.1)) / 0.1) as f32)
@@ -183,7 +207,10 @@ mod tests {
     fn steps_of_several_samples_are_found_within_two_percent() {
         for (step_s, duty) in [(0.44, 0.3), (1.3, 0.7), (3.6, 0.95), (5.9, 0.96), (11.0, 0.2)] {
             let found = estimate(&averaged(step_s, duty), false).map(|rhythm| rhythm.step_s);
-            assert!(found.is_some_and(|found| (found / step_s - 1.0).abs() < 0.02), "{step_s}: {found:?}");
+            assert!(
+                found.is_some_and(|found| (found / step_s - 1.0).abs() < 0.02),
+                "{step_s}: {found:?}"
+            );
         }
     }
 
@@ -193,7 +220,10 @@ mod tests {
             for duty in [0.15, 0.4, 0.8] {
                 let step_s = f64::from(step_ms) * 1e-3;
                 let found = estimate(&averaged(step_s, duty), false).map(|rhythm| rhythm.step_s);
-                assert!(found.is_none_or(|found| (found / step_s - 1.0).abs() < 0.05), "{step_s} {duty}: {found:?}");
+                assert!(
+                    found.is_none_or(|found| (found / step_s - 1.0).abs() < 0.05),
+                    "{step_s} {duty}: {found:?}"
+                );
             }
         }
     }
@@ -202,9 +232,16 @@ mod tests {
     fn uneven_instants_expose_an_alias() {
         let readings = |step_s: f64| -> Vec<_> {
             let at = |i: i32| f64::from(i) * 0.1 + 0.03 * (f64::from(i * i) * 0.77).sin();
-            (1..1200).map(|i| (at(i), (at(i) - at(i - 1)) as f32, f32::from(at(i) % step_s < 0.6 * step_s))).collect()
+            (1..1200)
+                .map(|i| {
+                    (at(i), (at(i) - at(i - 1)) as f32, f32::from(at(i) % step_s < 0.6 * step_s))
+                })
+                .collect()
         };
         assert!(estimate(&readings(0.108), true).is_none());
-        assert!(estimate(&readings(1.35), true).is_some_and(|rhythm| (rhythm.step_s - 1.35).abs() < 0.03));
+        assert!(
+            estimate(&readings(1.35), true)
+                .is_some_and(|rhythm| (rhythm.step_s - 1.35).abs() < 0.03)
+        );
     }
 }

@@ -57,8 +57,14 @@ fn streams(subjects: &[(usize, &RankWindow)]) -> Vec<Stream> {
     let mut streams: BTreeMap<_, Vec<(u64, usize, f32)>> = BTreeMap::new();
     for (subject, (_, rank)) in subjects.iter().enumerate() {
         for call in &rank.durations {
-            let private = Op::try_from(call.op).is_ok_and(Op::is_point_to_point).then_some((subject, call.peer));
-            streams.entry((call.group, call.op, private)).or_default().push((call.seq, subject, call.duration_s));
+            let private = Op::try_from(call.op)
+                .is_ok_and(Op::is_point_to_point)
+                .then_some((subject, call.peer));
+            streams.entry((call.group, call.op, private)).or_default().push((
+                call.seq,
+                subject,
+                call.duration_s,
+            ));
         }
     }
     let stream = |((group, _, _), mut calls): (_, Vec<(u64, usize, f32)>)| {
@@ -77,11 +83,16 @@ fn waits(streams: &[Stream], widest: &[(usize, u64)], suffix: f64) -> Vec<Waits>
     for stream in streams {
         let (first, last) = (stream.calls[0].0, stream.calls[stream.calls.len() - 1].0);
         let span = ((last - first) as f64 + 1.0) * suffix;
-        let calls = &stream.calls[stream.calls.partition_point(|call| (last - call.0) as f64 >= span)..];
+        let calls =
+            &stream.calls[stream.calls.partition_point(|call| (last - call.0) as f64 >= span)..];
         // Everyone waits out a checkpoint but the rank that writes it.
-        let stall_s = 4.0 * quantile(stats::spread_over(&stream.calls, 2048).map(|call| call.2), 0.9);
+        let stall_s =
+            4.0 * quantile(stats::spread_over(&stream.calls, 2048).map(|call| call.2), 0.9);
         let mut by_subject: HashMap<usize, (Vec<f32>, Vec<f32>)> = HashMap::default();
-        for call in calls.chunk_by(|a, b| a.0 == b.0).filter(|call| call.iter().all(|member| member.2 <= stall_s)) {
+        for call in calls
+            .chunk_by(|a, b| a.0 == b.0)
+            .filter(|call| call.iter().all(|member| member.2 <= stall_s))
+        {
             let mut sorted: Vec<f32> = call.iter().map(|member| member.2).collect();
             sorted.sort_unstable_by(f32::total_cmp);
             for &(_, subject, seconds) in call {
@@ -89,7 +100,8 @@ fn waits(streams: &[Stream], widest: &[(usize, u64)], suffix: f64) -> Vec<Waits>
                 lengths.push(seconds);
                 if sorted.len() > 1 {
                     let middle = (sorted.len() - 1) / 2;
-                    deficits.push(sorted[middle + usize::from(seconds <= sorted[middle])] - seconds);
+                    deficits
+                        .push(sorted[middle + usize::from(seconds <= sorted[middle])] - seconds);
                 }
             }
         }
@@ -109,49 +121,75 @@ fn waits(streams: &[Stream], widest: &[(usize, u64)], suffix: f64) -> Vec<Waits>
 
 pub fn examine(scene: &Scene) -> Durations {
     let timed = scene.ranks().filter(|(_, _, rank)| !rank.durations.is_empty());
-    let subjects: Vec<(usize, &RankWindow)> = timed.map(|(member, _, rank)| (member, rank)).collect();
+    let subjects: Vec<(usize, &RankWindow)> =
+        timed.map(|(member, _, rank)| (member, rank)).collect();
     let streams = streams(&subjects);
     let mut widest = vec![(0, 0); subjects.len()];
     for stream in &streams {
-        stream.members.iter().for_each(|&at| widest[at] = widest[at].max((stream.members.len(), stream.group)));
+        stream
+            .members
+            .iter()
+            .for_each(|&at| widest[at] = widest[at].max((stream.members.len(), stream.group)));
     }
-    let seen_s = |rank: &RankWindow| Some(rank.durations.back()?.seen_s - rank.durations.front()?.seen_s);
-    let elapsed_s = f64::from(median(subjects.iter().filter_map(|(_, rank)| Some(seen_s(rank)? as f32))));
+    let seen_s =
+        |rank: &RankWindow| Some(rank.durations.back()?.seen_s - rank.durations.front()?.seen_s);
+    let elapsed_s =
+        f64::from(median(subjects.iter().filter_map(|(_, rank)| Some(seen_s(rank)? as f32))));
     let elapsed_s = (elapsed_s >= MIN_ELAPSED_S).then_some(elapsed_s + 5.0);
 
     let mut result = Durations::default();
     let mut best: BTreeMap<usize, (f32, Slow)> = BTreeMap::new();
     let mut latest = vec![(0.0, 0.0); subjects.len()];
-    for suffix in SUFFIXES.into_iter().filter(|suffix| elapsed_s.is_none_or(|s| s * suffix >= scene.config.min_evidence_s)) {
+    for suffix in SUFFIXES
+        .into_iter()
+        .filter(|suffix| elapsed_s.is_none_or(|s| s * suffix >= scene.config.min_evidence_s))
+    {
         let waits = waits(&streams, &widest, suffix);
         let span_s = elapsed_s.map(|elapsed_s| (elapsed_s * suffix) as f32);
         let mut groups: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
-        (0..subjects.len()).filter(|&at| waits[at].matched >= MIN_CALLS).for_each(|at| groups.entry(widest[at].1).or_default().push(at));
+        (0..subjects.len())
+            .filter(|&at| waits[at].matched >= MIN_CALLS)
+            .for_each(|at| groups.entry(widest[at].1).or_default().push(at));
         // Each rank's group, seconds less waited, their error, and the time to measure them against.
         let mut measured = Vec::new();
         for peers in groups.values() {
             let elsewhere_s = quantile(peers.iter().map(|&at| waits[at].elsewhere.seconds), 0.67);
-            let in_calls_s = elsewhere_s + median(peers.iter().map(|&at| waits[at].among_peers.seconds));
-            let own_s = span_s.map_or(in_calls_s, |span_s| (span_s - in_calls_s).max(0.25 * span_s));
+            let in_calls_s =
+                elsewhere_s + median(peers.iter().map(|&at| waits[at].among_peers.seconds));
+            let own_s =
+                span_s.map_or(in_calls_s, |span_s| (span_s - in_calls_s).max(0.25 * span_s));
             for &at in peers {
                 let Waits { deficit, elsewhere, .. } = waits[at];
                 let deficit_s = deficit.seconds + elsewhere_s - elsewhere.seconds;
-                measured.push((at, peers.len(), deficit_s, (deficit.variance + elsewhere.variance).sqrt(), own_s));
+                measured.push((
+                    at,
+                    peers.len(),
+                    deficit_s,
+                    (deficit.variance + elsewhere.variance).sqrt(),
+                    own_s,
+                ));
             }
         }
         result.compared |= !measured.is_empty();
-        let excesses: Vec<f32> = measured.iter().map(|&(_, _, deficit_s, _, own_s)| deficit_s / own_s).collect();
+        let excesses: Vec<f32> =
+            measured.iter().map(|&(_, _, deficit_s, _, own_s)| deficit_s / own_s).collect();
         let floor = scene.min_excess() * if span_s.is_some() { 1.0 } else { 3.0 };
         let limit = stats::healthy_limit(&excesses, groups.len(), floor);
-        let limit = if span_s.is_some() { limit.min(crate::scene::BEYOND_ANY_FLEET) } else { limit };
+        let limit =
+            if span_s.is_some() { limit.min(crate::scene::BEYOND_ANY_FLEET) } else { limit };
         let needed = scene.deviations_needed(subjects.len());
         for (at, peers, deficit_s, error_s, own_s) in measured {
-            let ((member, rank), excess, deviations) = (subjects[at], deficit_s / own_s, deficit_s / error_s);
+            let ((member, rank), excess, deviations) =
+                (subjects[at], deficit_s / own_s, deficit_s / error_s);
             latest[at] = (excess, error_s / own_s);
-            if excess < limit || deviations < 0.7 * needed || best.get(&at).is_some_and(|best| best.0 >= deviations) {
+            if excess < limit
+                || deviations < 0.7 * needed
+                || best.get(&at).is_some_and(|best| best.0 >= deviations)
+            {
                 continue;
             }
-            let less = deficit_s / (waits[at].among_peers.seconds + waits[at].elsewhere.seconds + deficit_s);
+            let less = deficit_s
+                / (waits[at].among_peers.seconds + waits[at].elsewhere.seconds + deficit_s);
             let slow = Slow {
                 member,
                 ranks: rank.job_rank().into_iter().collect(),
@@ -171,12 +209,24 @@ pub fn examine(scene: &Scene) -> Durations {
             best.insert(at, (deviations, slow));
         }
     }
-    best.retain(|&at, (_, slow)| latest[at].0 + 2.0 * latest[at].1 >= 0.5 * slow.excess.map_or(0.1, |excess| excess.0));
+    best.retain(|&at, (_, slow)| {
+        latest[at].0 + 2.0 * latest[at].1 >= 0.5 * slow.excess.map_or(0.1, |excess| excess.0)
+    });
     // Where sends and receives were not recorded, each stage of a slow pipeline looks guilty.
-    let unrecorded = |&at: &usize| streams.iter().all(|s| s.group == widest[at].1 || s.members.binary_search(&at).is_err());
-    let elsewhere = |at: usize| best.keys().any(|&other| widest[other].1 != widest[at].1 && subjects[other].0 != subjects[at].0);
+    let unrecorded = |&at: &usize| {
+        streams.iter().all(|s| s.group == widest[at].1 || s.members.binary_search(&at).is_err())
+    };
+    let elsewhere = |at: usize| {
+        best.keys()
+            .any(|&other| widest[other].1 != widest[at].1 && subjects[other].0 != subjects[at].0)
+    };
     let doubtful: Vec<bool> = best.keys().map(|at| unrecorded(at) && elsewhere(*at)).collect();
     result.compared &= !doubtful.contains(&true);
-    result.slow = best.into_values().zip(doubtful).filter(|(_, doubtful)| !doubtful).map(|((_, slow), _)| slow).collect();
+    result.slow = best
+        .into_values()
+        .zip(doubtful)
+        .filter(|(_, doubtful)| !doubtful)
+        .map(|((_, slow), _)| slow)
+        .collect();
     result
 }

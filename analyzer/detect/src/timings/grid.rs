@@ -44,17 +44,20 @@ pub struct Grid {
 impl Grid {
     pub fn new(cohort: &Cohort) -> Grid {
         let numbers: Vec<usize> = (0..cohort.seats.len()).collect();
-        let sampled = || stats::spread_over(&numbers, SAMPLE).map(|&number| (number, cohort.seats[number]));
+        let sampled =
+            || stats::spread_over(&numbers, SAMPLE).map(|&number| (number, cohort.seats[number]));
         let tracks = || sampled().map(|(_, seat)| seat.track);
         let stride = stats::mode(tracks().map(|track| track.stride)).unwrap_or(1);
-        let per_step = stats::mode(tracks().map(|track| track.seqs_per_step).filter(|&seqs| seqs > 0));
+        let per_step =
+            stats::mode(tracks().map(|track| track.seqs_per_step).filter(|&seqs| seqs > 0));
         let mut ends: Vec<_> = tracks().filter(|track| track.stride == stride).collect();
         ends.sort_by_key(|track| track.last_seq());
         // The newest column is one that most ranks have reported.
         let pace_setter = ends[(ends.len() - 1) / 3];
         let (last_seq, stride) = (pace_setter.last_seq(), i64::from(stride));
         let reach = |track: &crate::window::rank::TrackWindow| {
-            let first = track.rows.front().map_or(0, |row| i64::from(row.seq) - i64::from(row.span));
+            let first =
+                track.rows.front().map_or(0, |row| i64::from(row.seq) - i64::from(row.span));
             last_seq.wrapping_sub((track.base_seq as i64).wrapping_add(first)) / stride
         };
         let columns = tracks().map(reach).max().unwrap_or(0).clamp(0, MAX_COLUMNS) as usize;
@@ -89,7 +92,16 @@ impl Grid {
 
     /// How far `seq` rises in one step, or zero.
     pub fn seqs_per_step(&self) -> u64 {
-        if self.steps_per_column > 0.0 { (self.stride as f32 / self.steps_per_column).round() as u64 } else { 0 }
+        if self.steps_per_column > 0.0 {
+            (self.stride as f32 / self.steps_per_column).round() as u64
+        } else {
+            0
+        }
+    }
+
+    /// The steps in a column, taken as one until the period is known.
+    pub fn steps(&self) -> f32 {
+        if self.steps_per_column > 0.0 { self.steps_per_column } else { 1.0 }
     }
 
     pub fn columns(&self) -> usize {
@@ -113,7 +125,10 @@ impl Grid {
             values.clear();
             values.resize(columns, f32::NAN);
         }
-        let origin = self.last_seq.wrapping_sub(seat.track.base_seq as i64).wrapping_sub(columns as i64 * self.stride);
+        let origin = self
+            .last_seq
+            .wrapping_sub(seat.track.base_seq as i64)
+            .wrapping_sub(columns as i64 * self.stride);
         let mut put = |column: usize, [own_s, ready_s, wall_s, calls]: [f32; 4]| {
             if column < columns {
                 (line.own_s[column], line.ready_s[column]) = (own_s, ready_s);
@@ -139,7 +154,12 @@ impl Grid {
                 column = end / self.stride;
                 let covered = to.wrapping_sub(from) / self.stride;
                 if from % self.stride == 0 && (1..=MAX_SPREAD).contains(&covered) {
-                    (1..=covered).for_each(|back| put(column.wrapping_sub(back) as usize, sums.map(|sum| sum / covered as f32)));
+                    (1..=covered).for_each(|back| {
+                        put(
+                            column.wrapping_sub(back) as usize,
+                            sums.map(|sum| sum / covered as f32),
+                        )
+                    });
                 }
                 from = to;
             }
@@ -156,7 +176,8 @@ impl Grid {
             let (seen, lost) = (line.calls[column], self.whole_calls - line.calls[column]);
             if lost > 0.0 {
                 let per_call_s = (line.wall_s[column] - line.own_s[column]) / seen;
-                line.own_s[column] -= if seen >= 40.0 && lost < 0.15 * seen { lost * per_call_s } else { f32::NAN };
+                line.own_s[column] -=
+                    if seen >= 40.0 && lost < 0.15 * seen { lost * per_call_s } else { f32::NAN };
                 if line.own_s[column].is_nan() {
                     line.ready_s[column] = f32::NAN;
                 }
@@ -185,7 +206,12 @@ impl Grid {
 }
 
 /// A quantile of each column, where at least `quorum` lines have it.
-fn across(lines: &[(usize, Line)], part: impl Fn(&Line) -> &Vec<f32>, quorum: usize, share: f32) -> Vec<f32> {
+fn across(
+    lines: &[(usize, Line)],
+    part: impl Fn(&Line) -> &Vec<f32>,
+    quorum: usize,
+    share: f32,
+) -> Vec<f32> {
     let parts: Vec<_> = lines.iter().map(|(_, line)| part(line)).collect();
     let mut values = Vec::with_capacity(parts.len());
     let column = |column: usize| {

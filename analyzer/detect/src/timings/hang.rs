@@ -24,16 +24,22 @@ pub fn find(scene: &Scene, step_s: Option<f64>, longest_pause_s: f32) -> Option<
     }
 
     let mut awaited = HashMap::default();
-    for call in alive().filter_map(|(_, _, rank)| rank.stuck_in).filter(|call| !call.op().is_point_to_point()) {
+    for call in alive()
+        .filter_map(|(_, _, rank)| rank.stuck_in)
+        .filter(|call| !call.op().is_point_to_point())
+    {
         let seq = awaited.entry((call.group, call.op)).or_insert(call.seq);
         *seq = call.seq.max(*seq);
     }
     let behind = |rank: &RankWindow| {
-        rank.reached.iter().any(|call| awaited.get(&(call.group, call.op)).is_some_and(|&seq| call.seq < seq))
+        rank.reached
+            .iter()
+            .any(|call| awaited.get(&(call.group, call.op)).is_some_and(|&seq| call.seq < seq))
     };
     let free = |rank: &RankWindow| rank.stuck_in.is_none();
     // A rank that is behind because it waits for another is a victim, so the free ones come first.
-    let tests: [&dyn Fn(&RankWindow) -> bool; 3] = [&|rank| free(rank) && behind(rank), &free, &behind];
+    let tests: [&dyn Fn(&RankWindow) -> bool; 3] =
+        [&|rank| free(rank) && behind(rank), &free, &behind];
     let passing = |test: &dyn Fn(&RankWindow) -> bool| -> Vec<MissingRank> {
         let missing = |(member, _, rank): (usize, _, &RankWindow)| MissingRank {
             host: scene.name(member).into(),

@@ -41,14 +41,28 @@ impl<'a> Study<'a> {
     pub fn new(scene: &Scene, cohort: &'a Cohort<'a>, evidence_needed: f32) -> Self {
         let mut grid = Grid::new(cohort);
         // Where calls overlap nearly all of the work, own time is too small to divide by.
-        let scale: Vec<f32> = grid.own_s.iter().zip(&grid.wall_s).map(|(own, wall)| 1.0 / own.max(0.25 * wall)).collect();
+        let scale: Vec<f32> = grid
+            .own_s
+            .iter()
+            .zip(&grid.wall_s)
+            .map(|(own, wall)| 1.0 / own.max(0.25 * wall))
+            .collect();
         let sample = std::mem::take(&mut grid.sample);
         let measure = |seat: &Seat, line: &Line, excess: &mut Vec<f32>| {
             excess.clear();
-            excess.extend(line.own_s.iter().zip(&grid.own_s).zip(&scale).map(|((own, peers), by)| (own - peers) * by));
-            let remembered = scene.suspected(seat.member).and_then(|before| before.ranks.get(&seat.rank.number()));
+            excess.extend(
+                line.own_s
+                    .iter()
+                    .zip(&grid.own_s)
+                    .zip(&scale)
+                    .map(|((own, peers), by)| (own - peers) * by),
+            );
+            let remembered = scene
+                .suspected(seat.member)
+                .and_then(|before| before.ranks.get(&seat.rank.number()));
             let past = || median(excess.iter().copied().filter(|x| !x.is_nan()).take(PAST_COLUMNS));
-            let usual = remembered.copied().or_else(|| (!cohort.equal_work).then(past)).unwrap_or(0.0);
+            let usual =
+                remembered.copied().or_else(|| (!cohort.equal_work).then(past)).unwrap_or(0.0);
             if usual != 0.0 {
                 excess.iter_mut().for_each(|x| *x -= usual);
             }
@@ -59,17 +73,22 @@ impl<'a> Study<'a> {
             measure(&cohort.seats[*number], line, &mut excess);
             (*number, excess)
         };
-        let background = Background::new(&sample.iter().map(excess_of).collect::<Vec<_>>(), scene.min_excess());
+        let background =
+            Background::new(&sample.iter().map(excess_of).collect::<Vec<_>>(), scene.min_excess());
 
         let (mut top_own_s, mut top_ready_s) = (grid.own_s.clone(), grid.ready_s.clone());
-        let (mut steady_excess, mut mean_excesses, mut candidates) = (0.0_f32, Vec::new(), Vec::new());
+        let (mut steady_excess, mut mean_excesses, mut candidates) =
+            (0.0_f32, Vec::new(), Vec::new());
         let (mut scratch, mut excess) = (Line::default(), Vec::new());
         let mut sample = sample.iter().peekable();
         for (number, seat) in cohort.seats.iter().enumerate() {
-            let line = sample.next_if(|(sampled, _)| *sampled == number).map(|(_, line)| line).unwrap_or_else(|| {
-                grid.fill(seat, &mut scratch);
-                &scratch
-            });
+            let line = sample
+                .next_if(|(sampled, _)| *sampled == number)
+                .map(|(_, line)| line)
+                .unwrap_or_else(|| {
+                    grid.fill(seat, &mut scratch);
+                    &scratch
+                });
             let usual = measure(seat, line, &mut excess);
             mean_excesses.push(mean(excess.iter().copied()));
             let episodes = background.episodes(number, &excess, evidence_needed / 2.0);
@@ -78,12 +97,30 @@ impl<'a> Study<'a> {
                 raise(&mut top_ready_s, &line.ready_s);
                 steady_excess = steady_excess.max(mean_excesses[number] + usual);
             } else {
-                candidates.push(Candidate { seat: number, line: line.clone(), usual, excess: excess.clone(), episodes });
+                candidates.push(Candidate {
+                    seat: number,
+                    line: line.clone(),
+                    usual,
+                    excess: excess.clone(),
+                    episodes,
+                });
             }
         }
-        let exchanges = median((0..grid.columns()).map(|c| (grid.ready_s[c] - grid.own_s[c]) / grid.wall_s[c])) > 0.005;
+        let exchanges =
+            median((0..grid.columns()).map(|c| (grid.ready_s[c] - grid.own_s[c]) / grid.wall_s[c]))
+                > 0.005;
         let noise = background.noise;
-        Study { cohort, grid, top_own_s, top_ready_s, steady_excess, exchanges, noise, mean_excesses, candidates }
+        Study {
+            cohort,
+            grid,
+            top_own_s,
+            top_ready_s,
+            steady_excess,
+            exchanges,
+            noise,
+            mean_excesses,
+            candidates,
+        }
     }
 
     /// Whether there are peers, and enough steps to compare them over.
@@ -96,22 +133,52 @@ impl<'a> Study<'a> {
         let before = Estimate::of(candidate.excess[..episode.onset].iter().copied());
         let during = Estimate::of(candidate.excess[episode.onset..episode.end].iter().copied());
         let (rise, error) = during.above(before);
-        let error = error.max(self.noise * (1.0 / before.count as f32 + 1.0 / during.count as f32).sqrt());
+        let error =
+            error.max(self.noise * (1.0 / before.count as f32 + 1.0 / during.count as f32).sqrt());
         (before.count >= 5 && rise >= floor && rise >= 4.5 * error).then_some(before.mean)
+    }
+
+    /// The ordinary steps among `columns`, in seconds.
+    fn steps(
+        &self,
+        columns: impl Iterator<Item = usize> + Clone,
+    ) -> impl Iterator<Item = f32> + Clone {
+        columns
+            .filter(|&c| self.grid.stall_s[c] == 0.0)
+            .map(|c| self.grid.wall_s[c] / self.grid.steps())
+    }
+
+    /// The job's step before the episode, while the rank was like its peers. It errs on the short side.
+    fn step_before(&self, candidate: &Candidate, episode: &Episode, floor: f32) -> f32 {
+        let well =
+            (0..episode.onset).filter(|&c| candidate.excess[c] < floor.max(2.0 * self.noise));
+        let before = Estimate::of(self.steps(well.clone()));
+        median(self.steps(well)).min(before.mean - before.error)
+    }
+
+    /// The job's mean step in the episode. It errs on the long side.
+    fn step_during(&self, episode: &Episode) -> f32 {
+        let during = Estimate::of(self.steps(episode.onset..episode.end));
+        during.mean + during.error
     }
 
     /// Seconds by which the mean column of an episode would be shorter if the rank were like its peers.
     fn saving_s(&self, candidate: &Candidate, episode: &Episode) -> f32 {
         let columns = || episode.onset..episode.end;
         let beyond = |times: &[f32], top: &[f32], usual: &[f32]| {
-            let late_s = mean(columns().map(|c| times[c] - top[c]).map(|late_s| if late_s < 0.0 { 0.0 } else { late_s }));
+            let late_s = mean(
+                columns()
+                    .map(|c| times[c] - top[c])
+                    .map(|late_s| if late_s < 0.0 { 0.0 } else { late_s }),
+            );
             // Even a rank like its peers would be the last of them now and then.
             late_s - mean(columns().map(|c| top[c] - usual[c])) / self.cohort.seats.len() as f32
         };
         let own_s = beyond(&candidate.line.own_s, &self.top_own_s, &self.grid.own_s);
         let ready_s = beyond(&candidate.line.ready_s, &self.top_ready_s, &self.grid.ready_s);
         // A stage that waits for a heavier one can be slow at no cost.
-        let saving_s = if self.exchanges && self.cohort.equal_work { own_s.min(ready_s) } else { own_s };
+        let saving_s =
+            if self.exchanges && self.cohort.equal_work { own_s.min(ready_s) } else { own_s };
         let stalled = columns().filter(|&c| self.grid.stall_s[c] > 0.0).count();
         saving_s.max(0.0) * (1.0 - stalled as f32 / columns().len() as f32)
     }
@@ -125,13 +192,20 @@ fn raise(top: &mut [f32], times: &[f32]) {
 }
 
 /// The ranks that are slow now. The others are counted into their studies' tops.
-pub fn conclude(scene: &Scene, studies: &mut [Study], needed: f32, signed: &dyn Fn(usize) -> bool) -> Vec<Slow> {
+pub fn conclude(
+    scene: &Scene,
+    studies: &mut [Study],
+    needed: f32,
+    signed: &dyn Fn(usize) -> bool,
+) -> Vec<Slow> {
     let equals = || studies.iter().filter(|study| study.is_sound() && study.cohort.equal_work);
-    let excesses: Vec<f32> = equals().flat_map(|study| &study.mean_excesses).copied().filter(|x| !x.is_nan()).collect();
-    let limit = stats::healthy_limit(&excesses, equals().count(), scene.min_excess()).min(BEYOND_ANY_FLEET);
+    let excesses: Vec<f32> =
+        equals().flat_map(|study| &study.mean_excesses).copied().filter(|x| !x.is_nan()).collect();
+    let limit =
+        stats::healthy_limit(&excesses, equals().count(), scene.min_excess()).min(BEYOND_ANY_FLEET);
 
-    // Each slow rank with the share of the step that it adds.
-    let mut found: Vec<(Slow, f32)> = Vec::new();
+    // Each slow rank, the share of the step that it adds, and how much the job slowed when it did.
+    let mut found: Vec<(Slow, f32, Option<f32>)> = Vec::new();
     for study in studies {
         let mut slow = Vec::new();
         for candidate in std::mem::take(&mut study.candidates) {
@@ -139,7 +213,8 @@ pub fn conclude(scene: &Scene, studies: &mut [Study], needed: f32, signed: &dyn 
             let suspected = scene.suspected(member).is_some();
             let floor = scene.min_excess() * if suspected { 0.5 } else { 1.0 };
             let accept = |episode: &Episode| {
-                let during = Estimate::of(candidate.excess[episode.onset..episode.end].iter().copied());
+                let during =
+                    Estimate::of(candidate.excess[episode.onset..episode.end].iter().copied());
                 let before = study.changed_from(&candidate, episode, floor);
                 let known = scene.suspected(member).is_some_and(|before| {
                     before.ranks.contains_key(&study.cohort.seats[candidate.seat].rank.number())
@@ -148,9 +223,17 @@ pub fn conclude(scene: &Scene, studies: &mut [Study], needed: f32, signed: &dyn 
                 let real = before.is_some() || known || (study.cohort.equal_work && stands_out);
                 (real && during.mean >= floor && !episode.periodic).then_some((*episode, before))
             };
-            let merit = |episode: &Episode| (episode.end, episode.evidence.min(1e6) as u32, episode.seen);
-            match candidate.episodes.iter().filter_map(accept).max_by_key(|(episode, _)| merit(episode)) {
-                Some((episode, before)) if episode.end == study.grid.columns() => slow.push((candidate, episode, before)),
+            let merit =
+                |episode: &Episode| (episode.end, episode.evidence.min(1e6) as u32, episode.seen);
+            match candidate
+                .episodes
+                .iter()
+                .filter_map(accept)
+                .max_by_key(|(episode, _)| merit(episode))
+            {
+                Some((episode, before)) if episode.end == study.grid.columns() => {
+                    slow.push((candidate, episode, before))
+                }
                 // It has recovered, and its slow steps say nothing of the job's shape.
                 Some(_) => {}
                 None => {
@@ -166,19 +249,34 @@ pub fn conclude(scene: &Scene, studies: &mut [Study], needed: f32, signed: &dyn 
         for (candidate, episode, before) in slow {
             let wall_s = mean(study.grid.wall_s[episode.onset..].iter().copied());
             let share = study.saving_s(&candidate, &episode) / wall_s;
-            found.push((describe(scene, study, &candidate, &episode, before, needed), share));
+            let mut slow = describe(scene, study, &candidate, &episode, before, needed);
+            let remembered = scene.suspected(slow.member).and_then(|before| before.step);
+            let past =
+                || before.map(|_| study.step_before(&candidate, &episode, scene.min_excess()));
+            slow.before.step = remembered.or_else(past).filter(|step_s| *step_s > 0.0);
+            let seen =
+                slow.before.step.map(|before_s| study.step_during(&episode) / before_s - 1.0);
+            found.push((slow, share, seen));
         }
     }
 
     // Every other slow rank counts as already mended, for as long as it has been slow.
     let end_s = scene.job.last_data_s;
-    let mut costliest: Vec<(f64, f32)> = found.iter().map(|(slow, share)| (slow.onset_s, *share)).collect();
+    let mut costliest: Vec<(f64, f32)> =
+        found.iter().map(|(slow, share, _)| (slow.onset_s, *share)).collect();
     costliest.sort_by(|a, b| b.1.total_cmp(&a.1));
     costliest.truncate(16);
-    let cost = |(slow, share): (Slow, f32)| {
+    let first_onset_s = found.iter().map(|(slow, ..)| slow.onset_s).fold(f64::INFINITY, f64::min);
+    let cost = |(slow, share, seen): (Slow, f32, Option<f32>)| {
         let overlap = |onset_s: f64| ((end_s - onset_s) / (end_s - slow.onset_s)).min(1.0) as f32;
-        let mended = costliest.iter().map(|&(onset_s, share)| share * overlap(onset_s)).fold(share, f32::max);
-        Slow { slowdown: Some(share / (1.0 - mended).max(0.01)), ..slow }
+        let mended = costliest
+            .iter()
+            .map(|&(onset_s, share)| share * overlap(onset_s))
+            .fold(share, f32::max);
+        let modelled = share / (1.0 - mended).max(0.01);
+        // Part of the extra work may fill time that was spent waiting for transfers anyway.
+        let most = seen.filter(|_| slow.onset_s < first_onset_s + 10.0).unwrap_or(f32::INFINITY);
+        Slow { slowdown: Some(modelled.min(most).max(0.0)), ..slow }
     };
     found.into_iter().map(cost).collect()
 }
@@ -196,21 +294,37 @@ fn describe(
     let onset_s = grid.start_s(episode.onset);
     let lasted_s = grid.end_s[episode.end - 1] - onset_s;
     let excess = mean(candidate.excess[columns()].iter().copied());
-    let steps_per_column = if grid.steps_per_column > 0.0 { grid.steps_per_column } else { 1.0 };
+    let steps_per_column = grid.steps();
     let per_step = |times: &[f32]| {
- mean(columns().filter(|&c| !candidate.excess[c].is_nan()).map(|c| times[c])) / steps_per_column };
+        mean(columns().filter(|&c| !candidate.excess[c].is_nan()).map(|c| times[c]))
+            / steps_per_column
+    };
     let (own_s, peers_s) = (per_step(&candidate.line.own_s), per_step(&grid.own_s));
     let last = columns().filter(|&c| candidate.line.own_s[c] > study.top_own_s[c]).count();
-    let who = seat.rank.job_rank().map_or(format!("Process {}", seat.rank.number()), |rank| format!("Rank {rank}"));
+    let who = seat
+        .rank
+        .job_rank()
+        .map_or(format!("Process {}", seat.rank.number()), |rank| format!("Rank {rank}"));
     let steps = (episode.seen as f32 * steps_per_column).round();
     let proven = episode.evidence >= needed && lasted_s >= scene.config.min_evidence_s;
-    let remembered = scene.suspected(seat.member).and_then(|before| before.ranks.get(&seat.rank.number()));
+    let remembered =
+        scene.suspected(seat.member).and_then(|before| before.ranks.get(&seat.rank.number()));
     let mut evidence = vec![
-        format!("{who} works {} a step, against {} for its peers.", seconds(own_s), seconds(peers_s)),
-        format!("Last to arrive in {} of {steps} steps.", percent(last as f32 / episode.seen as f32)),
+        format!(
+            "{who} works {} a step, against {} for its peers.",
+            seconds(own_s),
+            seconds(peers_s)
+        ),
+        format!(
+            "Last to arrive in {} of {steps} steps.",
+            percent(last as f32 / episode.seen as f32)
+        ),
     ];
     if (episode.late as f32) < 0.6 * episode.seen as f32 {
-        evidence.push(format!("It comes and goes: {} of steps are late.", percent(episode.late as f32 / episode.seen as f32)));
+        evidence.push(format!(
+            "It comes and goes: {} of steps are late.",
+            percent(episode.late as f32 / episode.seen as f32)
+        ));
     }
     Slow {
         member: seat.member,
@@ -222,7 +336,11 @@ fn describe(
         delay_s: Some(own_s - peers_s),
         evidence,
         before: Before {
-            ranks: [(seat.rank.number(), remembered.copied().unwrap_or(candidate.usual + before.unwrap_or(0.0)))].into(),
+            ranks: [(
+                seat.rank.number(),
+                remembered.copied().unwrap_or(candidate.usual + before.unwrap_or(0.0)),
+            )]
+            .into(),
             ..Before::default()
         },
         ..Slow::default()

@@ -50,15 +50,21 @@ impl Background {
             hits: Default::default(),
             counted: Default::default(),
             trials: Default::default(),
-            noise: stats::mean(stats::spread_over(sample, 7).map(|(_, excess)| stats::noise(excess))),
+            noise: stats::mean(
+                stats::spread_over(sample, 7).map(|(_, excess)| stats::noise(excess)),
+            ),
             independence: 1.0 - 1.0 / sample.len().max(2) as f32,
         };
         for (level, limit) in limits.into_iter().enumerate() {
-            let counts: Vec<f32> = sample.iter().map(|(_, x)| x.iter().filter(|&&x| x > limit).count() as f32).collect();
+            let counts: Vec<f32> = sample
+                .iter()
+                .map(|(_, x)| x.iter().filter(|&&x| x > limit).count() as f32)
+                .collect();
             // Other stragglers are no part of the background.
             let most = 3.0 * median(counts.iter().copied()) + 3.0;
             let (mut hits, mut trials) = (vec![0.0; columns], vec![0.0; columns]);
-            for ((seat, excess), _) in sample.iter().zip(counts).filter(|(_, count)| *count <= most) {
+            for ((seat, excess), _) in sample.iter().zip(counts).filter(|(_, count)| *count <= most)
+            {
                 background.counted[level].push(*seat);
                 for ((hits, trials), &x) in hits.iter_mut().zip(&mut trials).zip(excess) {
                     *hits += f32::from(x > limit);
@@ -80,7 +86,10 @@ impl Background {
             if excess.iter().filter(|&&x| x > limit).count() < MIN_COLUMNS {
                 break;
             }
-            episodes.extend(self.episode(seat, excess, level).filter(|episode| episode.evidence >= least_evidence));
+            episodes.extend(
+                self.episode(seat, excess, level)
+                    .filter(|episode| episode.evidence >= least_evidence),
+            );
         }
         episodes
     }
@@ -95,7 +104,10 @@ impl Background {
             seen += f32::from(!x.is_nan());
             if x > limit && (seen >= next_look || column < 4) && late >= MIN_COLUMNS as f32 {
                 next_look = seen * 1.15;
-                let others = (self.hits[level][column] - own_part * late, self.trials[level][column] - own_part * seen);
+                let others = (
+                    self.hits[level][column] - own_part * late,
+                    self.trials[level][column] - own_part * seen,
+                );
                 // Within three standard deviations the evidence is too weak to be worth its logarithms.
                 let usual = (others.0 + 0.5) / (others.1 + 1.0);
                 if (late - seen * usual).powi(2) > 8.0 * seen * usual * (1.0 - usual) {
@@ -113,7 +125,8 @@ impl Background {
         let (onset, _) = strongest_run(excess, limit, rates.0, rates.1);
         let last_late = excess.iter().rposition(|&x| x > limit)?;
         let (late, seen) = count(&excess[onset.min(last_late)..=last_late], limit);
-        let (recovery, recovered) = strongest_run(excess, limit, rates.1, late as f32 / seen as f32);
+        let (recovery, recovered) =
+            strongest_run(excess, limit, rates.1, late as f32 / seen as f32);
         let end = if recovered >= RECOVERY_EVIDENCE { recovery } else { excess.len() };
         let during = excess.get(onset..end)?;
         let (late, seen) = count(during, limit);
@@ -138,7 +151,8 @@ fn count(excess: &[f32], limit: f32) -> (usize, usize) {
 /// log-likelihood ratio for that.
 fn strongest_run(excess: &[f32], limit: f32, rate: f32, other_rate: f32) -> (usize, f32) {
     let (rate, other_rate) = (rate.clamp(0.01, 0.97), other_rate.clamp(0.01, 0.97));
-    let (when_late, otherwise) = ((rate / other_rate).ln(), ((1.0 - rate) / (1.0 - other_rate)).ln());
+    let (when_late, otherwise) =
+        ((rate / other_rate).ln(), ((1.0 - rate) / (1.0 - other_rate)).ln());
     let (mut sum, mut best) = (0.0, (excess.len(), 0.0));
     for (column, &x) in excess.iter().enumerate().rev().filter(|(_, x)| !x.is_nan()) {
         sum += if x > limit { when_late } else { otherwise };
@@ -153,8 +167,9 @@ fn strongest_run(excess: &[f32], limit: f32, rate: f32, other_rate: f32) -> (usi
 fn is_periodic(excess: &[f32], limit: f32) -> bool {
     let late: Vec<usize> = (0..excess.len()).filter(|&column| excess[column] > limit).collect();
     let intervals = || late.windows(2).map(|pair| pair[1] - pair[0]);
-    stats::mode(intervals())
-        .is_some_and(|usual| usual > 2 && intervals().filter(|gap| gap % usual == 0).count() * 4 >= late.len() * 3)
+    stats::mode(intervals()).is_some_and(|usual| {
+        usual > 2 && intervals().filter(|gap| gap % usual == 0).count() * 4 >= late.len() * 3
+    })
 }
 
 #[cfg(test)]

@@ -3,8 +3,8 @@
 pub mod durations;
 pub mod grid;
 pub mod hang;
-mod lateness;
 mod late_ranks;
+mod lateness;
 pub mod peers;
 
 use crate::pace::{Pace, Point};
@@ -43,14 +43,20 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
     let cohorts = peers::cohorts(scene);
     let seats = || cohorts.iter().flat_map(|cohort| &cohort.seats);
     let needed = scene.evidence_needed(seats().count());
-    let mut studies: Vec<Study> = cohorts.iter().map(|cohort| Study::new(scene, cohort, needed)).collect();
+    let mut studies: Vec<Study> =
+        cohorts.iter().map(|cohort| Study::new(scene, cohort, needed)).collect();
     let slow = late_ranks::conclude(scene, &mut studies, needed, signed);
     let Some(main) = studies.first() else { return Timings::default() };
 
     let grid = &main.grid;
-    let per_step = |seconds: f32| if grid.steps_per_column > 0.0 { seconds / grid.steps_per_column } else { f32::NAN };
+    let per_step = |seconds: f32| {
+        if grid.steps_per_column > 0.0 { seconds / grid.steps_per_column } else { f32::NAN }
+    };
     let timed = || (0..grid.columns()).filter(|&column| per_step(grid.wall_s[column]) > 0.0);
-    let step = |column: usize| Step { time_s: grid.end_s[column], step_s: per_step(grid.wall_s[column]).into() };
+    let step = |column: usize| Step {
+        time_s: grid.end_s[column],
+        step_s: per_step(grid.wall_s[column]).into(),
+    };
     let steps: Vec<Step> = timed().map(step).collect();
     let point = |column: usize| Point {
         end_s: grid.end_s[column],
@@ -68,10 +74,16 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
         step_s: recent_median(&steps),
         steps,
         pace: Pace {
-            kind: pattern.filter(|_| seqs_per_step > 0).map_or(0, |hash| u64::from(hash) << 20 | seqs_per_step),
+            kind: pattern
+                .filter(|_| seqs_per_step > 0)
+                .map_or(0, |hash| u64::from(hash) << 20 | seqs_per_step),
             points: timed().filter(|&column| grid.stall_s[column] == 0.0).map(point).collect(),
             block: 10,
-            exposed: 1.0 - median((0..grid.columns()).map(|column| main.top_ready_s[column] / grid.wall_s[column])),
+            exposed: 1.0
+                - median(
+                    (0..grid.columns())
+                        .map(|column| main.top_ready_s[column] / grid.wall_s[column]),
+                ),
         },
         shape: shape(&studies),
         longest_pause_s: grid.stall_s.iter().copied().fold(0.0, f32::max),
@@ -84,7 +96,11 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
 /// The median over the last minute, or the last ten steps if that is longer.
 fn recent_median(steps: &[Step]) -> Option<f64> {
     let last_s = steps.last()?.time_s;
-    let recent = steps.iter().rev().enumerate().take_while(|(age, step)| *age < 10 || last_s - step.time_s <= 60.0);
+    let recent = steps
+        .iter()
+        .rev()
+        .enumerate()
+        .take_while(|(age, step)| *age < 10 || last_s - step.time_s <= 60.0);
     Some(median(recent.map(|(_, step)| step.step_s as f32)).into())
 }
 
@@ -96,12 +112,16 @@ fn shape(studies: &[Study]) -> Shape {
     // Some rank is always the slowest by nature. Only what comes on top of that rotates.
     let steady_s = |study: &Study| own_s(study) * study.steady_excess;
     let rotating = |study: &Study| {
-        let late_s = mean(study.top_own_s.iter().zip(&study.grid.own_s).map(|(top, own)| top - own));
+        let late_s =
+            mean(study.top_own_s.iter().zip(&study.grid.own_s).map(|(top, own)| top - own));
         share(study, late_s - steady_s(study))
     };
-    let heaviest = |study: &Study| share(study, own_s(study) + f32::from(!study.cohort.equal_work) * steady_s(study));
+    let heaviest = |study: &Study| {
+        share(study, own_s(study) + f32::from(!study.cohort.equal_work) * steady_s(study))
+    };
     let has_roles = sound().any(|study| study.exchanges);
-    let heavy_role = sound().map(heaviest).fold(0.0, f32::max) - mean(sound().map(|study| share(study, own_s(study))));
+    let heavy_role = sound().map(heaviest).fold(0.0, f32::max)
+        - mean(sound().map(|study| share(study, own_s(study))));
     Shape {
         stalls: share(main, mean(main.grid.stall_s.iter().copied())).max(0.0),
         rotating: mean(sound().map(rotating)).max(0.0),

@@ -24,7 +24,8 @@ pub struct Cohort<'a> {
 
 /// Whether a rank has a pipeline stage before it, and one after it.
 fn place(rank: &RankWindow) -> (bool, bool) {
-    let sides = || rank.neighbours.iter().map(|link| link.peer > link.group_rank.unwrap_or(rank.number()));
+    let sides =
+        || rank.neighbours.iter().map(|link| link.peer > link.group_rank.unwrap_or(rank.number()));
     (sides().any(|after| !after), sides().any(|after| after))
 }
 
@@ -37,16 +38,25 @@ pub fn links(rank: &RankWindow) -> impl Iterator<Item = [(u64, u32); 2]> {
 }
 
 fn has_equal_work(seats: &[Seat]) -> bool {
-    let own_ends: HashSet<_> = seats.iter().flat_map(|seat| links(seat.rank)).map(|[own, _]| own).collect();
-    let linked = seats.iter().flat_map(|seat| links(seat.rank)).any(|[_, other]| own_ends.contains(&other));
+    let own_ends: HashSet<_> =
+        seats.iter().flat_map(|seat| links(seat.rank)).map(|[own, _]| own).collect();
+    let linked =
+        seats.iter().flat_map(|seat| links(seat.rank)).any(|[_, other]| own_ends.contains(&other));
     let mut exchanges = HashSet::default();
-    !linked && seats.iter().flat_map(|seat| &seat.rank.all_to_all_groups).all(|group| exchanges.insert(group))
+    !linked
+        && seats
+            .iter()
+            .flat_map(|seat| &seat.rank.all_to_all_groups)
+            .all(|group| exchanges.insert(group))
 }
 
 /// Whether the track has kept up with the rank's others.
 fn is_current(track: &TrackWindow, rank: &RankWindow) -> bool {
     let newest_s = rank.tracks.iter().map(|track| track.end_s).fold(f64::NEG_INFINITY, f64::max);
-    track.rows.back().is_some_and(|row| newest_s - track.end_s <= 10.0 + 5.0 * f64::from(row.wall_s))
+    track
+        .rows
+        .back()
+        .is_some_and(|row| newest_s - track.end_s <= 10.0 + 5.0 * f64::from(row.wall_s))
 }
 
 /// The cohort that suits each rank best, largest first. A rank with no peers has one to itself.
@@ -55,27 +65,41 @@ pub fn cohorts<'a>(scene: &Scene<'a>) -> Vec<Cohort<'a>> {
     let mut candidates: Vec<Vec<Seat>> = Vec::new();
     let mut choices: Vec<Vec<usize>> = Vec::new();
     for (member, host, rank) in scene.ranks() {
-        let model = rank.gpu.map_or(host.gpus.first(), |index| host.gpu(index)).map(|gpu| &gpu.model);
+        let model =
+            rank.gpu.map_or(host.gpus.first(), |index| host.gpu(index)).map(|gpu| &gpu.model);
         let choose = |track: &'a TrackWindow| {
-            let number = *numbers.entry((track.group, track.op, place(rank), model)).or_insert(candidates.len());
+            let number = *numbers
+                .entry((track.group, track.op, place(rank), model))
+                .or_insert(candidates.len());
             candidates.resize_with(candidates.len().max(number + 1), Vec::new);
             candidates[number].push(Seat { member, rank, track });
             number
         };
-        choices.push(rank.tracks.iter().filter(|track| is_current(track, rank)).map(choose).collect());
+        choices
+            .push(rank.tracks.iter().filter(|track| is_current(track, rank)).map(choose).collect());
     }
     let merit = |seats: &Vec<Seat>| {
         let spans_hosts = seats.iter().any(|seat| seat.member != seats[0].member);
         let track = seats[0].track;
-        (seats.len() > 1, has_equal_work(seats), spans_hosts, seats.len(), -i64::from(track.op), track.group)
+        (
+            seats.len() > 1,
+            has_equal_work(seats),
+            spans_hosts,
+            seats.len(),
+            -i64::from(track.op),
+            track.group,
+        )
     };
     let merits: Vec<_> = candidates.iter().map(merit).collect();
     let mut chosen = vec![false; candidates.len()];
-    for best in choices.iter().filter_map(|choices| choices.iter().max_by_key(|&&number| merits[number])) {
+    for best in
+        choices.iter().filter_map(|choices| choices.iter().max_by_key(|&&number| merits[number]))
+    {
         chosen[*best] = true;
     }
     let cohorts = candidates.into_iter().zip(merits).zip(chosen).filter(|(_, chosen)| *chosen);
-    let mut cohorts: Vec<_> = cohorts.map(|((seats, merit), _)| Cohort { seats, equal_work: merit.1 }).collect();
+    let mut cohorts: Vec<_> =
+        cohorts.map(|((seats, merit), _)| Cohort { seats, equal_work: merit.1 }).collect();
     cohorts.sort_by_key(|cohort| std::cmp::Reverse(cohort.seats.len()));
     cohorts
 }

@@ -59,7 +59,8 @@ impl Commons {
         *self = Commons { names: std::mem::take(&mut self.names), ..Commons::new(max_ranks) };
         for member in jobs.flat_map(|job| &job.members) {
             self.rank_room = self.rank_room.saturating_sub(member.ranks.len());
-            self.device_room = self.device_room.saturating_sub(1 + member.gpus.len() + member.ports.len());
+            self.device_room =
+                self.device_room.saturating_sub(1 + member.gpus.len() + member.ports.len());
         }
     }
 }
@@ -94,15 +95,27 @@ impl MemberWindow {
         self.gpus.iter().find(|gpu| gpu.index == index)
     }
 
-    fn add_counters(&mut self, report: &Report, job: &Job, bucket: i64, commons: &mut Commons) -> Result<(), Refusal> {
+    fn add_counters(
+        &mut self,
+        report: &Report,
+        job: &Job,
+        bucket: i64,
+        commons: &mut Commons,
+    ) -> Result<(), Refusal> {
         for reading in report.gpus.iter().filter(|gpu| job.gpus.contains(&gpu.index)) {
             let place = self.gpus.binary_search_by_key(&reading.index, |gpu| gpu.index);
             if place.is_ok_and(|at| self.gpus[at].uuid != reading.uuid) || place.is_err() {
                 let (index, uuid) = (reading.index, reading.uuid.clone());
-                let fresh = GpuWindow { index, uuid, model: commons.name(&reading.model), series: Series::default() };
+                let fresh = GpuWindow {
+                    index,
+                    uuid,
+                    model: commons.name(&reading.model),
+                    series: Series::default(),
+                };
                 match place {
                     Ok(at) => self.gpus[at] = fresh,
-                    Err(at) => Commons::take(&mut commons.device_room).map(|()| self.gpus.insert(at, fresh))?,
+                    Err(at) => Commons::take(&mut commons.device_room)
+                        .map(|()| self.gpus.insert(at, fresh))?,
                 }
             }
             let (Ok(at) | Err(at)) = place;
@@ -114,7 +127,10 @@ impl MemberWindow {
                 Err(_) if self.ports.len() >= MAX_PORTS => continue,
                 Err(at) => {
                     Commons::take(&mut commons.device_room)?;
-                    self.ports.insert(at, PortWindow { name: commons.name(&reading.name), series: Series::default() });
+                    self.ports.insert(
+                        at,
+                        PortWindow { name: commons.name(&reading.name), series: Series::default() },
+                    );
                     at
                 }
             };
@@ -132,7 +148,9 @@ impl MemberWindow {
         for rank in &job.ranks {
             let at = match self.ranks.binary_search_by_key(&rank.id(), |known| known.id) {
                 Ok(at) => at,
-                Err(_) if self.ranks.len() >= 4 * MAX_PROCESSES => return Err(Refusal::TooManyRanks),
+                Err(_) if self.ranks.len() >= 4 * MAX_PROCESSES => {
+                    return Err(Refusal::TooManyRanks);
+                }
                 Err(at) => {
                     Commons::take(&mut commons.rank_room)?;
                     self.ranks.insert(at, RankWindow::new(rank.id()));
@@ -202,7 +220,9 @@ impl JobWindow {
             }
         };
         let (member, end_s) = (&mut self.members[index], report.end_s + offset_s);
-        let loaded = |index: &u32| report.gpus.iter().any(|gpu| gpu.index == *index && gpu.utilization > Some(0.5));
+        let loaded = |index: &u32| {
+            report.gpus.iter().any(|gpu| gpu.index == *index && gpu.utilization > Some(0.5))
+        };
         // A host that is told its job goes on naming it after the job's processes have exited.
         if job.ranks.is_empty() && !member.ranks.is_empty() && !job.gpus.iter().any(loaded) {
             return Ok(());
@@ -240,9 +260,13 @@ impl JobWindow {
     pub fn drop_before(&mut self, time_s: f64) {
         let count = self.members.len();
         self.members.retain(|member| member.reported_s >= time_s || !member.has_left());
-        if self.members.len() != count || !self.members.is_sorted_by_key(|member| &member.host.name) {
+        if self.members.len() != count || !self.members.is_sorted_by_key(|member| &member.host.name)
+        {
             self.members.sort_by(|a, b| a.host.name.cmp(&b.host.name));
-            self.by_name = (0..).zip(&self.members).map(|(index, member)| (member.host.name.clone(), index)).collect();
+            self.by_name = (0..)
+                .zip(&self.members)
+                .map(|(index, member)| (member.host.name.clone(), index))
+                .collect();
         }
         for (index, member) in self.members.iter_mut().enumerate() {
             member.drop_before(time_s);

@@ -59,14 +59,20 @@ impl TrackWindow {
 
     fn add(&mut self, track: &Track, report_end_s: f64) {
         let end_s = report_end_s - f64::from(track.age_s);
-        let last_seq = track.spans.iter().fold(track.from_seq, |seq, &span| seq.wrapping_add(span.into()));
+        let last_seq =
+            track.spans.iter().fold(track.from_seq, |seq, &span| seq.wrapping_add(span.into()));
         let ahead = (last_seq as i64).wrapping_sub(self.last_seq());
         let from_base = last_seq.wrapping_sub(self.base_seq) as i64;
         let is_newest = self.rows.is_empty() || end_s > self.end_s;
         if is_newest {
             if self.rows.is_empty() || ahead < 0 || from_base.unsigned_abs() > 1 << 30 {
                 // The numbering has started again.
-                *self = TrackWindow { group: track.group, op: track.op, base_seq: track.from_seq, ..Self::default() };
+                *self = TrackWindow {
+                    group: track.group,
+                    op: track.op,
+                    base_seq: track.from_seq,
+                    ..Self::default()
+                };
             }
             (self.group_size, self.seqs_per_step) = (track.group_size, track.seqs_per_step);
             (self.stride, self.end_s) = (track.stride.clamp(1, u16::MAX.into()), end_s);
@@ -77,22 +83,33 @@ impl TrackWindow {
         let mut seq = track.from_seq;
         for (index, &span) in track.spans.iter().enumerate() {
             seq = seq.wrapping_add(span.into());
-            let (Ok(seq), Ok(span @ 1..)) = (i32::try_from(seq.wrapping_sub(self.base_seq) as i64), span.try_into())
+            let (Ok(seq), Ok(span @ 1..)) =
+                (i32::try_from(seq.wrapping_sub(self.base_seq) as i64), span.try_into())
             else {
                 continue;
             };
             let [own, exchange, collective] =
-                [&track.own_us, &track.exchange_us, &track.collective_us].map(|us| us[index] as f32);
+                [&track.own_us, &track.exchange_us, &track.collective_us]
+                    .map(|us| us[index] as f32);
             let wall = (own + exchange + collective).max(1.0);
             let share = |us: f32| (us / wall * SHARE + 0.5) as u16;
             let calls = track.calls[index].try_into().unwrap_or(u16::MAX);
-            self.insert(Row { seq, wall_s: wall * 1e-6, span, calls, own: share(own), ready: share(own + exchange) });
+            self.insert(Row {
+                seq,
+                wall_s: wall * 1e-6,
+                span,
+                calls,
+                own: share(own),
+                ready: share(own + exchange),
+            });
         }
     }
 
     fn insert(&mut self, row: Row) {
         let place = match self.rows.back() {
-            Some(last) if last.seq >= row.seq => self.rows.binary_search_by_key(&row.seq, |row| row.seq),
+            Some(last) if last.seq >= row.seq => {
+                self.rows.binary_search_by_key(&row.seq, |row| row.seq)
+            }
             _ => Err(self.rows.len()),
         };
         if let Err(index) = place {
@@ -128,7 +145,9 @@ impl TrackWindow {
             group_size: self.group_size,
             seqs_per_step: self.seqs_per_step,
             stride: self.stride,
-            from_seq: self.base_seq.wrapping_add_signed(i64::from(run[0].seq) - i64::from(run[0].span)),
+            from_seq: self
+                .base_seq
+                .wrapping_add_signed(i64::from(run[0].seq) - i64::from(run[0].span)),
             age_s: (report_end_s - self.end_s).max(0.0) as f32,
             spans: run.iter().map(|row| row.span.into()).collect(),
             own_us: run.iter().map(|row| us(row.own_s())).collect(),
@@ -136,7 +155,9 @@ impl TrackWindow {
             exchange_us: run.iter().map(|row| us(row.ready_s() - row.own_s())).collect(),
             calls: run.iter().map(|row| row.calls.into()).collect(),
         };
-        rows.chunk_by(|a, b| i64::from(b.seq) - i64::from(a.seq) == i64::from(b.span)).map(track).collect()
+        rows.chunk_by(|a, b| i64::from(b.seq) - i64::from(a.seq) == i64::from(b.span))
+            .map(track)
+            .collect()
     }
 }
 
@@ -201,14 +222,18 @@ impl RankWindow {
 
     pub fn add(&mut self, rank: &Rank, end_s: f64) {
         if end_s >= self.reported_s {
-            (self.gpu, self.reported_s, self.quiet_s) = (rank.gpu.or(self.gpu), end_s, rank.quiet_s);
+            (self.gpu, self.reported_s, self.quiet_s) =
+                (rank.gpu.or(self.gpu), end_s, rank.quiet_s);
             (self.stuck_in, self.lossy, self.pattern) = (rank.stuck_in, rank.lossy, rank.pattern);
             self.neighbours.clone_from(&rank.neighbours);
             self.all_to_all_groups.clone_from(&rank.all_to_all_groups);
             self.reached.clone_from(&rank.reached);
         }
         for track in rank.tracks.iter().filter(|track| !track.spans.is_empty()) {
-            let known = self.tracks.iter().position(|known| (known.group, known.op) == (track.group, track.op));
+            let known = self
+                .tracks
+                .iter()
+                .position(|known| (known.group, known.op) == (track.group, track.op));
             let index = known.unwrap_or_else(|| {
                 if self.tracks.len() >= MAX_TRACKS {
                     self.tracks.sort_by(|a, b| b.end_s.total_cmp(&a.end_s));
@@ -222,7 +247,14 @@ impl RankWindow {
         }
         for stream in &rank.durations {
             let (group, op, peer) = (stream.group, stream.op, stream.peer);
-            let timed = |(&seq, &us)| Timed { group, op, peer, seq, duration_s: us as f32 * 1e-6, seen_s: end_s };
+            let timed = |(&seq, &us)| Timed {
+                group,
+                op,
+                peer,
+                seq,
+                duration_s: us as f32 * 1e-6,
+                seen_s: end_s,
+            };
             self.durations.extend(stream.seqs.iter().zip(&stream.durations_us).map(timed));
         }
         if !rank.durations.is_empty() {

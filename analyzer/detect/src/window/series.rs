@@ -18,7 +18,10 @@ impl Packed {
     const LEAST_BITS: u32 = (127 - 20) << 23;
 
     fn new(value: f32) -> Self {
-        Packed(((value.abs().to_bits().saturating_sub(Self::LEAST_BITS) + (1 << 12)) >> 13).clamp(1, 0xffff) as u16)
+        Packed(
+            ((value.abs().to_bits().saturating_sub(Self::LEAST_BITS) + (1 << 12)) >> 13)
+                .clamp(1, 0xffff) as u16,
+        )
     }
 
     fn get(self) -> f32 {
@@ -62,7 +65,11 @@ impl<const N: usize> Series<N> {
         for (mean, value) in means.iter_mut().zip(values) {
             if let Some(value) = value {
                 let old = mean.get();
-                *mean = Packed::new(if old.is_nan() { value } else { old + (value - old) / f32::from(*reports) });
+                *mean = Packed::new(if old.is_nan() {
+                    value
+                } else {
+                    old + (value - old) / f32::from(*reports)
+                });
             }
         }
     }
@@ -79,17 +86,23 @@ impl<const N: usize> Series<N> {
 
     /// One counter in one bucket, or NaN.
     pub fn get(&self, bucket: i64, column: usize) -> f32 {
-        let held = usize::try_from(bucket - self.first).ok().and_then(|index| self.buckets.get(index));
+        let held =
+            usize::try_from(bucket - self.first).ok().and_then(|index| self.buckets.get(index));
         held.map_or(f32::NAN, |bucket| bucket.values[column].get())
     }
 
-    pub fn column(&self, buckets: &Range<i64>, column: usize) -> impl Iterator<Item = f32> + Clone + use<'_, N> {
+    pub fn column(
+        &self,
+        buckets: &Range<i64>,
+        column: usize,
+    ) -> impl Iterator<Item = f32> + Clone + use<'_, N> {
         buckets.clone().map(move |bucket| self.get(bucket, column))
     }
 
     /// Every counter in one bucket, if it has any.
     pub fn values(&self, bucket: i64) -> Option<[Option<f32>; N]> {
-        let values = std::array::from_fn(|column| Some(self.get(bucket, column)).filter(|x| !x.is_nan()));
+        let values =
+            std::array::from_fn(|column| Some(self.get(bucket, column)).filter(|x| !x.is_nan()));
         values.iter().any(Option::is_some).then_some(values)
     }
 }

@@ -18,7 +18,10 @@ impl WaveWindow {
             return;
         }
         let start_s = wave.start_s + offset_s;
-        self.parts.insert(self.parts.partition_point(|part| part.start_s < start_s), Wave { start_s, ..wave.clone() });
+        self.parts.insert(
+            self.parts.partition_point(|part| part.start_s < start_s),
+            Wave { start_s, ..wave.clone() },
+        );
         let mut samples: usize = self.parts.iter().map(|part| part.levels.len()).sum();
         while samples > MAX_SAMPLES {
             samples -= self.parts.remove(0).levels.len();
@@ -36,8 +39,13 @@ impl WaveWindow {
             let mut time_s = part.start_s;
             for (&ms, &level) in part.intervals_ms.iter().zip(&part.levels) {
                 time_s += f64::from(ms) * 1e-3;
-                if time_s >= from_s && samples.last().is_none_or(|&(last_s, _, _)| time_s > last_s) {
-                    samples.push((time_s, ms as f32 * 1e-3, f32::from(level) / 255.0 * part.full_scale));
+                if time_s >= from_s && samples.last().is_none_or(|&(last_s, _, _)| time_s > last_s)
+                {
+                    samples.push((
+                        time_s,
+                        ms as f32 * 1e-3,
+                        f32::from(level) / 255.0 * part.full_scale,
+                    ));
                 }
             }
         }
