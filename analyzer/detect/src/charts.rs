@@ -176,7 +176,7 @@ pub fn compare(scene: &Scene, member: usize, columns: usize) -> Vec<Comparison> 
         });
         add(signal, unit, scale, axis.of_buckets(|bucket| value(host, bucket)), peers);
     };
-    let (highest, lowest): (fn(f32, f32) -> f32, fn(f32, f32) -> f32) = (f32::max, f32::min);
+    let [highest, lowest]: [fn(f32, f32) -> f32; 2] = [f32::max, f32::min];
     for (signal, unit, scale, column, worst) in [
         ("Time computing", "%", 100.0, gpu::COMPUTING, highest),
         ("GPU utilisation", "%", 100.0, gpu::UTILIZATION, lowest),
