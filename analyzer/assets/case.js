@@ -1,7 +1,5 @@
 // One case, and the buttons that act on it.
 
-const OPEN_STATES = ["suspected", "testing", "inconclusive", "confirmed"];
-
 /**
  * A button that explains itself and asks before it posts to `path`.
  * `consent` is a sentence that the operator must tick.
@@ -80,19 +78,19 @@ function caseButtons(it, automation) {
       explanation: [
         h("p", dryRun ? "The mode is dry-run: the report is recorded, and nothing is sent."
           : `A report on ${it.host} can stop the VM, erase its local SSD and start a repair of 3 to 14 days. It cannot be withdrawn.`),
-        it.report && h("pre", requestText(it.report.request)),
+        it.report?.request.url ? h("pre", requestText(it.report.request)) : null,
       ],
       consent: !confirmed && "No migration test has confirmed this case. File it all the same.",
       path: `cases/${it.id}/approve`,
       body: { unconfirmed: !confirmed },
-      enabled: OPEN_STATES.includes(it.state) && !filed,
+      enabled: ["suspected", "inconclusive", "confirmed"].includes(it.state) && !filed,
     }),
     actionButton({
       id: "dismiss",
-      label: "Dismiss",
+      label: it.state === "reported" ? "Declare repaired" : "Dismiss",
       explanation: h("p", "This ends the case, and lifts a cordon that Laggard placed."),
       path: `cases/${it.id}/dismiss`,
-      enabled: [...OPEN_STATES, "reported"].includes(it.state),
+      enabled: !["cleared", "repaired", "closed", "dismissed"].includes(it.state) || it.cordoned || Boolean(it.problem),
     }),
     holdButton(it, Boolean(caseOf(automation.holds, it.cluster, it.host))));
 }
@@ -133,7 +131,7 @@ function reportCard({ report, suspect }) {
   }
   return card("Report", badge(report.status),
     report.error && h("p.toned-text.bad", report.error),
-    h("pre", requestText(report.request)),
+    report.request.url ? h("pre", requestText(report.request)) : null,
     facts({
       "Approved by": report.approved_by,
       Sent: report.sent_s ? clock.dated(report.sent_s) : "no",

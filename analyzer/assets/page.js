@@ -28,8 +28,10 @@ function go(changes) {
   location.hash = route(name, Object.entries({ ...Object.fromEntries(query), ...changes }).filter(([, value]) => value));
 }
 
+const listCases = async (path) => (await api(path)).cases;
+
 /** Verdicts are shown even when the store cannot be read. */
-const openCases = (fleet) => (fleet.automation.store_error ? [] : api("cases").catch(() => []));
+const openCases = (fleet) => (fleet.automation.store_error ? [] : listCases("cases").catch(() => []));
 
 let lastJob = {};
 
@@ -42,7 +44,7 @@ async function fetchJob(query, fleet) {
 
 const VIEWS = {
   fleet: async (fleet, query) => fleetView(fleet, await openCases(fleet), query),
-  cases: async (fleet) => casesView(fleet, await api("cases?all=true")),
+  cases: async (fleet) => casesView(fleet, await listCases("cases?all=true")),
   case: async (fleet, query) => caseView(await api(`cases/${Number(query.get("id"))}`), fleet),
   history: async (fleet, query) => {
     const { entries } = await api(`logs?${new URLSearchParams(historyFilter(query, fleet.now_s))}`);

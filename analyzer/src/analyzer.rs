@@ -2,12 +2,13 @@
 
 use crate::clock::Clock;
 use crate::config::Config;
-use crate::journal::Journal;
+use crate::journal::{self, Journal};
 use crate::metrics::Counters;
 use crate::snapshot::Snapshot;
+use laggard_cases::{Cases, Location, Provider, Scheduler, Setup};
 use laggard_detect::Engine;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinError;
 use tokio::time::MissedTickBehavior;
@@ -18,18 +19,45 @@ pub struct Analyzer {
     pub counters: Counters,
     /// Fair, so batches that arrive during an evaluation wait here in order.
     pub engine: Arc<Mutex<Engine>>,
+    pub cases: Cases,
+    pub simulated: bool,
+    /// The detector's proposed reports are Compute Engine's, and mean nothing to another provider.
+    proposes_reports: bool,
     started_s: f64,
     latest: watch::Sender<Arc<Snapshot>>,
     journal: Mutex<Journal>,
 }
 
+/// The world beyond the analyzer.
+pub struct Surroundings {
+    pub clock: Clock,
+    pub store: Location,
+    pub scheduler: Option<Arc<dyn Scheduler>>,
+    pub provider: Option<Arc<dyn Provider>>,
+    pub simulated: bool,
+}
+
 impl Analyzer {
-    pub fn new(config: Config, clock: Clock) -> Arc<Analyzer> {
+    pub fn new(config: Config, surroundings: Surroundings) -> Arc<Analyzer> {
+        let Surroundings { clock, store, scheduler, provider, simulated } = surroundings;
+        let proposes_reports = provider.as_ref().is_none_or(|it| it.name() == "compute_engine");
+        let cases = Cases::new(Setup {
+            config: config.cases.clone(),
+            detect: config.detect.clone(),
+            store,
+            clock: clock.clone(),
+            scheduler,
+            provider,
+            on_entry: Arc::new(journal::print),
+        });
         Arc::new(Analyzer {
             engine: Arc::new(Mutex::new(Engine::new(config.detect.clone()))),
             started_s: clock(),
             config,
             clock,
+            cases,
+            simulated,
+            proposes_reports,
             counters: Counters::new(),
             latest: Default::default(),
             journal: Default::default(),
@@ -56,25 +84,28 @@ impl Analyzer {
     }
 
     /// Judges every job, and publishes the result.
-    pub async fn evaluate(&self) {
-        let (clock, duration) = (self.clock.clone(), self.counters.evaluation_seconds.clone());
+    pub async fn evaluate(self: &Arc<Self>) {
+        let this = self.clone();
         let evaluation = self.with_engine(move |engine| {
-            let (now_s, start) = (clock(), Instant::now());
-            let document = engine.evaluate(now_s);
-            let snapshot = Snapshot::new(engine, document, now_s);
-            duration.observe(start.elapsed().as_secs_f64());
-            (now_s, Arc::new(snapshot))
+            let _timer = this.counters.evaluation_seconds.start_timer();
+            let now_s = (this.clock)();
+            let mut document = engine.evaluate(now_s);
+            for suspect in document.jobs.iter_mut().flat_map(|job| &mut job.suspects) {
+                suspect.proposed_report.take_if(|_| !this.proposes_reports);
+            }
+            this.cases.observe(engine, &document);
+            (now_s, Arc::new(Snapshot::new(engine, document, now_s)))
         });
         // A panic has been logged, and the health check fails if it recurs.
         let Ok((now_s, snapshot)) = evaluation.await else { return };
         let before = self.latest.send_replace(snapshot.clone());
-        for entry in self.journal.lock().await.entries(&before, &snapshot, now_s) {
-            tracing::info!(entry = entry.to_string());
-        }
+        let entries = self.journal.lock().await.entries(&before, &snapshot, now_s);
+        entries.iter().for_each(journal::print);
+        self.cases.append_log(entries);
     }
 
     /// Evaluates every `detect.interval_s`, for ever.
-    pub async fn keep_evaluating(self: Arc<Self>) {
+    pub async fn keep_evaluating(self: &Arc<Self>) {
         let mut ticks =
             tokio::time::interval(Duration::from_secs_f64(self.config.detect.interval_s));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);

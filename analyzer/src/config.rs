@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// Where the analyzer listens, unless told otherwise.
 pub const DEFAULT_ADDRESS: SocketAddr =
@@ -15,6 +16,7 @@ pub struct Config {
     pub server: Server,
     pub access: Access,
     pub detect: laggard_detect::Config,
+    pub cases: laggard_cases::Config,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -27,7 +29,6 @@ pub struct Server {
     pub max_connections: usize,
     pub ingest_queue_mib: usize,
     pub client_timeout_s: f64,
-    pub log_retention_days: f64,
 }
 
 impl Default for Server {
@@ -40,8 +41,14 @@ impl Default for Server {
             max_connections: 70_000,
             ingest_queue_mib: 128,
             client_timeout_s: 20.0,
-            log_retention_days: 30.0,
         }
+    }
+}
+
+impl Server {
+    /// How long a client may keep the server waiting.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs_f64(self.client_timeout_s)
     }
 }
 
@@ -66,12 +73,12 @@ impl Config {
     pub fn parse(text: &str) -> Result<Config> {
         let config: Config = toml::from_str(text)?;
         config.detect.check()?;
+        config.cases.check()?;
         let server = &config.server;
         for (key, value, least, most) in [
             ("max_connections", server.max_connections as f64, 1.0, 1e7),
             ("ingest_queue_mib", server.ingest_queue_mib as f64, 2.0, 65_536.0),
             ("client_timeout_s", server.client_timeout_s, 0.1, 3600.0),
-            ("log_retention_days", server.log_retention_days, 0.01, 3650.0),
         ] {
             ensure!(
                 (least..=most).contains(&value),

@@ -2,6 +2,7 @@
 
 use crate::clock;
 use crate::snapshot::Snapshot;
+use laggard_cases::LogEntry;
 use laggard_detect::result::{JobResult, Suspect, Verdict};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,7 +22,7 @@ pub struct Journal {
 
 impl Journal {
     /// One entry for each job whose verdict or suspects changed, and a detection entry if due.
-    pub fn entries(&mut self, before: &Snapshot, now: &Snapshot, now_s: f64) -> Vec<Value> {
+    pub fn entries(&mut self, before: &Snapshot, now: &Snapshot, now_s: f64) -> Vec<LogEntry> {
         let accused = |job: &JobResult| {
             (job.verdict, job.suspects.iter().map(|it| it.host.clone()).collect::<BTreeSet<_>>())
         };
@@ -41,11 +42,32 @@ impl Journal {
             self.detection_s = Some(now_s);
             entries.push(detection(now));
         }
-        for entry in &mut entries {
-            entry["time"] = clock::format(now_s).into();
-        }
-        entries
+        entries.into_iter().map(|entry| indexed(entry, now_s)).collect()
     }
+}
+
+/// The entry with its time, and with what the store finds it by.
+fn indexed(mut entry: Value, time_s: f64) -> LogEntry {
+    entry["time"] = clock::format(time_s).into();
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_string();
+    let named = |list: &Value, id: &str| -> Vec<_> {
+        let hosts = list.as_array().into_iter().flatten();
+        hosts.map(|host| (text(&host["host"]), text(&host[id]))).collect()
+    };
+    let nodes = named(&entry["suspectedStragglersDetection"]["nodes"], "instanceId");
+    LogEntry {
+        time_s,
+        kind: text(&entry["kind"]),
+        cluster: text(&entry["cluster"]),
+        job_id: text(&entry["job_id"]),
+        hosts: [named(&entry["hosts"], "instance_id"), nodes].concat(),
+        json: entry.to_string(),
+    }
+}
+
+/// Writes an entry to the log.
+pub fn print(entry: &LogEntry) {
+    tracing::info!(entry = entry.json);
 }
 
 fn verdict(job: &JobResult, earlier: Option<&JobResult>, snapshot: &Snapshot) -> Value {

@@ -6,6 +6,8 @@ mod commands;
 mod config;
 mod journal;
 mod logging;
+#[cfg(test)]
+mod manual;
 mod metrics;
 mod page;
 mod server;

@@ -1,25 +1,15 @@
 //! Results as a person reads them in a terminal. Names are untrusted, and stay text.
 
+pub use laggard_cases::cli::plain;
 use laggard_detect::result::{JobResult, Suspect};
 use std::fmt::{self, Write};
 
 /// The most names in one list.
 const MAX_LISTED: usize = 12;
 
-fn is_hidden(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
-/// Spells out what a terminal would obey rather than show.
-pub fn plain(text: &str) -> String {
-    text.chars()
-        .map(|c| if is_hidden(c) { c.escape_default().to_string() } else { c.into() })
-        .collect()
-}
-
 /// One word of a command, or `blank` for a text that is empty or could pass for a flag.
 fn word(text: &str, blank: &str) -> String {
-    if text.is_empty() || text.starts_with('-') || text.contains(is_hidden) {
+    if text.is_empty() || text.starts_with('-') || plain(text) != text {
         blank.into()
     } else if text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c)) {
         text.into()
@@ -201,6 +191,6 @@ mod tests {
         let mut out = String::new();
         answer(&mut out, &job).unwrap();
         assert_eq!(out.matches(r"\u{1b}[2J").count(), 6);
-        assert!(!out.replace('\n', "").contains(is_hidden));
+        assert!(!out.replace('\n', "").contains(|c: char| !c.is_ascii() || c.is_control()));
     }
 }

@@ -78,7 +78,7 @@ impl Fleet {
             now_s,
             evaluated_s: snapshot.time_s,
             detecting: analyzer.is_detecting(),
-            simulated: false,
+            simulated: analyzer.simulated,
             host_count: snapshot.hosts.len(),
             job_count: jobs.len(),
             verdicts,
@@ -93,7 +93,7 @@ impl Fleet {
                     silent_s,
                 })
                 .collect(),
-            automation: Default::default(),
+            automation: analyzer.cases.status(),
         }
     }
 }

@@ -31,6 +31,8 @@ enum Command {
     Serve(serve::Args),
     /// Show a running analyzer's fleet, worst job first
     Status,
+    #[command(flatten)]
+    Cases(laggard_cases::cli::Command),
     /// Print a script that completes commands, as in `source <(laggard completions bash)`
     Completions { shell: clap_complete::Shell },
 }
@@ -41,6 +43,7 @@ impl Cli {
             Command::Analyze(args) => analyze::run(args, self.json),
             Command::Serve(args) => block_on(serve::run(args)),
             Command::Status => block_on(status::run(&self.remote, self.json)),
+            Command::Cases(command) => block_on(command.run(self.json, || self.remote.connect())),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "laggard", &mut script);

@@ -1,12 +1,17 @@
 //! `laggard serve`.
 
-use crate::analyzer::Analyzer;
+use crate::analyzer::{Analyzer, Surroundings};
 use crate::config::Config;
 use crate::server::Server;
 use crate::{clock, logging};
 use anyhow::Result;
+use laggard_cases::Cases;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
+use tokio::task::JoinSet;
+
+const CLOSING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,6 +27,9 @@ pub struct Args {
     /// Listen off loopback although agents or readers have no tokens
     #[arg(long)]
     allow_anonymous: bool,
+    /// Read the configuration and the files that it names, and exit
+    #[arg(long)]
+    check: bool,
     /// The least level that is logged: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info", env = "LAGGARD_LOG_LEVEL")]
     log_level: tracing::Level,
@@ -40,11 +48,39 @@ pub async fn run(args: Args) -> Result<()> {
     config.server.data_dir = args.data_dir.unwrap_or(config.server.data_dir);
     config.access.allow_anonymous |= args.allow_anonymous;
 
-    let analyzer = Analyzer::new(config, clock::steady());
+    let surroundings = Surroundings {
+        clock: clock::steady(),
+        store: config.cases.location(&config.server.data_dir)?,
+        scheduler: config.cases.scheduler()?,
+        provider: config.cases.provider()?,
+        simulated: false,
+    };
+    if args.check {
+        Server::check(&config)?;
+        tracing::info!("the configuration can be used");
+        return Ok(());
+    }
+    let analyzer = Analyzer::new(config, surroundings);
     let server = Server::bind(&analyzer).await?;
-    tracing::info!(url = server.url(), version = env!("CARGO_PKG_VERSION"), "listening");
-    tokio::spawn(analyzer.keep_evaluating());
-    server.run().await;
+    tokio::select! {
+        () = server.run() => {}
+        () = analyzer.keep_evaluating() => {}
+        () = keep_running(&analyzer.cases) => {}
+    }
+    if tokio::time::timeout(CLOSING_TIME, analyzer.cases.close()).await.is_err() {
+        tracing::warn!("the store did not close in time");
+    }
     tracing::info!("stopped");
     Ok(())
+}
+
+/// A bug in handling cases must end neither detection nor, for good, the handling.
+async fn keep_running(cases: &Cases) {
+    loop {
+        // Unlike a lone task, a set ends with this future.
+        let mut task = JoinSet::new();
+        task.spawn(cases.clone().run());
+        task.join_next().await;
+        tokio::time::sleep(Duration::from_secs(10)).await;
+    }
 }

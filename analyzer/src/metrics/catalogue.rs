@@ -10,6 +10,8 @@ macro_rules! catalogue {
     ($($constant:ident: $name:literal [$($label:ident)*] $help:literal;)*) => {
         $(pub const $constant: Metric =
             Metric { name: $name, labels: &[$(stringify!($label)),*], help: $help };)*
+        #[cfg(test)]
+        pub const ALL: &[Metric] = &[$($constant),*];
     };
 }
 
@@ -34,6 +36,20 @@ catalogue! {
         "The job's hosts.";
     JOB_HOSTS_WITHOUT_DATA: "laggard_job_hosts_without_data" [cluster job_id]
         "The job's hosts that cannot be seen.";
+    CASES: "laggard_cases" [state]
+        "Stored cases.";
+    CASE_REPORTS: "laggard_case_reports" [status]
+        "Open cases that have a faulty-host report.";
+    CASES_STUCK: "laggard_cases_stuck" []
+        "Cases with a step that was given up.";
+    CORDONED: "laggard_cordoned_hosts" []
+        "Hosts that Laggard has cordoned.";
+    BREAKERS: "laggard_breakers_tripped" []
+        "Clusters in which the breaker has stopped automation.";
+    AUTOMATION: "laggard_automation_active" [mode]
+        "0 while automation is paused, else 1.";
+    STORE_UP: "laggard_store_up" []
+        "Whether the store can be used.";
     DETECTING: "laggard_detecting" []
         "Whether evaluations are keeping to their schedule.";
     LAST_EVALUATION: "laggard_last_evaluation_timestamp_seconds" []
@@ -54,6 +70,8 @@ catalogue! {
         "Connections closed at once because too many were open.";
     LOG_LINES_DROPPED: "laggard_dropped_log_lines_total" []
         "Log lines that standard error did not take.";
+    LOG_ENTRIES_UNSTORED: "laggard_unstored_log_entries_total" []
+        "Log entries that the store did not take.";
     BUILD_INFO: "laggard_build_info" [version]
         "Always 1.";
 }

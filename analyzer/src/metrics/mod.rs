@@ -1,11 +1,13 @@
 //! The analyzer's metrics. Those that describe the fleet are made afresh from the latest
 //! evaluation at each scrape, so they vanish with their hosts and jobs.
 
-mod catalogue;
+pub mod catalogue;
 
 use crate::analyzer::Analyzer;
 use crate::snapshot::{Snapshot, gpus_lost};
 use catalogue::*;
+use laggard_cases::Status;
+use laggard_cases::case::{ReportStatus, State};
 use laggard_detect::result::Verdict;
 use prometheus::core::Collector;
 use prometheus::{
@@ -119,6 +121,22 @@ impl Scrape {
         }
     }
 
+    fn automation(&self, status: &Status) {
+        let (cases, reports) = (self.gauges(CASES), self.gauges(CASE_REPORTS));
+        for state in State::ALL {
+            cases(&[state.name()], Some(*status.cases.get(state).unwrap_or(&0) as f64));
+        }
+        for stage in ReportStatus::ALL {
+            reports(&[stage.name()], Some(*status.reports.get(stage).unwrap_or(&0) as f64));
+        }
+        self.gauges(CASES_STUCK)(&[], Some(status.stuck as f64));
+        self.gauges(CORDONED)(&[], Some(status.cordoned as f64));
+        self.gauges(BREAKERS)(&[], Some(status.breakers.len() as f64));
+        self.gauges(AUTOMATION)(&[status.mode.name()], Some(status.paused.is_none().into()));
+        self.gauges(STORE_UP)(&[], Some(status.store_error.is_none().into()));
+        self.count(LOG_ENTRIES_UNSTORED, status.logs_dropped);
+    }
+
     fn jobs(&self, snapshot: &Snapshot) {
         let verdict = self.gauges(JOB_VERDICT);
         let gauges = [
@@ -165,6 +183,7 @@ pub fn render(analyzer: &Analyzer) -> prometheus::Result<String> {
     scrape.count(LOG_LINES_DROPPED, crate::logging::dropped());
     scrape.hosts(&snapshot);
     scrape.jobs(&snapshot);
+    scrape.automation(&analyzer.cases.status());
     let mut families = analyzer.counters.registry.gather();
     families.extend(scrape.0.gather());
     TextEncoder.encode_to_string(&families)

@@ -6,25 +6,30 @@ use crate::config::{self, Config};
 use anyhow::{Result, ensure};
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderName, StatusCode, header};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use serde_json::{Map, Value};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::watch;
 
 /// The file in the data folder that the first start creates.
 pub const OPERATOR_TOKEN_FILE: &str = "operator.token";
+const MAX_ORDER_BYTES: usize = 16 << 10;
 
 pub struct Gate {
     config: config::Access,
     on_loopback: bool,
+    patience: Duration,
     tokens: watch::Sender<Tokens>,
 }
 
 impl Gate {
-    pub fn new(config: &Config) -> Result<Gate> {
-        let (mut access, server) = (config.access.clone(), &config.server);
+    /// A gate for the token files that are configured.
+    pub fn check(config: &Config) -> Result<Gate> {
+        let (access, server) = (config.access.clone(), &config.server);
         let on_loopback = server.listen.ip().to_canonical().is_loopback();
         let has_tokens = access.agent_tokens_file.is_some() && access.reader_tokens_file.is_some();
         ensure!(
@@ -36,24 +41,29 @@ impl Gate {
         if !on_loopback && server.tls_cert_file.is_none() {
             tracing::warn!("tokens cross the network in clear text: set server.tls_cert_file");
         }
-        if access.operator_tokens_file.is_none() {
-            let path = server.data_dir.join(OPERATOR_TOKEN_FILE);
-            let made = if path.exists() {
-                Ok(())
-            } else {
-                tokens::create(&server.data_dir, OPERATOR_TOKEN_FILE)
-            };
+        let tokens = watch::Sender::new(Tokens::new()?);
+        let gate = Gate { config: access, on_loopback, patience: server.patience(), tokens };
+        gate.reload()?;
+        Ok(gate)
+    }
+
+    /// The same, with an operator's token in the data folder if no other is configured.
+    pub fn new(config: &Config) -> Result<Gate> {
+        let (mut gate, folder) = (Gate::check(config)?, &config.server.data_dir);
+        if gate.config.operator_tokens_file.is_none() {
+            let path =
+                gate.config.operator_tokens_file.insert(folder.join(OPERATOR_TOKEN_FILE)).clone();
+            let made =
+                if path.exists() { Ok(()) } else { tokens::create(folder, OPERATOR_TOKEN_FILE) };
             // A broken disk must not stop detection.
-            match made.and_then(|()| Tokens::new()?.read(Role::Operator, &path)) {
-                Ok(()) => access.operator_tokens_file = Some(path),
-                Err(error) => tracing::error!(
+            if let Err(error) = made.and_then(|()| gate.reload()) {
+                gate.config.operator_tokens_file = None;
+                tracing::error!(
                     "nobody can act until a restart, for lack of {}: {error:#}",
                     path.display()
-                ),
+                );
             }
         }
-        let gate = Gate { config: access, on_loopback, tokens: watch::Sender::new(Tokens::new()?) };
-        gate.reload()?;
         Ok(gate)
     }
 
@@ -149,6 +159,38 @@ pub async fn guard(
     next: Next,
 ) -> Result<Response, Problem> {
     let role = if request.method().is_safe() { Role::Reader } else { Role::Operator };
-    gate.admit(role, request.headers())?;
-    Ok(next.run(request).await)
+    let holder = gate.admit(role, request.headers())?;
+    let request = match (role, holder.as_deref()) {
+        (Role::Operator, Some(Holder::Operator { name })) => {
+            signed(request, name.as_deref(), gate.patience).await?
+        }
+        _ => request,
+    };
+    let mut response = next.run(request).await;
+    response
+        .headers_mut()
+        .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    Ok(response)
+}
+
+/// Reads an order, and puts the name from the token file in place of any that it claims.
+async fn signed(
+    request: Request,
+    name: Option<&str>,
+    patience: Duration,
+) -> Result<Request, Problem> {
+    let (mut head, body) = request.into_parts();
+    let bad = |why| Problem::new(StatusCode::BAD_REQUEST, why);
+    let bytes = tokio::time::timeout(patience, axum::body::to_bytes(body, MAX_ORDER_BYTES))
+        .await
+        .map_err(|_| Problem::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time"))?
+        .map_err(|_| bad(format!("the body is cut short, or has over {MAX_ORDER_BYTES} bytes")))?;
+    let mut order: Map<String, Value> =
+        serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes })
+            .map_err(|error| bad(format!("the body is not a JSON object: {error}")))?;
+    order.extend(name.map(|name| ("by".into(), name.into())));
+    head.headers.remove(header::CONTENT_LENGTH);
+    head.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    Ok(Request::from_parts(head, Value::Object(order).to_string().into()))
 }

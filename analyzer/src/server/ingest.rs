@@ -21,7 +21,6 @@ use laggard_telemetry::wire::{self, MAX_BODY_BYTES};
 use prometheus::IntGauge;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 /// New at each start. An agent that sees it change sends its last ten minutes again.
 const EPOCH: HeaderName = HeaderName::from_static("laggard-epoch");
@@ -101,7 +100,7 @@ impl Ingest {
         let arrived_s = (analyzer.clock)();
         let holder = self.gate.admit(Role::Agent, request.headers());
         let holder = holder.map_err(|problem| (Reason::Unauthorized, problem))?;
-        let patience = Duration::from_secs_f64(analyzer.config.server.client_timeout_s);
+        let patience = analyzer.config.server.patience();
         let body = tokio::time::timeout(patience, self.read(request.into_body())).await.map_err(
             |_| refused(Reason::Slow, "the batch did not arrive within server.client_timeout_s"),
         )??;

@@ -68,7 +68,7 @@ impl Listener {
 
     pub async fn serve(&self, router: Router) {
         let counters = &self.analyzer.counters;
-        let patience = Duration::from_secs_f64(self.analyzer.config.server.client_timeout_s);
+        let patience = self.analyzer.config.server.patience();
         loop {
             let (stream, address) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
@@ -176,7 +176,7 @@ fn raise_file_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-fn acceptor(config: &config::Server) -> Result<Option<TlsAcceptor>> {
+pub fn acceptor(config: &config::Server) -> Result<Option<TlsAcceptor>> {
     let (Some(chain), Some(key)) = (&config.tls_cert_file, &config.tls_key_file) else {
         return Ok(None);
     };

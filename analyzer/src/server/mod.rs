@@ -1,13 +1,14 @@
 //! The analyzer's HTTP server.
 
 mod access;
-mod api;
+pub mod api;
 mod ingest;
 mod listener;
 mod problem;
 mod tokens;
 
 use crate::analyzer::Analyzer;
+use crate::config::Config;
 use access::Gate;
 use anyhow::Result;
 use axum::http::StatusCode;
@@ -32,6 +33,12 @@ pub struct Server {
 }
 
 impl Server {
+    /// Reads the tokens and certificates, and changes nothing.
+    pub fn check(config: &Config) -> Result<()> {
+        Gate::check(config)?;
+        listener::acceptor(&config.server).map(drop)
+    }
+
     pub async fn bind(analyzer: &Arc<Analyzer>) -> Result<Server> {
         let signals = [
             signal(SignalKind::terminate())?,
@@ -40,6 +47,8 @@ impl Server {
         ];
         let gate = Arc::new(Gate::new(&analyzer.config)?);
         let router = api::routes()
+            .merge(laggard_cases::api::reading(analyzer.cases.clone()).with_state(()))
+            .merge(laggard_cases::api::actions(analyzer.cases.clone()).with_state(()))
             .layer(middleware::from_fn_with_state(gate.clone(), access::guard))
             .route("/healthz", get(api::health))
             .with_state(analyzer.clone())
@@ -55,6 +64,7 @@ impl Server {
 
     /// Answers until SIGTERM or SIGINT, then finishes the requests in hand.
     pub async fn run(self) {
+        tracing::info!(url = self.url(), version = env!("CARGO_PKG_VERSION"), "listening");
         let Server { listener, gate, router, signals: [mut terminate, mut interrupt, mut hangup] } =
             self;
         let reload = async {

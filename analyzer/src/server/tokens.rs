@@ -23,7 +23,7 @@ pub enum Holder {
     AnyAgent,
     AgentOf { host: String, cluster: String },
     Reader,
-    Operator { name: String },
+    Operator { name: Option<String> },
 }
 
 /// Tokens are kept and compared only as hashes under a secret key, so the time that a look-up
@@ -61,7 +61,7 @@ impl Tokens {
                 },
                 (Role::Reader, [] | [_]) => Holder::Reader,
                 (Role::Operator, [] | [_]) => {
-                    Holder::Operator { name: rest.first().unwrap_or(&"operator").to_string() }
+                    Holder::Operator { name: rest.first().map(|name| name.to_string()) }
                 }
                 _ => bail!("line {number} has too many words"),
             };

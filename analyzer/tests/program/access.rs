@@ -1,5 +1,6 @@
-use crate::harness::{Serving, batch, complaint, folder, laggard, status, wait_for};
+use crate::harness::{Serving, batch, complaint, folder, laggard, output, status, wait_for};
 use rustix::process::Signal;
+use serde_json::{Value, json};
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
@@ -102,4 +103,67 @@ fn other_origins_and_rebound_names_are_refused_on_loopback() {
     for (host, expected) in [("localhost.test", 403), ("Laggard.test:80", 200), ("[::1]:1", 200)] {
         assert_eq!(status(server.get("/api/v1/jobs").header("host", host)), expected);
     }
+}
+
+#[test]
+fn an_action_needs_an_operators_token_on_loopback_too() {
+    let server = Serving::start("");
+    let token = server.read("data/operator.token");
+    let paths = [
+        "automation/pause",
+        "automation/resume",
+        "holds",
+        "holds/release",
+        "cases/1/test",
+        "cases/1/approve",
+        "cases/1/dismiss",
+    ];
+    for path in paths.map(|path| format!("/api/v1/{path}")) {
+        assert_eq!(status(server.post(&path)), 401);
+        let foreign =
+            server.post(&path).bearer_auth(token.trim()).header("origin", "http://a.test");
+        assert_eq!(status(foreign), 403);
+    }
+    assert_eq!(server.json("/api/v1/automation")["paused"], Value::Null);
+    assert_eq!(status(with_tokens().post("/api/v1/automation/pause").bearer_auth(READER)), 403);
+
+    let pause = || laggard(&["pause", "--analyzer", &server.url]);
+    assert!(complaint(&mut pause()).contains("operator's token"));
+    output(pause().arg("--token-file=data/operator.token").current_dir(&server.dir));
+    assert!(server.json("/api/v1/automation")["paused"].is_object());
+}
+
+#[test]
+fn a_named_operator_cannot_sign_as_another() {
+    let server = Serving::start_in(folder(&[
+        ("laggard.toml", "[access]\noperator_tokens_file = 'operators'"),
+        ("operators", "operator-0123456789 night-shift"),
+    ]));
+    let pause = || server.post("/api/v1/automation/pause").bearer_auth("operator-0123456789");
+    assert_eq!(status(pause().json(&json!({"reason": "x".repeat(17_000)}))), 400);
+    assert_eq!(status(pause().json(&json!({"by": "day-shift"}))), 200);
+    assert_eq!(server.json("/api/v1/automation")["paused"]["by"], "night-shift");
+}
+
+#[test]
+fn it_speaks_tls_to_those_who_trust_its_certificate() {
+    let [own, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let dir = folder(&[
+        ("laggard.toml", "[server]\ntls_cert_file = 'cert'\ntls_key_file = 'key'"),
+        ("mismatch.toml", "[server]\ntls_cert_file = 'other'\ntls_key_file = 'key'"),
+        ("cert", &own.cert.pem()),
+        ("key", &own.signing_key.serialize_pem()),
+        ("other", &other.cert.pem()),
+    ]);
+    let check = |file| laggard(&["serve", "--check", "--config", file]);
+    assert!(complaint(check("mismatch.toml").current_dir(&dir)).contains("not a usable pair"));
+    output(check("laggard.toml").current_dir(&dir));
+    assert!(!dir.path().join("laggard-data").exists());
+
+    let server = Serving::start_in(dir);
+    let status = |trusted| laggard(&["status", "--analyzer", &server.url, "--ca-file", trusted]);
+    assert!(server.url.starts_with("https://"));
+    assert!(output(status("cert").current_dir(&server.dir)).contains("Detection is running"));
+    assert!(complaint(status("other").current_dir(&server.dir)).contains("certificate"));
 }

@@ -1,14 +1,8 @@
-use crate::harness::{Serving, complaint, folder, laggard};
+use crate::harness::{Serving, complaint, folder, laggard, output};
 use serde_json::Value;
 use std::process::Command;
 
-pub fn output(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-pub fn json(command: &mut Command) -> Value {
+fn json(command: &mut Command) -> Value {
     serde_json::from_str(&output(command.arg("--json"))).unwrap()
 }
 

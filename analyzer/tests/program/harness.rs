@@ -20,6 +20,13 @@ pub fn laggard(arguments: &[&str]) -> Command {
     command
 }
 
+/// What a command that must succeed prints.
+pub fn output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 /// What a command that must fail says.
 pub fn complaint(command: &mut Command) -> String {
     let output = command.output().unwrap();
@@ -111,6 +118,10 @@ impl Serving {
 
     pub fn get(&self, path: &str) -> RequestBuilder {
         self.client.get(format!("{}{path}", self.url))
+    }
+
+    pub fn json(&self, path: &str) -> Value {
+        self.get(path).send().unwrap().error_for_status().unwrap().json().unwrap()
     }
 
     pub fn post(&self, path: &str) -> RequestBuilder {

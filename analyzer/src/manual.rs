@@ -1,0 +1,67 @@
+//! Keeps the manual true to the code. `UPDATE_DOCS=1 cargo test` rewrites what is generated.
+
+use crate::config::Config;
+use crate::metrics::catalogue;
+use serde_json::{Value, json};
+use std::fs;
+
+const DOCS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs");
+const METRICS_INTRODUCTION: &str = "\
+# The analyzer's metrics
+
+Generated from `analyzer/src/metrics/catalogue.rs` by `UPDATE_DOCS=1 cargo test`.
+[The agent](agent.md) has metrics of its own.
+
+There are 2 series for each host, up to 13 for each job and 1 for each suspect. None is by rank, and each
+vanishes with its host or job. A value that is unknown has no series. Names that end in `_total` are
+counters, `laggard_evaluation_duration_seconds` is a histogram, and the rest are gauges.
+
+| Metric | Labels | Meaning |
+|---|---|---|
+";
+
+fn page(name: &str) -> String {
+    fs::read_to_string(format!("{DOCS}/{name}")).unwrap()
+}
+
+fn is_generated(name: &str, text: &str) {
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        fs::write(format!("{DOCS}/{name}"), text).unwrap();
+    }
+    assert!(page(name) == text, "docs/{name} is out of date: run UPDATE_DOCS=1 cargo test");
+}
+
+#[test]
+fn the_metric_reference_is_current() {
+    let rows = catalogue::ALL.iter().map(|metric| {
+        let labels: Vec<_> = metric.labels.iter().map(|label| format!("`{label}`")).collect();
+        format!("| `{}` | {} | {} |\n", metric.name, labels.join(", "), metric.help)
+    });
+    is_generated("metrics.md", &(METRICS_INTRODUCTION.to_string() + &rows.collect::<String>()));
+}
+
+#[test]
+fn every_setting_is_documented_with_its_default() {
+    let (config, page) = (Config::default(), page("analyzer.md"));
+    for table in [json!(config.server), json!(config.access), json!(config.detect)] {
+        for (key, default) in table.as_object().unwrap() {
+            let row = page.lines().find_map(|line| line.strip_prefix(&format!("| `{key}` |")));
+            let cell = row.unwrap_or_else(|| panic!("{key} is missing")).split('|').next().unwrap();
+            let given = serde_json::from_str(cell.trim_matches([' ', '`'])).unwrap_or(Value::Null);
+            let same_number = given.is_number() && given.as_f64() == default.as_f64();
+            assert!(given == *default || same_number, "the default of {key} is {default}");
+        }
+    }
+}
+
+#[test]
+fn every_route_is_documented_and_every_schema_defined() {
+    let (document, page) = (json!(crate::server::api::document()), page("analyzer.md"));
+    for path in document["paths"].as_object().unwrap().keys() {
+        assert!(page.contains(&format!("{path}`")), "{path} is missing");
+    }
+    for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
+        let pointer = reference.split('"').next().unwrap();
+        assert!(document.pointer(pointer).is_some(), "{pointer} is not defined");
+    }
+}
