@@ -68,7 +68,9 @@ impl Recording {
         let report_s = (config.interval_s / reports_each_evaluation).max(1.0);
         let mut bar = Bar::new(progress, "Judging", (end_s - start_s) as u64);
 
-        let mut engine = Engine::new(config.clone());
+        // Live, waiting costs little and lets a passing fault pass. A profile has no more to wait for.
+        let min_evidence_s = config.min_evidence_s.min((end_s - start_s) / 2.0);
+        let mut engine = Engine::new(Config { min_evidence_s, ..config.clone() });
         let mut replay = Replay::default();
         let mut refusal = None;
         let (mut from_s, mut judged_s, mut sampled_s) = (start_s, start_s, start_s);
@@ -100,7 +102,15 @@ impl Recording {
             from_s = now_s;
         }
 
+        let document = replay.finish();
         let mut warnings = self.warnings().to_vec();
+        let accuses = document.jobs.iter().any(|job| !job.suspects.is_empty());
+        if accuses && min_evidence_s < config.min_evidence_s {
+            warnings.push(format!(
+                "the recording spans only {:.0} s, so it cannot show whether the fault lasts",
+                end_s - start_s
+            ));
+        }
         warnings.extend(refusal.map(|refusal| format!("some data was left out: {refusal}")));
         let dropped: u64 = agents.iter().map(|agent| agent.summariser.dropped()).sum();
         if dropped > 0 {
@@ -108,7 +118,7 @@ impl Recording {
                 "left out {dropped} sample(s) that cannot be true, or are over a host's limits"
             ));
         }
-        Outcome { document: replay.finish(), engine, warnings }
+        Outcome { document, engine, warnings }
     }
 
     fn agents(&self) -> Vec<Agent<'_>> {

@@ -1,0 +1,12 @@
+//! Reads files of every kind as users have them, and replays them.
+
+mod clocks;
+mod damage;
+mod folders;
+mod jobs;
+mod plugins;
+mod smi;
+mod support;
+mod tables;
+mod traces;
+mod verdicts;

@@ -1,0 +1,116 @@
+//! From files to verdicts, through the real summariser and detector.
+
+use crate::plugins::{comma, each_rank, inspector};
+use crate::support::*;
+use laggard_detect::result::{JobResult, Verdict};
+use laggard_import::{Progress, load};
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
+
+#[track_caller]
+fn assert_names(job: &JobResult, host: &str) {
+    assert_eq!((job.verdict, suspects(job)), (Verdict::Straggler, vec![host]), "{}", job.summary);
+}
+
+#[test]
+fn the_example_names_its_straggler() {
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/slow-gpu");
+    assert_names(&only_job(&load(&[example.into()], Progress::Hidden).unwrap()), "node-5");
+}
+
+#[test]
+fn lost_and_shuffled_rows_and_a_wrong_clock_change_no_verdict() {
+    for slow in [Some(2), None] {
+        let mut random = StdRng::seed_from_u64(3);
+        let mut rows = job(150, slow);
+        rows.retain(|_| random.random_bool(0.95));
+        rows.shuffle(&mut random);
+        rows.iter_mut().filter(|row| row.rank == 4).for_each(|row| row.start_s -= 3600.0);
+        let job = Folder::of(timings(&rows)).judge();
+        match slow {
+            Some(_) => assert_names(&job, "n2"),
+            None => assert_eq!(job.verdict, Verdict::Healthy, "{}", job.summary),
+        }
+        assert_eq!(job.hosts_without_data, [""; 0]);
+    }
+}
+
+#[test]
+fn every_plugins_files_name_the_straggler() {
+    let rows = job(150, Some(2));
+    assert_names(&each_rank("#", |rank| inspector(&rows, rank, true, Row::end_s)).judge(), "n2");
+    assert_names(&each_rank("n#/7", |rank| comma(&rows, rank)).judge(), "n2");
+    assert_names(&each_rank("#", |rank| crate::traces::nccl(&rows, rank)).judge(), "rank-2");
+}
+
+#[test]
+fn durations_alone_name_the_straggler_although_calls_are_skipped() {
+    let mut random = StdRng::seed_from_u64(4);
+    let mut rows = job(300, Some(2));
+    rows.retain(|_| random.random_bool(0.7));
+    assert_names(&each_rank("#", |rank| inspector(&rows, rank, false, Row::end_s)).judge(), "n2");
+}
+
+#[test]
+fn durations_that_were_all_written_at_teardown_name_the_straggler_and_no_other() {
+    let judge = |rows: Vec<Row>| {
+        each_rank("#", |rank| inspector(&rows, rank, false, |_| EPOCH_S + 999.0)).judge()
+    };
+    assert_names(&judge(job(300, Some(2))), "n2");
+    assert_eq!(judge(job(300, None)).suspects, []);
+}
+
+#[test]
+fn a_profile_of_a_few_seconds_names_the_slow_rank() {
+    let outcome = crate::traces::gloo().replay(&Default::default(), Progress::Hidden);
+    assert!(outcome.warnings.concat().contains("spans only 5 s"), "{:?}", outcome.warnings);
+    let job = &outcome.document.jobs[0];
+    assert_eq!(job.verdict, Verdict::Straggler, "{}", job.summary);
+    assert_eq!(job.suspects.iter().map(|suspect| &suspect.ranks[..]).collect::<Vec<_>>(), [[2]]);
+}
+
+/// A job whose rank 3 never enters the call that the others are left in.
+fn stuck_job() -> String {
+    let rows = job(100, None);
+    let start_s = rows.last().unwrap().end_s() + 0.4;
+    let entered = [0, 1, 2, 4, 5].map(|r| format!("n{r},{r},dp,100,all_reduce,65536,{start_s},\n"));
+    timings(&rows) + &entered.concat()
+}
+
+#[test]
+fn a_hang_names_the_rank_that_never_arrived() {
+    let job = Folder::of(stuck_job()).with("nic", nic(0..6, EPOCH_S, 400)).judge();
+    assert_eq!((job.verdict, suspects(&job)), (Verdict::Hung, vec![]), "{}", job.summary);
+    assert_eq!(job.missing_ranks.iter().map(|missing| missing.rank).collect::<Vec<_>>(), [Some(3)]);
+}
+
+#[test]
+fn a_job_that_finished_or_was_cut_off_in_a_call_is_not_hung() {
+    let finished = Folder::of(timings(&job(100, None))).with("nic", nic(0..6, EPOCH_S, 400));
+    for folder in [finished, Folder::of(stuck_job())] {
+        let job = folder.judge();
+        assert_eq!(job.verdict, Verdict::Healthy, "{}", job.summary);
+    }
+}
+
+#[test]
+fn a_host_whose_rows_stop_is_without_data_and_not_accused() {
+    let mut rows = job(300, None);
+    rows.retain(|row| row.rank != 1 || row.seq < 100);
+    let job = Folder::of(timings(&rows)).judge();
+    assert_eq!((suspects(&job), job.hosts_without_data.join(" ")), (vec![], "n1".into()));
+}
+
+#[test]
+fn nvidia_smi_logs_name_a_throttled_gpu() {
+    let log = |host| {
+        let row = |n: u32| {
+            let (second, gpu) = (n / 2, n % 2);
+            let (mhz, reasons) = if (host, gpu) == (2, 1) { (1200, 0x20) } else { (1980, 0) };
+            let time = format!("2027/01/15 08:{:02}:{:02}.000", second / 60, second % 60);
+            format!("{time}, {gpu}, NVIDIA H100, 100 %, 600.00 W, {mhz} MHz, {reasons:#018x}\n")
+        };
+        let header = crate::smi::LOG.lines().next().unwrap();
+        format!("{header}\n{}", (0..400).map(row).collect::<String>())
+    };
+    assert_names(&each_rank("n#.csv", log).judge(), "n2");
+}
