@@ -23,6 +23,8 @@ mod rules;
 mod slurm;
 pub mod status;
 mod store;
+#[cfg(test)]
+mod stories;
 mod webhook;
 mod worker;
 

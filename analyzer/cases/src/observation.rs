@@ -1,7 +1,7 @@
 //! What the case rules are told of one evaluation, and how that is copied out of the engine.
 
 use crate::hardware::Hardware;
-use laggard_detect::result::{Document, JobKey, JobResult};
+use laggard_detect::result::{Document, JobKey, JobResult, Suspect};
 use laggard_detect::view::{Comparison, HostInfo, Step};
 use laggard_detect::{Engine, Evidence};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
@@ -41,6 +41,13 @@ pub(crate) struct SeenHost {
     pub hardware: Hardware,
     pub xids: Vec<u32>,
     pub jobs: Vec<JobKey>,
+}
+
+impl SeenJob {
+    /// Those that are still in the job.
+    pub fn suspects(&self) -> impl Iterator<Item = &Suspect> {
+        self.result.suspects.iter().filter(|suspect| self.hosts.contains(&suspect.host))
+    }
 }
 
 impl Observation {
@@ -133,13 +140,22 @@ impl Observer {
             if result.suspects.is_empty() && !watched && !jobs_of_watched_hosts.contains(key) {
                 continue;
             }
+            // Where a scheduler counts no attempts, a host can leave a job that keeps its key.
+            let stays = |name: &String| {
+                engine.host(&key.cluster, name).is_none_or(|host| host.jobs.contains(key))
+            };
             let mut job = SeenJob {
                 result: result.clone(),
-                hosts: engine.members(key).into_iter().map(|member| member.host).collect(),
+                hosts: engine
+                    .members(key)
+                    .into_iter()
+                    .map(|member| member.host)
+                    .filter(stays)
+                    .collect(),
                 steps: engine.steps(key).to_vec(),
                 ..SeenJob::default()
             };
-            if !result.suspects.is_empty() {
+            if job.suspects().next().is_some() {
                 let mut taken = earlier.remove(key).unwrap_or_default();
                 taken.attach(&mut job, engine, now_s, &mut allowance);
                 self.taken.insert(key.clone(), taken);

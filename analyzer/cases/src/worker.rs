@@ -204,7 +204,7 @@ async fn save_snapshots(
     let steps: &[Step] = &job.steps[job.steps.len().saturating_sub(MAX_STEPS)..];
     let mut slow = Vec::new();
     for case in &ledger.cases {
-        let suspected = job.result.suspects.iter().any(|suspect| suspect.host == case.host);
+        let suspected = job.suspects().any(|suspect| suspect.host == case.host);
         if case.job == *key && case.state.is_open() && suspected {
             slow.push(case.id);
             let comparisons = job.comparisons.get(&case.host);

@@ -51,7 +51,9 @@ impl Trial<'_> {
     /// The outcome, or a doubt that more time may settle.
     pub fn judge(&self) -> Result<Outcome, String> {
         let (result, swapped) = (&self.moved.result, self.cases.len());
-        if let Some(host) = result.hosts_without_data.first() {
+        if let Some(host) =
+            result.hosts_without_data.iter().find(|host| self.moved.hosts.contains(*host))
+        {
             return Err(format!("{host} sends no data"));
         }
         if self.moved.hosts.len() != self.roster.hosts.len() {
@@ -66,8 +68,7 @@ impl Trial<'_> {
         if self.roster.pattern.is_some() && result.pattern != self.roster.pattern {
             return Err("the job changed: it communicates differently".into());
         }
-        if let Some(heir) = result.suspects.iter().find(|suspect| self.has_the_same_place(suspect))
-        {
+        if let Some(heir) = self.moved.suspects().find(|suspect| self.has_the_same_place(suspect)) {
             let summary = format!(
                 "The slowness stayed with the rank: {} now holds the job up in the same place. \
                  Look at that rank's share of the data and of the work, and at its data loader.",
@@ -75,7 +76,7 @@ impl Trial<'_> {
             );
             return Ok((State::Cleared, summary));
         }
-        if let Some(other) = result.suspects.first() {
+        if let Some(other) = self.moved.suspects().next() {
             return Ok(inconclusive(&format!("another suspect appeared, {}", other.host)));
         }
         if !matches!(result.verdict, Verdict::Healthy | Verdict::Workload) {

@@ -173,7 +173,6 @@ impl Ledger {
                 (State::Confirmed, _) if faded => judgement::faded(),
                 outcome => outcome.clone(),
             };
-            case.well_for_s = 0.0;
             case.test.iter_mut().for_each(|test| test.outcome = Some(state));
             self.enter(index, state, summary);
             if state != State::Confirmed {
@@ -212,7 +211,7 @@ impl Ledger {
         let stopped = seen.job(&case.job).is_none();
         seen.jobs.iter().find(|job| {
             let result = &job.result;
-            let restarted = result.key.id == case.job.id && result.key.attempt > case.job.attempt;
+            let restarted = result.key.id == case.job.id && result.key.attempt >= case.job.attempt;
             let resubmitted = stopped
                 && result.first_data_s >= case.last_step_s
                 && roster.pattern.is_some()
@@ -261,8 +260,14 @@ impl Ledger {
         pace: Pace,
     ) -> Option<Outcome> {
         let old = &test.migration.job;
-        let later =
-            |job: &&SeenJob| job.result.key.id == old.id && job.result.key.attempt > old.attempt;
+        let roster = self.rosters.get(old);
+        let later = |job: &&SeenJob| {
+            let key = &job.result.key;
+            // Some schedulers count no attempts, and then only the hosts show the move.
+            let swapped = roster.is_some_and(|roster| !job.hosts.is_subset(&roster.hosts))
+                && test.migration.hosts.iter().all(|host| !job.hosts.contains(host));
+            key.id == old.id && key.attempt > old.attempt || key == old && swapped
+        };
         if let Some(moved) = seen.jobs.iter().rfind(later) {
             self.start_measuring(&self.group(index), moved);
             return None;
@@ -289,8 +294,14 @@ impl Ledger {
         let group = self.group(index);
         let roster = self.rosters.get(&test.migration.job).cloned().unwrap_or_default();
         // A job may take minutes to load before its first step, and its first steps are slow.
-        let (first_s, window_s) = (moved.result.first_data_s, self.policy.detect.window_s);
-        let stepping_s = moved.steps.first().map(|step| step.time_s.min(first_s + window_s));
+        let window_s = self.policy.detect.window_s;
+        let first_s = if moved.result.key == test.migration.job {
+            test.phase_s
+        } else {
+            moved.result.first_data_s
+        };
+        let stepping = moved.steps.iter().find(|step| step.time_s >= first_s);
+        let stepping_s = stepping.map(|step| step.time_s.min(first_s + window_s));
         let from_s = stepping_s.unwrap_or(first_s + window_s) + self.policy.settle_s();
         test.replacements = moved.hosts.difference(&roster.hosts).take(64).cloned().collect();
         test.after = StepTime::since(&moved.steps, from_s);

@@ -72,7 +72,7 @@ impl Ledger {
     pub(super) fn follow_suspects(&mut self, seen: &Observation, pace: Pace) {
         let mut slow = std::collections::BTreeSet::new();
         for job in &seen.jobs {
-            for suspect in &job.result.suspects {
+            for suspect in job.suspects() {
                 // Without its hardware, a host cannot be told from another of the same name.
                 let Some(host) = seen.hosts.get(&suspect.host) else { continue };
                 let Some(index) = self.case_for(seen, job, suspect, &host.hardware) else {
@@ -256,7 +256,10 @@ impl Ledger {
     /// just faded.
     fn record_latest_steps(&mut self, index: usize, seen: &Observation) {
         let case = &mut self.cases[index];
-        let Some(steps) = seen.job(&case.job).map(|job| &job.steps) else { return };
+        let unmoved = |job: &&SeenJob| {
+            self.rosters.get(&case.job).is_some_and(|roster| job.hosts.is_subset(&roster.hosts))
+        };
+        let Some(steps) = seen.job(&case.job).filter(unmoved).map(|job| &job.steps) else { return };
         if let (Some(last), Some(first)) = (steps.last(), steps.iter().rev().nth(MIN_STEPS - 1)) {
             let from_s = first.time_s.min(last.time_s - self.policy.detect.recovery_s);
             (case.latest_steps, case.last_step_s) = (StepTime::since(steps, from_s), last.time_s);
