@@ -69,7 +69,7 @@ function caseButtons(it, automation) {
       kind: it.state === "suspected" ? ".plain" : "",
       explanation: h("p", `This cordons ${it.host} and restarts job ${it.job.id} without its suspects. Work since the last checkpoint is lost.`),
       path: `cases/${it.id}/test`,
-      enabled: ["suspected", "inconclusive"].includes(it.state),
+      enabled: Boolean(automation.scheduler) && ["suspected", "inconclusive"].includes(it.state),
     }),
     actionButton({
       id: "approve",
@@ -149,7 +149,7 @@ function caseView(it, { automation, now_s: now }) {
     warnings.length > 0 && h("section.card.toned.warn.stack", h("h2", "Take care"), bullets(warnings), it.problem?.manual_step && h("pre", it.problem.manual_step)),
     h("div.columns",
       h("div.stack.wide",
-        card("Next step", null, h("p", it.next_step || "None.")),
+        card("Next step", null, prose(it.next_step || "None.")),
         migrationCard(it),
         card("Evidence", null, bullets(it.suspect.evidence)),
         comparisonCard(it.host, it.snapshot.comparisons)),

@@ -79,7 +79,7 @@ function comparisonCard(host, comparisons) {
       { label: host, tone: "bad", points: points(lines.host) },
     ];
     return h("figure",
-      h("figcaption.row.apart", h("h3", titled(signal)), h("small", `${latest(lines.host)} against ${latest(lines.peers)} ${unit}`)),
+      h("figcaption.row.apart", h("h3", capital(signal)), h("small", `${latest(lines.host)} against ${latest(lines.peers)} ${unit}`)),
       lineChart({ label: signal, series, start, end, unit, height: 112 }));
   };
   return card(`${host} against its peers`,

@@ -36,7 +36,8 @@ const number = (value, digits = 3) =>
 const percent = (share) => (share == null ? UNKNOWN : `${number(share * 100, 2)}%`);
 const seconds = (value) => (value == null ? UNKNOWN : `${number(value)} s`);
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
-const titled = (word) => word[0].toUpperCase() + word.slice(1).replace(/[_-]/g, " ");
+const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+const titled = (name) => capital(name.replaceAll("_", " "));
 const listed = (names, most = 12) =>
   names.slice(0, most).join(", ") + (names.length > most ? ` and ${number(names.length - most)} more` : "");
 
@@ -68,6 +69,9 @@ const card = (title, aside, ...body) =>
 const figures = (...all) =>
   h("dl.card.figures", all.map(([label, value, note, isBad]) =>
     h(isBad ? "div.bad" : "div", h("dt", label), h("dd", h("b", value), h("small", note)))));
+
+/** A sentence in which `backticks` mark commands. */
+const prose = (text) => h("p", text.split("`").map((part, index) => (index % 2 ? h("code", part) : part)));
 
 const bullets = (lines) => h("ul", lines.map((line) => h("li", line)));
 

@@ -7,8 +7,8 @@ function headline({ jobs, job_count: total, verdicts }) {
   const unjudged = verdicts.unknown ? `${count(verdicts.unknown, "job")} cannot be judged.` : "";
   if (!troubled) return [h("h1", verdicts.healthy ? "No job is known to be slow" : "No job can be judged yet"), h("p.lede.dim", unjudged)];
   return [
-    h("h1", `${number(troubled)} of ${count(total, "job")} ${troubled === 1 ? "is" : "are"} losing time`),
-    h("p.lede", "Most of all ", h("a", { href: jobRoute(jobs[0]) }, jobs[0].id), ": ", jobs[0].summary),
+    h("h1", `${count(troubled, "job")} ${troubled === 1 ? "is" : "are"} losing time`, h("span.dim", total > troubled && `, of ${number(total)}`)),
+    h("p.lede", h("a", { href: jobRoute(jobs[0]) }, `Job ${jobs[0].id}`), troubled > 1 && " loses most", ": ", jobs[0].summary),
   ];
 }
 

@@ -52,8 +52,8 @@ function jobCharts({ job, steps, heat_map: map }, pick) {
     heatMap(map, accused, pick));
 }
 
-/** `now`, `cases` and `pick` are given on the live page only. */
-function jobView(view, { now, cases = [], pick }) {
+/** The options are given on the live page only. */
+function jobView(view, { now, cases = [], canTest, pick }) {
   const { key, job } = view;
   const title = h("div.row", h("h1", `Job ${key.id}`), badge(job?.verdict ?? "ended"), h("span.dim", jobNote(key)));
   const comparisons = view.hosts.map(({ host, comparisons }) => comparisonCard(host, comparisons));
@@ -72,7 +72,7 @@ function jobView(view, { now, cases = [], pick }) {
     ])),
   ].flat().filter(Boolean);
   const advice = [
-    card("Next step", null, h("p", job.next_step || "None."), untested && command(`laggard cases test ${untested.id}`)),
+    card("Next step", null, prose(job.next_step || "None."), canTest && untested && command(`laggard cases test ${untested.id}`)),
     blindSpots(job),
   ];
   return [

@@ -53,7 +53,7 @@ const VIEWS = {
   async job(fleet, query) {
     const [view, cases] = await Promise.all([fetchJob(query, fleet), openCases(fleet)]);
     const past = h("a", { href: route("history", { job: view.key.id }) }, "This job's past verdicts");
-    return [jobView(view, { now: fleet.now_s, cases, pick: (host) => go({ host }) }), past];
+    return [jobView(view, { now: fleet.now_s, cases, canTest: Boolean(fleet.automation.scheduler), pick: (host) => go({ host }) }), past];
   },
 };
 
@@ -89,7 +89,7 @@ function signInView(why) {
   return h("form.card.stack.empty", { submit },
     h("h1", "Sign in"),
     h("div.stack", h("label.stack", "Token", h("input", { name: "token", type: "password", required: true, pattern: "[ -~]+" }))),
-    h("p.dim", `${titled(why)}. It is kept until this tab closes.`),
+    h("p.dim", `${capital(why)}. It is kept until this tab closes.`),
     h("button.main", "Sign in"));
 }
 

@@ -17,6 +17,7 @@ pub struct Config {
     pub access: Access,
     pub detect: laggard_detect::Config,
     pub cases: laggard_cases::Config,
+    pub schedulers: laggard_schedulers::Config,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]

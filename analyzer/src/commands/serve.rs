@@ -48,11 +48,12 @@ pub async fn run(args: Args) -> Result<()> {
     config.server.data_dir = args.data_dir.unwrap_or(config.server.data_dir);
     config.access.allow_anonymous |= args.allow_anonymous;
 
+    let outside = config.schedulers.build(&config.cases)?;
     let surroundings = Surroundings {
         clock: clock::steady(),
         store: config.cases.location(&config.server.data_dir)?,
-        scheduler: config.cases.scheduler()?,
-        provider: config.cases.provider()?,
+        scheduler: outside.scheduler,
+        provider: outside.provider,
         simulated: false,
     };
     if args.check {
