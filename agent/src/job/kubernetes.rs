@@ -2,8 +2,7 @@
 
 use super::process::job;
 use crate::board::Panel;
-use crate::reason::Fault;
-use crate::reason::Reason;
+use crate::reason::{Fault, Reason};
 use crate::{Agent, client, lock};
 use laggard_telemetry::sample::JobRef;
 use reqwest::{Client, Url};

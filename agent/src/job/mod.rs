@@ -3,7 +3,7 @@
 pub mod kubernetes;
 mod process;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 use crate::args::Args;
 use crate::board::{Board, Panel};
@@ -69,6 +69,8 @@ struct Known {
     identity: Arc<Identity>,
     /// The rank that it last gave timings for.
     writes: Option<Process>,
+    /// When it was found to have gone. It is kept a little longer, for its last calls.
+    gone_s: Option<f64>,
 }
 
 struct Writer {
@@ -120,16 +122,19 @@ impl Jobs {
         }
     }
 
-    /// `None` for a process that has gone or cannot be seen.
+    /// `None` for a process that is long gone or cannot be seen.
     pub fn identity(&self, pid: u32) -> Option<Arc<Identity>> {
-        if let Some(known) = lock(&self.roster).known.get(&pid) {
-            return Some(known.identity.clone());
-        }
+        let last = match lock(&self.roster).known.get(&pid) {
+            Some(known) if known.gone_s.is_none() => return Some(known.identity.clone()),
+            gone => gone.map(|known| known.identity.clone()),
+        };
         // Reading an environment waits for the process's memory lock, so ours is not held.
-        let identity = Arc::new(process::identify(&self.procfs, pid)?);
+        let Some(identity) = process::identify(&self.procfs, pid).map(Arc::new) else {
+            return last;
+        };
         let known = &mut lock(&self.roster).known;
-        if known.len() < MAX_KNOWN {
-            known.entry(pid).or_insert(Known { identity: identity.clone(), writes: None });
+        if known.get(&pid).map_or(known.len() < MAX_KNOWN, |known| known.gone_s.is_some()) {
+            known.insert(pid, Known { identity: identity.clone(), writes: None, gone_s: None });
         }
         Some(identity)
     }
@@ -154,12 +159,12 @@ impl Jobs {
     pub fn gpu_user(&self, pid: u32, now_s: f64) -> Option<Process> {
         let identity = self.identity(pid)?;
         let mut roster = lock(&self.roster);
-        if let Some(process) = roster.known.get(&pid).and_then(|known| known.writes.clone()) {
-            return Some(process);
-        }
-        let (job, proof) = self.job_of(&identity).ok()??;
-        roster.own(&job, proof, identity.uid, now_s).ok()?;
-        Some(Process { job, id: identity.rank.map_or(ProcessId::Pid(pid), ProcessId::Rank) })
+        let found = self.job_of(&identity).ok()?;
+        let proof = found.as_ref().map_or(Proof::Stated, |(_, proof)| *proof);
+        let id = identity.rank.map_or(ProcessId::Pid(pid), ProcessId::Rank);
+        let writes = roster.known.get(&pid).and_then(|known| known.writes.clone());
+        let process = writes.or(found.map(|(job, _)| Process { job, id }))?;
+        roster.own(&process.job, proof, identity.uid, now_s).ok().map(|()| process)
     }
 
     /// Decides which rank a sender speaks for, and lends `with_clock` that rank's clock.
@@ -173,7 +178,6 @@ impl Jobs {
         let identity = self.identity(sender.pid).unwrap_or_default();
         let (job, proof) = choose_job(self.job_of(&identity)?, identity.hidden, claim)?;
         let roster = &mut *lock(&self.roster);
-        roster.own(&job, proof, sender.uid, now_s)?;
         let id = claim.id.unwrap_or_else(|| self.unstated_id(roster, sender.pid, &identity, &job));
         let process = Process { job, id };
         if !roster.writers.contains_key(&process) {
@@ -182,6 +186,7 @@ impl Jobs {
                 return Err(Refusal::TooManyProcesses);
             }
         }
+        roster.own(&process.job, proof, sender.uid, now_s)?;
         let fresh = Writer { sender, heard_s: now_s, anchor: Anchor::default() };
         let writer = roster.writers.entry(process.clone()).or_insert(fresh);
         (writer.sender, writer.heard_s) = (sender, now_s);
@@ -216,11 +221,15 @@ impl Jobs {
         let mut roster = lock(&self.roster);
         let Roster { known, writers, owners } = &mut *roster;
         for (pid, _) in &gone {
-            known.remove(pid);
+            known.entry(*pid).and_modify(|known| known.gone_s = known.gone_s.or(Some(now_s)));
         }
+        known.retain(|_, known| known.gone_s.is_none_or(|gone_s| now_s - gone_s < GRACE_S));
         let ended = writers.extract_if(|process, Writer { sender, heard_s, .. }| {
-            let writes = known.get(&sender.pid).and_then(|known| known.writes.as_ref());
-            let still_in_job = writes.is_some_and(|writes| writes.job == process.job);
+            let alive = known.get(&sender.pid).filter(|known| known.gone_s.is_none());
+            let writes = alive.and_then(|known| known.writes.as_ref());
+            let owner = owners.get(&process.job.id).map(|&(owner, _)| owner);
+            let still_in_job = writes.is_some_and(|writes| writes.job == process.job)
+                && (sender.uid == 0 || owner == Some(sender.uid));
             !still_in_job && now_s - *heard_s > if sender.pid == 0 { UNSEEN_S } else { GRACE_S }
         });
         let ended = ended.map(|(process, _)| process).collect();

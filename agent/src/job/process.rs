@@ -93,9 +93,11 @@ pub fn job(id: &str, attempt: Option<u32>) -> Option<JobRef> {
 }
 
 /// The parts of each cgroup path that holds `marker`, but for paths that users name themselves.
+///
+/// In a cgroup namespace, paths lead from the agent's own cgroup and lack the part that they share.
 fn cgroup_parts<'a>(cgroups: &'a str, marker: &'a str) -> impl Iterator<Item = &'a str> {
-    let lines =
-        cgroups.lines().filter(move |line| line.contains(marker) && !line.contains("/user@"));
+    let marked = move |line: &&str| line.contains(marker) || line.contains(":/../");
+    let lines = cgroups.lines().filter(marked).filter(|line| !line.contains("/user@"));
     lines.flat_map(|line| line.split('/'))
 }
 

@@ -1,7 +1,11 @@
 //! Collective timings, from the socket, the NCCL plugin's rings and other plugins' files.
 
 mod anchor;
+mod follow;
+mod rings;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 use crate::board::Panel;
 use crate::clock::{self, Every};
@@ -15,9 +19,7 @@ use laggard_telemetry::sample::Call;
 use std::ops::RangeInclusive;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
-use std::sync::Arc;
-
-const DEFAULT_SOCKET: &str = "/run/laggard/timings.sock";
+use std::sync::{Arc, mpsc};
 
 /// A route by which calls come.
 struct Source {
@@ -59,16 +61,21 @@ impl Source {
 }
 
 fn socket_path(agent: &Agent) -> &Path {
-    agent.args.timings_socket.as_deref().unwrap_or(Path::new(DEFAULT_SOCKET))
+    agent.args.timings_socket.as_deref().unwrap_or(Path::new(laggard_ring::DEFAULT_SOCKET))
 }
 
 /// Starts every source. The socket's file lasts as long as what this returns.
 pub fn start(agent: &Arc<Agent>) -> anyhow::Result<(Option<socket::Bound>, Panel)> {
     let path = socket_path(agent);
     let panel = agent.board.panel(SOCKET.name, "", f64::INFINITY);
+    if !agent.args.follow.is_empty() {
+        agent.spawn("files", follow::run)?;
+    }
     match socket::bind(path) {
         Ok((socket, bound)) => {
-            agent.spawn("socket", move |agent| receive(agent, &socket))?;
+            let (offer, offers) = mpsc::sync_channel(rings::MAX_RINGS);
+            agent.spawn("rings", move |agent| rings::run(agent, &offers))?;
+            agent.spawn("socket", move |agent| receive(agent, &socket, &offer))?;
             panel.show([]);
             Ok((Some(bound), panel))
         }
@@ -81,8 +88,10 @@ pub fn start(agent: &Arc<Agent>) -> anyhow::Result<(Option<socket::Bound>, Panel
     }
 }
 
-/// Says whether the socket is being served or could be, without taking it.
-pub fn check(agent: &Arc<Agent>) -> Panel {
+/// Puts each source on the board for as long as the result lives, without taking the socket.
+pub fn check(agent: &Agent) -> impl Sized + use<> {
+    let mut follower = follow::Follower::new(agent);
+    follower.search(agent, clock::now_s());
     let path = socket_path(agent);
     let panel = agent.board.panel(SOCKET.name, &path.to_string_lossy(), f64::INFINITY);
     let folder = path.ancestors().skip(1).find(|folder| folder.exists()).unwrap_or(Path::new("."));
@@ -94,10 +103,10 @@ pub fn check(agent: &Arc<Agent>) -> Panel {
             format!("cannot write in {}", folder.display()),
         ));
     }
-    panel
+    (panel, follower)
 }
 
-fn receive(agent: &Agent, socket: &UnixDatagram) {
+fn receive(agent: &Agent, socket: &UnixDatagram, offers: &mpsc::SyncSender<rings::Offer>) {
     let mut buffer = vec![0; socket::MAX_DATAGRAM_BYTES];
     let mut complaint = Every::new(60.0);
     loop {
@@ -107,8 +116,14 @@ fn receive(agent: &Agent, socket: &UnixDatagram) {
             continue;
         };
         let now_s = clock::now_s();
-        drop(datagram.file);
-        if let Err(error) = take_lines(agent, sender, &buffer[..datagram.length], now_s)
+        let text = &buffer[..datagram.length];
+        if let Some(file) = datagram.file {
+            if text != laggard_ring::HELLO {
+                agent.board.count_dropped(rings::SOURCE.name, "unknown_version", 1);
+            } else if offers.try_send((sender, file)).is_err() {
+                agent.board.count_dropped(rings::SOURCE.name, "too_many_rings", 1);
+            }
+        } else if let Err(error) = take_lines(agent, sender, text, now_s)
             && complaint.is_due(now_s)
         {
             tracing::warn!(pid = sender.pid, "a line on the timings socket was dropped: {error}");
