@@ -45,17 +45,20 @@ impl Pusher {
         let (board, name) = (&self.agent.board, self.url.as_str());
         let interval_s = self.agent.args.report_interval;
         let (mut next, mut failures) = (0, 0);
-        let mut known_epoch = None;
+        let (mut known_epoch, mut in_doubt) = (None, false);
         loop {
             let (held, reports) = {
                 let history = lock(&self.agent.history);
-                (history.held(), history.batch(next))
+                // After a failure an empty batch goes first. It costs neither side anything, and
+                // its answer says where to start, so that nothing is sent twice.
+                (history.held(), if in_doubt { Vec::new() } else { history.batch(next) })
             };
             board.count_dropped("push", "expired", held.start.saturating_sub(next) as usize);
             next = next.max(held.start);
             board.set(&metrics::UNSENT, &[name], (held.end - next) as f64);
             let count = reports.len();
-            if count == 0 {
+            let probing = std::mem::take(&mut in_doubt);
+            if count == 0 && !probing {
                 match cuts.changed().await {
                     Ok(()) => continue,
                     Err(_) => return,
@@ -63,14 +66,19 @@ impl Pusher {
             }
             let wait_s = match self.push(reports).await {
                 Outcome::Accepted { epoch } => {
-                    (next, failures) = (next + count as u64, 0);
+                    if !probing {
+                        (next, failures) = (next + count as u64, 0);
+                    }
                     let before = epoch.clone().and_then(|epoch| known_epoch.replace(epoch));
                     if before.is_none() || before == epoch {
                         continue;
                     }
                     tracing::info!(analyzer = name, "the analyzer restarted; sending all again");
-                    // The whole fleet learns of a restart within one interval, so spread the load.
-                    sleep(rand::random_range(0.0..interval_s)).await;
+                    // The whole fleet learns of a restart within one interval, so spread the load,
+                    // unless a back-off has done so.
+                    if !probing {
+                        sleep(rand::random_range(0.0..interval_s)).await;
+                    }
                     next = lock(&self.agent.history).held().start;
                     continue;
                 }
@@ -81,7 +89,7 @@ impl Pusher {
                 }
                 Outcome::Retry { after_s, .. } => after_s + back_off_s(failures, interval_s),
             };
-            failures += 1;
+            (failures, in_doubt) = (failures.saturating_add(1), true);
             sleep(wait_s).await;
         }
     }
@@ -120,18 +128,21 @@ impl Pusher {
             Err(fault) => return Outcome::Retry { fault, after_s: 0.0 },
         };
         let (status, headers) = (response.status(), response.headers());
-        let passing = [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT];
+        // Any other refusal is the analyzer's state or a setting, which can be mended.
+        let about_the_batch = [StatusCode::BAD_REQUEST, StatusCode::PAYLOAD_TOO_LARGE];
         if status.is_success() {
             self.agent.board.add(&metrics::PUSHED_BYTES, &[self.url.as_str()], bytes);
             Outcome::Accepted { epoch: headers.get(EPOCH).cloned() }
-        } else if status.is_server_error() || passing.contains(&status) {
+        } else if about_the_batch.contains(&status) {
+            Outcome::Refused(client::fault(&response))
+        } else {
             let after_s = headers.get(RETRY_AFTER).and_then(|s| s.to_str().ok()?.parse().ok());
             let after_s = after_s.unwrap_or(0).min(MAX_RETRY_AFTER_S) as f64;
-            Outcome::Retry { fault: client::fault(&response), after_s }
-        } else if status == StatusCode::NOT_FOUND {
-            Outcome::Refused(Fault { reason: Reason::Unreachable, ..client::fault(&response) })
-        } else {
-            Outcome::Refused(client::fault(&response))
+            let mut fault = client::fault(&response);
+            if status == StatusCode::NOT_FOUND {
+                fault.reason = Reason::Unreachable;
+            }
+            Outcome::Retry { fault, after_s }
         }
     }
 }
