@@ -14,6 +14,8 @@ mod google;
 mod history;
 mod http;
 mod job;
+#[cfg(test)]
+mod manual;
 mod metrics;
 mod push;
 mod reason;
@@ -132,7 +134,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 async fn run(agent: Arc<Agent>) -> anyhow::Result<()> {
     let args = &agent.args;
-    tracing_subscriber::fmt().json().flatten_event(true).with_writer(std::io::stderr).init();
+    // Reporting a failed write to a closed log would panic.
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+    log.json().flatten_event(true).init();
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let listener = tokio::net::TcpListener::bind(args.listen)

@@ -1,0 +1,181 @@
+//! The real nvml-wrapper path, on the fake library.
+
+use crate::analyzer::Analyzer;
+use crate::harness::{Host, Process, wait_for};
+use std::process::Command;
+
+#[test]
+fn a_throttled_gpu_is_reported_with_its_job_and_exported_in_base_units() {
+    let environment = [("SLURM_JOB_ID", "7"), ("SLURM_RESTART_COUNT", "1"), ("SLURM_PROCID", "3")];
+    let job = Process::start(Command::new("sleep").arg("600").envs(environment));
+    let script = format!("* count 2; 1 throttle 0x220; 1 clock 900; 1 pids {}", job.0.id());
+    let (host, analyzer) = (
+        Host::new(&(script + "; 1 field_3 rate 1000; 1 field_138 5000000000")),
+        Analyzer::start(None),
+    );
+    let agent = host.start(&["--analyzer", &analyzer.url]);
+    let (gpus, share) = analyzer.await_report("a job with a waveform", |mut report| {
+        let job = report.jobs.pop().filter(|job| job.gpu_wave.is_some())?;
+        report.gpus[1].ecc_errors_per_s.and(report.gpus[1].sm_active).map(|_| (report.gpus, job))
+    });
+    assert_eq!((&*share.id, share.attempt, &*share.gpus), ("7", 1, &[1][..]));
+    let [healthy, slow] = &gpus[..] else { panic!("{gpus:?}") };
+    assert_eq!((healthy.thermal_throttle, healthy.loaded_clock_mhz), (Some(0.0), Some(1980.0)));
+    assert_eq!(
+        (&*slow.uuid, slow.loaded_clock_mhz, slow.power_w),
+        ("GPU-fake-1", Some(900.0), Some(550.0))
+    );
+    assert!(
+        slow.thermal_throttle.unwrap() >= 1.0 && slow.ecc_errors_per_s.unwrap() > 100.0,
+        "{slow:?}"
+    );
+    for (query, value) in [
+        ("gpu_job_info gpu=1 job_id=7 attempt=1 host=node-1", 1.0),
+        ("gpu_sm_clock_hertz gpu=1", 9e8),
+        ("gpu_tensor_active_ratio gpu=1", 0.5),
+        ("gpu_throttle_reasons gpu=1", f64::from(0x220)),
+        ("gpu_nvlink_bytes_total gpu=1 direction=tx", 5e9 * 1024.0),
+    ] {
+        assert_eq!(agent.await_value(query), value, "{query}");
+    }
+    drop(job);
+    analyzer.await_report("the job to end", |report| report.jobs.is_empty().then_some(()));
+    assert!(agent.values("gpu_job_info").is_empty());
+}
+
+#[test]
+fn time_throttled_is_found_on_drivers_before_and_after_the_renumbering() {
+    for driver in ["570.148.08", "580.82.07"] {
+        let host = Host::new(&format!("* driver {driver}; * throttle 0x80"));
+        let agent = host.start(&[]);
+        let seconds = |reason: &str| {
+            agent.await_value(&format!("gpu_throttled_seconds_total reason={reason}"))
+        };
+        wait_for("time under the brake", || (seconds("power_brake") > 0.0).then_some(()));
+        assert_eq!(seconds("hw_thermal"), 0.0);
+    }
+}
+
+#[test]
+fn unsupported_and_impossible_values_are_absent_and_say_why() {
+    let script = "* temperature 644245923; * utilization 4294967295; * field_3 9223372036854775792; \
+                  * sm nan; * clock error 3; * power error 3; * xids error 4";
+    let (host, analyzer) = (Host::new(script), Analyzer::start(None));
+    let agent = host.start(&["--analyzer", &analyzer.url]);
+    for (name, reason) in [
+        ("gpu_sm_active_ratio", "implausible"),
+        ("gpu_temperature_celsius", "implausible"),
+        ("gpu_utilization_ratio", "implausible"),
+        ("gpu_sm_clock_hertz", "unsupported"),
+        ("gpu_xid_errors_total", "no_permission"),
+    ] {
+        agent.await_value(&format!("missing device=0 signal={name} reason={reason}"));
+        assert!(agent.values(name).is_empty());
+    }
+    assert!(agent.values("gpu_ecc_errors_total kind=corrected").is_empty());
+    let gpu = analyzer.await_report("a GPU", |mut report| report.gpus.pop());
+    assert_eq!(
+        [gpu.temperature_c, gpu.utilization, gpu.sm_active, gpu.ecc_errors_per_s],
+        [None; 4]
+    );
+    assert_eq!(gpu.power_w, Some(500.0));
+}
+
+#[test]
+fn a_counter_reset_makes_no_spike_and_xids_are_counted_once() {
+    let (host, analyzer) = (Host::new("* field_94 1000000; * xids 31"), Analyzer::start(None));
+    let agent = host.start(&["--analyzer", &analyzer.url]);
+    analyzer.await_report("a rate", |report| report.gpus.first()?.pcie_replays_per_s);
+    host.script("* field_94 0; * xids 31 31 48");
+    analyzer.await_report("an XID", |report| report.gpus.first()?.xids.contains(&48).then_some(()));
+    analyzer.await_report("a rate", |report| report.gpus.first()?.pcie_replays_per_s);
+    let gpus = analyzer.reports().into_iter().flat_map(|report| report.gpus);
+    assert!(gpus.filter_map(|gpu| gpu.pcie_replays_per_s).all(|rate| rate == 0.0));
+    assert_eq!(agent.values("gpu_xid_errors_total"), [2.0, 1.0]);
+}
+
+#[test]
+fn a_lost_or_hung_gpu_is_withdrawn_and_everything_else_goes_on() {
+    let (host, analyzer) = (Host::new("* count 4"), Analyzer::start(None));
+    let agent = host.start(&["--analyzer", &analyzer.url]);
+    agent.await_value("gpu_power_watts gpu=3");
+    let threads =
+        || std::fs::read_dir(format!("/proc/{}/task", agent.process.0.id())).unwrap().count();
+    let before = threads();
+    let await_gpus = |expected: &[u32]| {
+        analyzer.await_report("the working GPUs", |report| {
+            let listed = report.gpus.iter().map(|gpu| gpu.index).eq(expected.iter().copied());
+            (listed && report.ports.len() == 1).then_some(report.gpus)
+        })
+    };
+    host.script("* count 4; 1 clock hang; 2 all error 15");
+    agent.await_value("missing source=gpu device=1 reason=hung");
+    agent.await_value("missing source=gpu device=2 reason=gpu_lost");
+    assert_eq!(await_gpus(&[0, 3])[1].uuid, "GPU-fake-3");
+    assert_eq!(
+        (agent.values("gpu_temperature_celsius").len(), agent.values("gpus")),
+        (2, vec![4.0])
+    );
+    assert!(agent.get("/healthz").contains("gpu 1: hung"));
+    wait_for("one more thread, and no pile", || (threads() == before + 1).then_some(()));
+
+    host.script("* count 4");
+    await_gpus(&[0, 1, 2, 3]);
+    wait_for("the spare thread to end", || (threads() == before).then_some(()));
+}
+
+#[test]
+fn a_driver_that_comes_goes_and_hangs_is_followed_and_never_holds_up_an_exit() {
+    let host = Host::new("* init error 18");
+    let agent = host.start(&[]);
+    agent.await_value("missing source=nvml reason=driver_mismatch");
+    host.script("");
+    agent.await_value("gpu_power_watts");
+    host.script("0 all error 9; * init error 9");
+    agent.await_value("missing source=nvml reason=no_driver");
+    host.script("* uuid GPU-new");
+    agent.await_value("gpu_power_watts uuid=GPU-new-0");
+    assert!(agent.values("gpu_info uuid=GPU-fake-0").is_empty());
+    assert!(agent.terminate().success());
+
+    host.script("* init hang");
+    let agent = host.start(&[]);
+    assert_eq!(agent.await_value("port_bytes_total direction=tx"), 100.0);
+    assert_eq!(agent.values("source_up source=nvml"), [0.0]);
+    assert!(agent.terminate().success());
+}
+
+#[test]
+fn pids_from_another_namespace_are_given_no_job() {
+    let host = Host::new("* driver 535.104.05; * pids 1");
+    host.write("proc/1/ns/net", "");
+    std::os::unix::fs::symlink("pid:[4026532999]", host.path("proc/1/ns/pid")).unwrap();
+    let agent = host.start(&["--procfs", host.path("proc").to_str().unwrap()]);
+    agent.await_value("missing signal=gpu_processes reason=other_pid_namespace");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn real_hardware_gives_plausible_values() {
+    let host = Host::new("");
+    let agent = host.start(&["--nvml-library", "libnvidia-ml.so.1", "--sysfs", "/sys"]);
+    let count = agent.await_value("gpus") as usize;
+    agent.await_value(&format!("gpu_temperature_celsius gpu={}", count - 1));
+    wait_for("GPM's second sample", || {
+        agent.values("missing reason=starting").is_empty().then_some(())
+    });
+    println!("{}", agent.get("/metrics"));
+    for name in ["gpu_power_watts", "gpu_sm_clock_hertz", "gpu_temperature_celsius"] {
+        assert_eq!(
+            agent.values(name).iter().filter(|&&value| value > 1.0).count(),
+            count,
+            "{name}"
+        );
+    }
+    for reason in ["implausible", "failed", "hung"] {
+        assert!(
+            agent.values(&format!("missing source=gpu reason={reason}")).is_empty(),
+            "{reason}"
+        );
+    }
+}

@@ -1,0 +1,9 @@
+//! The real program and the real plugin, against stand-ins on loopback.
+
+mod analyzer;
+mod gpu;
+mod harness;
+mod lookups;
+mod nccl;
+mod program;
+mod push;
