@@ -2,6 +2,7 @@
 
 pub mod devices;
 pub mod rank;
+pub mod rows;
 pub mod series;
 pub mod wave;
 

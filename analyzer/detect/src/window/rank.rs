@@ -1,5 +1,6 @@
 //! One process's timings over the window.
 
+use super::rows::{Row, Rows};
 use laggard_telemetry::report::{Durations, Neighbour, Position, Rank, Track};
 use laggard_telemetry::sample::ProcessId;
 use laggard_telemetry::wire::MAX_STREAMS;
@@ -11,31 +12,6 @@ const MAX_ROWS: usize = 4096;
 const MAX_TRACKS: usize = 8;
 /// The most calls without start times that are kept for one process.
 const MAX_DURATIONS: usize = 4096;
-const SHARE: f32 = u16::MAX as f32;
-
-/// The time from the end of one call to the end of a later one in the same stream.
-#[derive(Clone, Copy)]
-pub struct Row {
-    /// The later call, counted from the track's `base_seq`.
-    pub seq: i32,
-    pub wall_s: f32,
-    pub span: u16,
-    pub calls: u16,
-    own: u16,
-    ready: u16,
-}
-
-impl Row {
-    /// Time outside any call.
-    pub fn own_s(&self) -> f32 {
-        self.wall_s * (f32::from(self.own) * (1.0 / SHARE))
-    }
-
-    /// Time until the rank is ready for its peers: its own, and its exchanges with other roles.
-    pub fn ready_s(&self) -> f32 {
-        self.wall_s * (f32::from(self.ready) * (1.0 / SHARE))
-    }
-}
 
 #[derive(Default)]
 pub struct TrackWindow {
@@ -48,7 +24,7 @@ pub struct TrackWindow {
     pub base_seq: u64,
     /// When the last row ended.
     pub end_s: f64,
-    pub rows: VecDeque<Row>,
+    pub rows: Rows,
     wall_s: f64,
 }
 
@@ -79,7 +55,7 @@ impl TrackWindow {
         } else if ahead > 0 {
             return;
         }
-        super::make_room(&mut self.rows, track.spans.len().min(MAX_ROWS));
+        self.rows.make_room(track.spans.len().min(MAX_ROWS));
         let mut seq = track.from_seq;
         for (index, &span) in track.spans.iter().enumerate() {
             seq = seq.wrapping_add(span.into());
@@ -88,34 +64,15 @@ impl TrackWindow {
             else {
                 continue;
             };
-            let [own, exchange, collective] =
-                [&track.own_us, &track.exchange_us, &track.collective_us]
-                    .map(|us| us[index] as f32);
-            let wall = (own + exchange + collective).max(1.0);
-            let share = |us: f32| (us / wall * SHARE + 0.5) as u16;
+            let parts_us = [&track.own_us, &track.exchange_us, &track.collective_us];
             let calls = track.calls[index].try_into().unwrap_or(u16::MAX);
-            self.insert(Row {
-                seq,
-                wall_s: wall * 1e-6,
-                span,
-                calls,
-                own: share(own),
-                ready: share(own + exchange),
-            });
-        }
-    }
-
-    fn insert(&mut self, row: Row) {
-        let place = match self.rows.back() {
-            Some(last) if last.seq >= row.seq => {
-                self.rows.binary_search_by_key(&row.seq, |row| row.seq)
+            let row = Row::new(seq, span, calls, parts_us.map(|us| us[index] as f32));
+            if self.rows.insert(row) {
+                self.wall_s += f64::from(row.wall_s);
+                if self.rows.len() > MAX_ROWS {
+                    self.drop_oldest();
+                }
             }
-            _ => Err(self.rows.len()),
-        };
-        if let Err(index) = place {
-            self.rows.insert(index, row);
-            self.wall_s += f64::from(row.wall_s);
-            self.keep_last(MAX_ROWS);
         }
     }
 
@@ -127,6 +84,7 @@ impl TrackWindow {
         while self.rows.len() > rows {
             self.drop_oldest();
         }
+        self.rows.shrink();
     }
 
     fn drop_before(&mut self, time_s: f64) {
@@ -137,7 +95,7 @@ impl TrackWindow {
 
     /// The rows as messages, one for each unbroken run, oldest first.
     pub fn tracks(&self, report_end_s: f64) -> Vec<Track> {
-        let rows: Vec<Row> = self.rows.iter().copied().collect();
+        let rows: Vec<Row> = self.rows.iter().collect();
         let us = |seconds: f32| (seconds * 1e6).round() as u64;
         let track = |run: &[Row]| Track {
             group: self.group,

@@ -1,0 +1,239 @@
+//! A track's rows in order of sequence number, at ten bytes each: they are most of a window.
+
+use std::collections::{VecDeque, vec_deque};
+
+const SHARE: f32 = u16::MAX as f32;
+
+/// The time from the end of one call to the end of a later one in the same stream.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Row {
+    /// The later call, counted from the track's `base_seq`.
+    pub seq: i32,
+    pub wall_s: f32,
+    pub span: u16,
+    pub calls: u16,
+    own: u16,
+    ready: u16,
+}
+
+impl Row {
+    pub fn new(seq: i32, span: u16, calls: u16, [own_us, exchange_us, other_us]: [f32; 3]) -> Row {
+        let wall_us = (own_us + exchange_us + other_us).max(1.0);
+        let share = |us: f32| (us / wall_us * SHARE + 0.5) as u16;
+        let (own, ready) = (share(own_us), share(own_us + exchange_us));
+        Row { seq, wall_s: wall_us * 1e-6, span, calls, own, ready }
+    }
+
+    /// Time outside any call.
+    pub fn own_s(&self) -> f32 {
+        self.wall_s * (f32::from(self.own) * (1.0 / SHARE))
+    }
+
+    /// Time until the rank is ready for its peers: its own, and its exchanges with other roles.
+    pub fn ready_s(&self) -> f32 {
+        self.wall_s * (f32::from(self.ready) * (1.0 / SHARE))
+    }
+}
+
+/// What differs from row to row.
+#[derive(Clone, Copy)]
+#[repr(C, packed(2))]
+struct Cell {
+    wall_s: f32,
+    calls: u16,
+    own: u16,
+    ready: u16,
+}
+
+impl Cell {
+    fn row(self, seq: i32, span: u16) -> Row {
+        let Cell { wall_s, calls, own, ready } = self;
+        Row { seq, wall_s, span, calls, own, ready }
+    }
+}
+
+/// Rows of one span that follow each other with no gap. A track is usually one run.
+#[derive(Clone, Copy, Default)]
+struct Run {
+    first_seq: i32,
+    span: u16,
+    rows: u16,
+}
+
+impl Run {
+    fn seq(self, row: u16) -> i64 {
+        i64::from(self.first_seq) + i64::from(row) * i64::from(self.span)
+    }
+
+    fn last_seq(self) -> i32 {
+        self.seq(self.rows - 1) as i32
+    }
+
+    fn goes_on_in(self, next: Run) -> bool {
+        self.span == next.span && self.seq(self.rows) == i64::from(next.first_seq)
+    }
+
+    /// What is left without the first `rows`.
+    fn after(self, rows: u16) -> Run {
+        Run { first_seq: self.seq(rows) as i32, span: self.span, rows: self.rows - rows }
+    }
+}
+
+/// The caller keeps fewer than 65,535 rows, and gives none a span of zero.
+#[derive(Default)]
+pub struct Rows {
+    cells: VecDeque<Cell>,
+    runs: Vec<Run>,
+}
+
+impl Rows {
+    pub fn len(&self) -> usize {
+        self.cells.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.cells.is_empty()
+    }
+
+    pub fn front(&self) -> Option<Row> {
+        let run = self.runs.first()?;
+        Some(self.cells.front()?.row(run.first_seq, run.span))
+    }
+
+    pub fn back(&self) -> Option<Row> {
+        let run = self.runs.last()?;
+        Some(self.cells.back()?.row(run.last_seq(), run.span))
+    }
+
+    pub fn iter(&self) -> Iter<'_> {
+        Iter { cells: self.cells.iter(), runs: self.runs.iter(), run: Run::default() }
+    }
+
+    pub fn make_room(&mut self, rows: usize) {
+        super::make_room(&mut self.cells, rows);
+    }
+
+    /// Gives back the memory of rows that have been dropped, if that is most of it.
+    pub fn shrink(&mut self) {
+        if self.cells.capacity() > 3 * self.cells.len() {
+            // A new allocation leaves the old one whole, for the next track of that length.
+            self.cells = self.cells.iter().copied().collect();
+            self.runs.shrink_to_fit();
+        }
+    }
+
+    /// False if there is a row with its `seq` already.
+    pub fn insert(&mut self, row: Row) -> bool {
+        let Row { seq, wall_s, span, calls, own, ready } = row;
+        let (cell, new) =
+            (Cell { wall_s, calls, own, ready }, Run { first_seq: seq, span, rows: 1 });
+        if let Some(last) = self.runs.last_mut().filter(|last| last.goes_on_in(new)) {
+            last.rows += 1;
+            self.cells.push_back(cell);
+            return true;
+        }
+        let place = self.runs.partition_point(|run| run.first_seq <= seq);
+        if let Some(&around) = self.runs[..place].last().filter(|run| run.last_seq() >= seq) {
+            let (offset, step) = (seq.abs_diff(around.first_seq), u32::from(around.span));
+            if offset.is_multiple_of(step) {
+                return false;
+            }
+            let before = (offset / step) as u16 + 1;
+            self.runs[place - 1].rows = before;
+            self.runs.insert(place, around.after(before));
+        }
+        let later: usize = self.runs[place..].iter().map(|run| usize::from(run.rows)).sum();
+        self.cells.insert(self.cells.len() - later, cell);
+        self.runs.insert(place, new);
+        self.join(place + 1);
+        self.join(place);
+        true
+    }
+
+    /// Makes the run at `place` part of the one before it, if it is.
+    fn join(&mut self, place: usize) {
+        if (1..self.runs.len()).contains(&place)
+            && self.runs[place - 1].goes_on_in(self.runs[place])
+        {
+            self.runs[place - 1].rows += self.runs.remove(place).rows;
+        }
+    }
+
+    pub fn pop_front(&mut self) -> Option<Row> {
+        let row = self.front()?;
+        self.cells.pop_front();
+        self.runs[0] = self.runs[0].after(1);
+        if self.runs[0].rows == 0 {
+            self.runs.remove(0);
+        }
+        Some(row)
+    }
+}
+
+pub struct Iter<'a> {
+    cells: vec_deque::Iter<'a, Cell>,
+    runs: std::slice::Iter<'a, Run>,
+    /// What is left of the run in hand.
+    run: Run,
+}
+
+impl Iterator for Iter<'_> {
+    type Item = Row;
+
+    #[inline]
+    fn next(&mut self) -> Option<Row> {
+        if self.run.rows == 0 {
+            self.run = *self.runs.next()?;
+        }
+        let row = self.cells.next()?.row(self.run.first_seq, self.run.span);
+        self.run = self.run.after(1);
+        Some(row)
+    }
+}
+
+impl<'a> IntoIterator for &'a Rows {
+    type Item = Row;
+    type IntoIter = Iter<'a>;
+
+    fn into_iter(self) -> Iter<'a> {
+        self.iter()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use std::collections::BTreeMap;
+
+    proptest! {
+        #[test]
+        fn rows_behave_as_a_sorted_map(
+            origin in prop::sample::select(vec![i32::MIN, -20, i32::MAX - 39]),
+            changes in prop::collection::vec(prop::option::weighted(0.9, (0..40, 1..4_u16)), 0..120),
+        ) {
+            let (mut rows, mut model) = (Rows::default(), BTreeMap::new());
+            for (calls, change) in (0..).zip(changes) {
+                if let Some((offset, span)) = change {
+                    let row = Row::new(origin + offset, span, calls, [f32::from(calls), 1.0, 2.0]);
+                    prop_assert_eq!(rows.insert(row), !model.contains_key(&row.seq));
+                    model.entry(row.seq).or_insert(row);
+                } else {
+                    prop_assert_eq!(rows.pop_front(), model.pop_first().map(|(_, row)| row));
+                    rows.shrink();
+                }
+                prop_assert!(rows.iter().eq(model.values().copied()));
+                prop_assert_eq!(rows.back(), model.values().next_back().copied());
+            }
+        }
+    }
+
+    #[test]
+    fn a_window_resent_behind_its_latest_rows_is_one_run() {
+        let mut rows = Rows::default();
+        for step in (595..600).chain(0..600) {
+            rows.insert(Row::new(8 * step, 8, 10, [7e5, 0.0, 3e5]));
+        }
+        assert_eq!((rows.len(), rows.runs.len(), size_of::<Cell>()), (600, 1, 10));
+    }
+}
