@@ -2,6 +2,7 @@
 
 use crate::report::{Batch, Report};
 use prost::Message;
+use prost::encoding::{DecodeContext, WireType, check_wire_type, decode_key, skip_field};
 use std::cell::RefCell;
 
 /// The route that takes batches.
@@ -26,6 +27,8 @@ pub const MAX_GPUS: usize = 128;
 pub const MAX_PORTS: usize = 64;
 /// The most streams of calls, by group, kind and peer, that are followed for one process.
 pub const MAX_STREAMS: usize = 128;
+/// The most reports, jobs, processes, streams, GPUs and ports in a batch, all together.
+const MAX_PARTS: usize = 1 << 16;
 
 /// Why a body was refused.
 #[derive(Debug, thiserror::Error)]
@@ -53,10 +56,41 @@ pub fn decode(body: &[u8]) -> Result<Batch, WireError> {
     }
     let batch = UNPACKER.with_borrow_mut(|(unpacker, bytes)| {
         unpacker.decompress_to_buffer(body, bytes)?;
-        Ok::<_, WireError>(Batch::decode(bytes.as_slice())?)
+        // A part takes two bytes or more, so the usual batch need not be counted.
+        if bytes.len() > 2 * MAX_PARTS && BATCH.count(bytes)? > MAX_PARTS {
+            return Err(WireError::Invalid("too many parts"));
+        }
+        Ok(Batch::decode(bytes.as_slice())?)
     })?;
     check(&batch).map_err(WireError::Invalid)?;
     Ok(batch)
+}
+
+/// The tags of a message's lists of large messages. Two bytes there decode to some two hundred.
+struct Parts(&'static [(u32, Parts)]);
+
+const LEAF: Parts = Parts(&[]);
+const RANK: Parts = Parts(&[(4, LEAF), (11, LEAF)]);
+const JOB: Parts = Parts(&[(3, RANK)]);
+const REPORT: Parts = Parts(&[(3, JOB), (4, LEAF), (5, LEAF)]);
+const BATCH: Parts = Parts(&[(3, REPORT)]);
+
+impl Parts {
+    /// Counts the parts of an encoded message without decoding them.
+    fn count(&self, mut bytes: &[u8]) -> Result<usize, prost::DecodeError> {
+        let mut count = 0;
+        while !bytes.is_empty() {
+            let (tag, kind) = decode_key(&mut bytes)?;
+            let mut field = bytes;
+            skip_field(kind, tag, &mut bytes, DecodeContext::default())?;
+            if let Some((_, parts)) = self.0.iter().find(|(known, _)| *known == tag) {
+                check_wire_type(WireType::LengthDelimited, kind)?;
+                let length = prost::decode_length_delimiter(&mut field)?;
+                count += 1 + parts.count(&field[..length])?;
+            }
+        }
+        Ok(count)
+    }
 }
 
 fn require(holds: bool, fault: &'static str) -> Result<(), &'static str> {
