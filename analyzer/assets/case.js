@@ -125,6 +125,13 @@ function migrationCard({ test, snapshot: { steps_before: before, steps_after: af
 
 const facts = (pairs) => h("dl.facts", Object.entries(pairs).map(([name, value]) => Boolean(value) && [h("dt", name), h("dd", value)]));
 
+/** A Compute Engine request as a command. The pattern admits nothing that a shell would read. */
+function gcloudCommand({ url }) {
+  const [, project, zone, name] = url.match(/\/projects\/([\w.:-]+)\/zones\/([\w-]+)\/instances\/(\w[\w.-]*)\/reportHostAsFaulty\?/) ?? [];
+  return name && `gcloud compute instances report-host-as-faulty ${name} --zone=${zone} --project=${project} --async ` +
+    "--disruption-schedule=IMMEDIATE --fault-reasons=behavior=PERFORMANCE,description='straggler node'";
+}
+
 function reportCard({ report, suspect }) {
   if (!report) {
     return card("Report", h("span.badge.plain", "Not written"), suspect.proposed_report && h("pre", JSON.stringify(suspect.proposed_report, null, 2)));
@@ -141,6 +148,7 @@ function reportCard({ report, suspect }) {
 
 function caseView(it, { automation, now_s: now }) {
   const event = ({ time_s, by, state, text }) => h(`li.${state}`, h("small", `${clock.dated(time_s)} · ${by}`), h("p", text));
+  const byHand = it.state === "confirmed" && it.report?.status === "dry_run" && gcloudCommand(it.report.request);
   const warnings = [it.problem?.reason, ...it.warnings].filter(Boolean);
   return [
     h("div.row.apart", h("div.row", h("h1", `Case ${it.id}: ${it.host}`), badge(it.state)), caseButtons(it, automation)),
@@ -149,9 +157,9 @@ function caseView(it, { automation, now_s: now }) {
     warnings.length > 0 && h("section.card.toned.warn.stack", h("h2", "Take care"), bullets(warnings), it.problem?.manual_step && h("pre", it.problem.manual_step)),
     h("div.columns",
       h("div.stack.wide",
-        card("Next step", null, prose(it.next_step || "None.")),
+        card("Next step", null, prose(it.next_step || "None."), byHand && reportByHand("by-hand", "Report it by hand", byHand)),
         migrationCard(it),
-        card("Evidence", null, bullets(it.suspect.evidence)),
+        card("Evidence", h("small", "To keep it: ", h("code", `laggard cases export ${it.id}`)), bullets(it.suspect.evidence)),
         comparisonCard(it.host, it.snapshot.comparisons)),
       h("div.stack.wide",
         reportCard(it),

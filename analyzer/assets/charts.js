@@ -18,12 +18,13 @@ function timeLabels(start, end, left, width, y) {
 }
 
 /** Round bounds at least a tenth of the values apart, so that noise does not look like a fault. */
-function valueTicks(values) {
+function valueTicks(values, ceiling) {
   const [least, most] = values.reduce(([a, b], value) => [Math.min(a, value), Math.max(b, value)], [Infinity, -Infinity]);
   const range = Math.max(most - least, Math.abs(most) / 10) || 1;
   const power = 10 ** Math.floor(Math.log10(range / 3));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= range / 3);
-  const low = Math.floor(Math.max((least + most - range) / 2, Math.min(least, 0)) / step) * step;
+  const centred = Math.min((least + most - range) / 2, Math.max(most, ceiling) - range);
+  const low = Math.floor(Math.max(centred, Math.min(least, 0)) / step) * step;
   return multiples(step, low - step / 2, Math.max(most, low + range) + step * 0.999);
 }
 
@@ -33,7 +34,7 @@ function valueTicks(values) {
 function lineChart({ label, series, start, end, unit, height, left = 44, marks = [] }) {
   const values = series.flatMap(({ points }) => points.map(([, value]) => value)).filter((value) => value != null);
   if (!values.length || !(end > start)) return h("p.dim", "Not measured.");
-  const ticks = valueTicks(values);
+  const ticks = valueTicks(values, unit === "%" ? 100 : Infinity);
   return sized(height, (width) => {
     const [top, bottom] = [8, height - AXIS_HEIGHT];
     const x = (time) => left + ((width - left) * (time - start)) / (end - start);
@@ -69,11 +70,24 @@ function lineChart({ label, series, start, end, unit, height, left = 44, marks =
 
 const stepPoints = (steps) => steps.map((step) => [step.time_s, step.step_s]);
 
-/** One small chart for each signal of a host beside its peers'. */
+const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+
+/**
+ * Whether, for five columns in a row, the host is over 4% from its peers, and clear of its own
+ * jitter. It only orders the charts: the verdict is the analyzer's.
+ */
+function standsApart({ host, peers }) {
+  const gaps = host.flatMap((value, index) => (value == null || peers[index] == null ? [] : [value - peers[index]]));
+  const jitter = median(gaps.slice(1).map((gap, index) => Math.abs(gap - gaps[index])));
+  const least = Math.max(3 * jitter, 0.04 * median(peers.filter((value) => value != null)));
+  return /\+{5}|-{5}/.test(gaps.map((gap) => (gap > least ? "+" : gap < -least ? "-" : " ")).join(""));
+}
+
+/** One small chart for each signal of a host beside its peers', those that differ first. */
 function comparisonCard(host, comparisons) {
   const chart = ({ signal, unit, start_s: start, end_s: end, ...lines }) => {
     const points = (values) => values.map((value, index) => [start + ((end - start) * (index + 0.5)) / values.length, value]);
-    const latest = (values) => number(values.findLast((value) => value != null));
+    const latest = (values) => number(median(values.filter((value) => value != null).slice(-5)));
     const series = [
       { label: "peers", tone: "plain dashed", points: points(lines.peers) },
       { label: host, tone: "bad", points: points(lines.host) },
@@ -82,7 +96,12 @@ function comparisonCard(host, comparisons) {
       h("figcaption.row.apart", h("h3", capital(signal)), h("small", `${latest(lines.host)} against ${latest(lines.peers)} ${unit}`)),
       lineChart({ label: signal, series, start, end, unit, height: 112 }));
   };
+  const charts = (some) => h("div.multiples", some.map(chart));
+  const [apart, others] = [true, false].map((wanted) => comparisons.filter((it) => standsApart(it) === wanted));
+  const folded = apart.length > 0 && others.length > 0 && h("details", { id: `signals-${host}`, toggle: repaint },
+    h("summary.dim", `${count(others.length, "more signal")}: ${others.map(({ signal }) => signal).join(" · ")}`),
+    charts(others));
   return card(`${host} against its peers`,
     h("div.row", h("span.key.bad", "this host"), h("span.key.plain.dashed", "median of peers")),
-    comparisons.length ? h("div.multiples", comparisons.map(chart)) : h("p.dim", "There is nothing to compare it by."));
+    comparisons.length ? [charts(apart.length ? apart : others), folded] : h("p.dim", "There is nothing to compare it by."));
 }

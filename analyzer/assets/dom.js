@@ -101,19 +101,25 @@ function command(text) {
 
 const painters = new WeakMap();
 
-/** A box that `show` fills with `paint(width)`, once its width is known. */
+/** A box that `repaint` fills with `paint(width)`, once its width is known. */
 function sized(height, paint) {
   const box = h("div.sized", { style: { minHeight: `${height}px` } });
   painters.set(box, paint);
   return box;
 }
 
-function show(...content) {
+/** Replaces the view. `opened` has the ids of the `details` to show open. */
+function show(content, opened = []) {
   const main = document.querySelector("main");
   hideTip();
   main.replaceChildren(...h("div", content).childNodes);
-  const boxes = [...main.querySelectorAll(".sized")].map((box) => [box, box.clientWidth]);
-  for (const [box, width] of boxes) box.append(painters.get(box)(width));
+  for (const id of opened) document.getElementById(id)?.setAttribute("open", "");
+  repaint();
+}
+
+function repaint() {
+  const boxes = [...document.querySelectorAll(".sized:not(details:not([open]) *)")].map((box) => [box, box.clientWidth]);
+  for (const [box, width] of boxes) box.replaceChildren(painters.get(box)(width));
 }
 
 const hideTip = () => document.querySelector(".tip")?.remove();

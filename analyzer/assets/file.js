@@ -13,9 +13,9 @@ function drawFile() {
     chosen = target.selectedIndex;
     drawFile();
   }
-  show(recorded.length > 1 && h("label.row", "Job", h("select", { change }, recorded.map(option))), jobView(view, {}));
+  show([recorded.length > 1 && h("label.row", "Job", h("select", { change }, recorded.map(option))), jobView(view, {})]);
 }
 
 drawFile();
-addEventListener("resize", drawFile);
+addEventListener("resize", repaint);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawFile);

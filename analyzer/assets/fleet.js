@@ -7,8 +7,8 @@ function headline({ jobs, job_count: total, verdicts }) {
   const unjudged = verdicts.unknown ? `${count(verdicts.unknown, "job")} cannot be judged.` : "";
   if (!troubled) return [h("h1", verdicts.healthy ? "No job is known to be slow" : "No job can be judged yet"), h("p.lede.dim", unjudged)];
   return [
-    h("h1", `${count(troubled, "job")} ${troubled === 1 ? "is" : "are"} losing time`, h("span.dim", total > troubled && `, of ${number(total)}`)),
-    h("p.lede", h("a", { href: jobRoute(jobs[0]) }, `Job ${jobs[0].id}`), troubled > 1 && " loses most", ": ", jobs[0].summary),
+    h("h1", `${total > troubled ? `${number(troubled)} of ` : ""}${count(total, "job")} ${troubled === 1 ? "is" : "are"} losing time`),
+    h("p.lede", h("a", { href: jobRoute(jobs[0]) }, `Job ${jobs[0].id}`), troubled > 1 && " loses most", ": ", jobs[0].summary, " ", h("span.dim", unjudged)),
   ];
 }
 
@@ -23,17 +23,15 @@ function queryField(query, name, properties) {
 
 function jobsCard(fleet, query) {
   const most = fleet.jobs[0]?.gpus_lost;
-  const lost = (job) => [
-    job.gpus_lost ? number(job.gpus_lost, 2) : UNKNOWN,
-    h(`span.bar.${job.verdict}`, h("i", { style: { width: `${(100 * job.gpus_lost) / most || 0}%` } })),
-  ];
+  const bar = (job) => h(`span.bar.${job.verdict}`, h("i", { style: { width: `${(100 * job.gpus_lost) / most}%` } }));
+  const lost = (job) => (job.gpus_lost ? [number(job.gpus_lost, 2), bar(job)] : UNKNOWN);
   const wanted = (query.get("find") ?? "").toLowerCase();
   const found = fleet.jobs.filter((job) => [job.id, job.cluster, job.verdict, job.summary].join("\n").toLowerCase().includes(wanted));
-  return card("Jobs", queryField(query, "find", { type: "search", placeholder: "Find a job" }), table(found, [
+  return card("Jobs", queryField(query, "find", { type: "search", placeholder: "Find a job" }), !found.length ? h("p.dim", "No job matches.") : table(found, [
     ["Job", "name", jobLink],
     ["Verdict", null, (job) => badge(job.verdict)],
     ["What Laggard sees", "prose", (job) => job.summary],
-    ["Slowdown", "number", (job) => percent(job.slowdown)],
+    ["Slowdown", "number", slowdownOf],
     ["For", "number", (job) => span(fleet.now_s - troubleSince(job))],
     ["Step", "number", (job) => seconds(job.step_time_s)],
     ["Hosts", "number", (job) => number(job.host_count)],
@@ -124,12 +122,12 @@ function historyView(entries, query) {
     h("h1", "Past verdicts"),
     h("div.row",
       Object.keys(RANGES_S).map(range),
-      ["from", "to"].map((name) => h("label.row.dim", titled(name), queryField(query, name, { type: "datetime-local" }))),
-      ["job", "host"].map((name) => queryField(query, name, { type: "search", size: 9, placeholder: titled(name) }))),
+      ["from", "to"].map((name) => h("label.row.dim", titled(name), queryField(query, name, { type: "datetime-local" })))),
     card("Each change, newest first",
+      h("div.row", ["job", "host"].map((name) => queryField(query, name, { type: "search", size: 12, placeholder: titled(name) }))),
       entries.length === MAX_ROWS && h("small", `Only the newest ${MAX_ROWS}: narrow the range to see others.`),
       entries.length === 0 ? h("p.dim", "No verdict changed in this time.") : table(entries.toReversed(), [
-        ["Time", "number", ({ time }) => clock.dated(Date.parse(time) / 1000)],
+        ["Time", "time", ({ time }) => clock.dated(Date.parse(time) / 1000)],
         ["Job", "name", (entry) => jobLink({ ...entry, id: entry.job_id })],
         ["Verdict", null, ({ verdict }) => badge(verdict ?? "ended")],
         ["Was", "dim", ({ previous_verdict: was }) => titled(was ?? "new")],

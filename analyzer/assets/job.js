@@ -10,7 +10,13 @@ const jobNote = ({ cluster, attempt }) =>
 /** When the trouble began: a suspect's onset is earlier than the verdict that names it. */
 const troubleSince = (job) => Math.min(job.since_s, ...job.suspects.map((suspect) => job.first_data_s + suspect.onset_after_s));
 
+const slowdownOf = (job) => (job.verdict === "hung" ? "Stopped" : percent(job.slowdown));
+
 const caseOf = (cases, cluster, host) => cases.find((it) => it.cluster === cluster && it.host === host);
+
+const reportByHand = (id, title, text) => h("details", { id },
+  h("summary.dim", title),
+  h("div.stack", command(text), h("small", "This stops the VM, erases its local SSD and cannot be withdrawn.")));
 
 function suspectCard(suspect, reportCommand, itsCase) {
   const where = [
@@ -22,12 +28,10 @@ function suspectCard(suspect, reportCommand, itsCase) {
   return h("section.card.toned.bad.stack",
     h("div.row.apart",
       h("div.row", h("h2", suspect.host), h("span.badge.bad", `Cause: ${causeName(suspect.cause)}`)),
-      itsCase && h("div.row", badge(itsCase.state), caseLink(itsCase))),
+      itsCase && h("span", caseLink(itsCase), h("span.dim", `, ${itsCase.state}`))),
     h("small", where.filter(Boolean).join(" · ")),
     bullets(suspect.evidence),
-    reportCommand && h("details", { id: `report-${suspect.host}` },
-      h("summary.dim", "Report it by hand, once a migration has confirmed it"),
-      h("div.stack", command(reportCommand), h("small", "This stops the VM, erases its local SSD and cannot be withdrawn."))));
+    reportCommand && reportByHand(`report-${suspect.host}`, "Report it by hand, once a migration confirms it", reportCommand));
 }
 
 function blindSpots(job) {
@@ -53,38 +57,39 @@ function jobCharts({ job, steps, heat_map: map }, pick) {
 }
 
 /** The options are given on the live page only. */
-function jobView(view, { now, cases = [], canTest, pick }) {
+function jobView(view, { now, cases = [], canTest, running, pick }) {
   const { key, job } = view;
   const title = h("div.row", h("h1", `Job ${key.id}`), badge(job?.verdict ?? "ended"), h("span.dim", jobNote(key)));
-  const comparisons = view.hosts.map(({ host, comparisons }) => comparisonCard(host, comparisons));
-  if (!job) return [title, h("p.lede", "This attempt is over. Its last minutes are below."), jobCharts(view, pick), comparisons];
+  const comparisons = view.hosts.length > 0 &&
+    h("div.stack.wide", { id: "comparisons" }, view.hosts.map(({ host, comparisons }) => comparisonCard(host, comparisons)));
+  if (!job) {
+    const next = running && h("a", { href: jobRoute(running) }, `Attempt ${running.attempt} is running.`);
+    return [title, h("p.lede", "This attempt is over. Its last minutes are below. ", next), jobCharts(view, pick), comparisons];
+  }
 
   const since = troubleSince(job);
   const untested = job.suspects.map(({ host }) => caseOf(cases, key.cluster, host)).find((it) => it?.state === "suspected");
-  const missing = ({ host, rank, pid }) => `${host}, ${rank == null ? `process ${pid}` : `rank ${rank}`}`;
+  const missing = ({ host, rank, pid }) => (rank != null ? `rank ${rank} on ${host}` : pid != null ? `process ${pid} on ${host}` : host);
   const details = [
     job.suspects.slice(0, 20).map((suspect) => suspectCard(
       suspect, view.hosts.find(({ host }) => host === suspect.host)?.report_command, caseOf(cases, key.cluster, suspect.host))),
-    job.missing_ranks.length > 0 && card("Ranks that never arrived", null, h("p", listed(job.missing_ranks.map((it) => `(${missing(it)})`), 40))),
-    job.findings.length > 0 && card("Noted, and not accused", null, table(job.findings, [
-      ["Host", "name", ({ host }) => host],
-      ["Finding", null, ({ text }) => text],
-    ])),
-  ].flat().filter(Boolean);
-  const advice = [
-    card("Next step", null, prose(job.next_step || "None."), canTest && untested && command(`laggard cases test ${untested.id}`)),
+    job.missing_ranks.length > 0 && card("Ranks that never arrived", null, h("p", listed(job.missing_ranks.map(missing), 40))),
     blindSpots(job),
   ];
+  const advice = card("Next step", null, prose(job.next_step || "None."), canTest && untested && command(`laggard cases test ${untested.id}`));
+  const findings = job.findings.length > 0 && card("Noted, and not accused", null, table(job.findings, [
+    ["Host", "name", ({ host }) => host],
+    ["Finding", null, ({ text }) => text],
+  ]));
   return [
     h("div.stack", title, h("p.lede", job.summary)),
     figures(
-      ["Slowdown", job.verdict === "hung" ? "Stopped" : percent(job.slowdown), "of the mean step", view.gpus_lost > 0],
+      ["Slowdown", slowdownOf(job), "of the mean step", view.gpus_lost > 0],
       ["Since", clock.time(since), now == null ? "into the recording" : `${span(now - since)} ago`],
       ["GPU-hours lost", number(view.gpus_lost, 2), "each hour"],
       ["Step time", seconds(job.step_time_s), "recent median"],
       ["Hosts", number(job.host_count), count(job.gpu_count, "GPU")]),
-    details.length ? h("div.columns", h("div.stack.wide", details), h("div.stack.wide", advice)) : h("div.halves", advice),
-    jobCharts(view, pick),
-    h("div.stack.wide", { id: "comparisons" }, comparisons),
+    h("div.columns.aside-first", h("div.stack.wide", jobCharts(view, pick), findings), h("div.stack.wide", advice, details)),
+    comparisons,
   ];
 }

@@ -12,7 +12,7 @@ async function api(path, body, token = sessionStorage.getItem("token")) {
     signal: AbortSignal.timeout(20000),
   });
   const answer = await reply.json().catch(() => null);
-  if (!reply.ok) throw Object.assign(new Error(answer?.error ?? `The analyzer answered ${reply.status}.`), { status: reply.status });
+  if (!reply.ok) throw Object.assign(new Error(answer?.error ?? `The analyzer answered ${reply.status}`), { status: reply.status });
   if (body) sessionStorage.setItem("token", token);
   return answer;
 }
@@ -53,7 +53,9 @@ const VIEWS = {
   async job(fleet, query) {
     const [view, cases] = await Promise.all([fetchJob(query, fleet), openCases(fleet)]);
     const past = h("a", { href: route("history", { job: view.key.id }) }, "This job's past verdicts");
-    return [jobView(view, { now: fleet.now_s, cases, canTest: Boolean(fleet.automation.scheduler), pick: (host) => go({ host }) }), past];
+    const running = fleet.jobs.find(({ cluster, id }) => cluster === view.key.cluster && id === view.key.id);
+    const canTest = Boolean(fleet.automation.scheduler);
+    return [jobView(view, { now: fleet.now_s, cases, canTest, running, pick: (host) => go({ host }) }), past];
   },
 };
 
@@ -80,6 +82,11 @@ function showState({ detecting, simulated, evaluated_s: evaluated, automation })
     Object.entries(breakers).map(([cluster, { reason }]) => notice("warn", `The breaker has stopped automation in ${cluster}.`, reason)));
 }
 
+const failureView = (error, job) => h("section.card.stack.empty",
+  h("h1", "Nothing to show"),
+  h("p.dim", `${capital(error.message)}.`),
+  h("a", { href: route("history", job ? { job, range: "30 days" } : {}) }, "Past verdicts"));
+
 function signInView(why) {
   function submit(event) {
     event.preventDefault();
@@ -96,8 +103,10 @@ function signInView(why) {
 function showKeepingState(content) {
   const opened = [...document.querySelectorAll("details[open]")].map(({ id }) => id);
   const { id: focused, hash: followed } = document.activeElement;
-  show(content);
-  for (const id of opened) document.getElementById(id)?.setAttribute("open", "");
+  const scrollers = () => [...document.querySelectorAll("main :is(pre, .scroll)")];
+  const scrolled = scrollers().map((box) => [box.scrollLeft, box.scrollTop]);
+  show(content, opened);
+  scrollers().forEach((box, index) => box.scrollTo(...(scrolled[index] ?? [0, 0])));
   const same = focused ? document.getElementById(focused) : [...document.querySelectorAll("main a")].find(({ hash }) => hash === followed);
   same?.focus({ preventScroll: true });
 }
@@ -117,7 +126,7 @@ async function refresh(asked) {
     content = await VIEWS[name](fleet, query);
   } catch (error) {
     if (!fleet && [401, 403].includes(error.status)) return mine === turn && show(signInView(error.message));
-    if (fleet) content = h("section.card.stack.empty", h("h1", "Nothing to show"), h("p.dim", error.message), h("a", { href: "#history" }, "Past verdicts"));
+    if (fleet) content = failureView(error, name === "job" && query.get("id"));
     else lost = error;
   }
   if (mine !== turn) return;
@@ -145,5 +154,6 @@ addEventListener("hashchange", async () => {
   if (picked) picked.scrollIntoView({ block: "nearest", behavior: "smooth" });
   else scrollTo(0, 0);
 });
+addEventListener("resize", repaint);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 refresh(true);

@@ -2,16 +2,18 @@
 
 use crate::clock::Clock;
 use crate::config::Config;
-use crate::journal::{self, Journal};
+use crate::journal::Journal;
 use crate::metrics::Counters;
 use crate::snapshot::Snapshot;
-use laggard_cases::{Cases, Location, Provider, Scheduler, Setup};
+use laggard_cases::{Cases, Location, LogEntry, Provider, Scheduler, Setup};
 use laggard_detect::Engine;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinError;
 use tokio::time::MissedTickBehavior;
+
+type EntryListener = Arc<dyn Fn(&LogEntry) + Send + Sync>;
 
 pub struct Analyzer {
     pub config: Config,
@@ -26,6 +28,7 @@ pub struct Analyzer {
     started_s: f64,
     latest: watch::Sender<Arc<Snapshot>>,
     journal: Mutex<Journal>,
+    on_entry: EntryListener,
 }
 
 /// The world beyond the analyzer.
@@ -34,12 +37,14 @@ pub struct Surroundings {
     pub store: Location,
     pub scheduler: Option<Arc<dyn Scheduler>>,
     pub provider: Option<Arc<dyn Provider>>,
+    /// Hears every entry that is stored in the log.
+    pub on_entry: EntryListener,
     pub simulated: bool,
 }
 
 impl Analyzer {
     pub fn new(config: Config, surroundings: Surroundings) -> Arc<Analyzer> {
-        let Surroundings { clock, store, scheduler, provider, simulated } = surroundings;
+        let Surroundings { clock, store, scheduler, provider, on_entry, simulated } = surroundings;
         let proposes_reports = provider.as_ref().is_none_or(|it| it.name() == "compute_engine");
         let cases = Cases::new(Setup {
             config: config.cases.clone(),
@@ -48,7 +53,7 @@ impl Analyzer {
             clock: clock.clone(),
             scheduler,
             provider,
-            on_entry: Arc::new(journal::print),
+            on_entry: on_entry.clone(),
         });
         Arc::new(Analyzer {
             engine: Arc::new(Mutex::new(Engine::new(config.detect.clone()))),
@@ -57,6 +62,7 @@ impl Analyzer {
             clock,
             cases,
             simulated,
+            on_entry,
             proposes_reports,
             counters: Counters::new(),
             latest: Default::default(),
@@ -100,7 +106,7 @@ impl Analyzer {
         let Ok((now_s, snapshot)) = evaluation.await else { return };
         let before = self.latest.send_replace(snapshot.clone());
         let entries = self.journal.lock().await.entries(&before, &snapshot, now_s);
-        entries.iter().for_each(journal::print);
+        entries.iter().for_each(&*self.on_entry);
         self.cases.append_log(entries);
     }
 

@@ -133,3 +133,35 @@ fn detection(snapshot: &Snapshot) -> Value {
             {"numNodes": suspects.len(), "nodes": nodes.collect::<Vec<_>>(), "message": message},
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use laggard_detect::result::Document;
+
+    fn fleet(verdict: Verdict, suspects: &[&str]) -> Snapshot {
+        let suspect = |host: &&str| Suspect { host: host.to_string(), ..Default::default() };
+        let suspects = suspects.iter().map(suspect).collect();
+        let job = JobResult { verdict, suspects, ..Default::default() };
+        Snapshot { document: Document { jobs: vec![job] }, ..Default::default() }
+    }
+
+    #[test]
+    fn a_quiet_fleet_gets_a_detection_entry_every_half_minute_and_nothing_else() {
+        let (mut journal, calm) = (Journal::default(), fleet(Verdict::Healthy, &[]));
+        let entries = (0..10).flat_map(|n| journal.entries(&calm, &calm, f64::from(n * 10)));
+        let written: Vec<_> = entries.map(|entry| (entry.kind, entry.time_s)).collect();
+        assert_eq!(written, [0.0, 30.0, 60.0, 90.0].map(|time_s| ("detection".into(), time_s)));
+    }
+
+    #[test]
+    fn a_change_of_suspects_is_written_at_once_and_found_by_the_host_that_it_clears() {
+        let [a, b] = [["a"], ["b"]].map(|hosts| fleet(Verdict::Straggler, &hosts));
+        let mut journal = Journal::default();
+        journal.entries(&a, &a, 0.0);
+        let entries = journal.entries(&a, &b, 10.0);
+        let hosts = |entry: &LogEntry| entry.hosts.iter().map(|it| &*it.0).collect::<String>();
+        let written: Vec<_> = entries.iter().map(|entry| (&*entry.kind, hosts(entry))).collect();
+        assert_eq!(written, [("verdict", "ba".into()), ("detection", "b".into())]);
+    }
+}

@@ -4,6 +4,7 @@ mod analyzer;
 mod clock;
 mod commands;
 mod config;
+mod demo;
 mod journal;
 mod logging;
 #[cfg(test)]
@@ -15,14 +16,13 @@ mod snapshot;
 mod text;
 mod views;
 
-use clap::Parser;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
     // Fails only if a provider is installed already.
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, and needs no CMake")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let outcome = commands::Cli::parse().run();
+    let outcome = commands::Cli::read().run();
     logging::flush();
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

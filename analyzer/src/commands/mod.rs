@@ -1,12 +1,13 @@
 //! The command line.
 
 mod analyze;
+mod demo;
 mod remote;
 mod serve;
 mod status;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use remote::Remote;
 use std::io::{ErrorKind, Write};
 
@@ -25,6 +26,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the analyzer on a simulated fleet, from a straggler to its dry-run report
+    Demo(demo::Args),
     /// Replay recorded files through the detector
     Analyze(analyze::Args),
     /// Run the analyzer: take agents' reports, judge jobs, serve the page and the API
@@ -38,8 +41,23 @@ enum Command {
 }
 
 impl Cli {
+    /// Reads the arguments. A command that reaches no analyzer does not show the flags for that.
+    pub fn read() -> Cli {
+        let mut command = Cli::command();
+        command.build();
+        let hide = |flag: clap::Arg| {
+            let is_remote = flag.get_help_heading() == Some(remote::HEADING);
+            flag.hide(is_remote)
+        };
+        for name in ["demo", "analyze", "serve", "completions"] {
+            command = command.mut_subcommand(name, |local| local.mut_args(hide));
+        }
+        Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+    }
+
     pub fn run(self) -> Result<()> {
         match self.command {
+            Command::Demo(args) => block_on(demo::run(args, self.json)),
             Command::Analyze(args) => analyze::run(args, self.json),
             Command::Serve(args) => block_on(serve::run(args)),
             Command::Status => block_on(status::run(&self.remote, self.json)),
@@ -70,7 +88,7 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
 }
 
 /// A reader that has seen enough, such as `head`, is no error.
-fn print(text: &str) -> Result<()> {
+pub fn print(text: &str) -> Result<()> {
     match std::io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

@@ -6,8 +6,10 @@ use reqwest::{Certificate, Client, Url};
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub const HEADING: &str = "Reaching the analyzer";
+
 #[derive(clap::Args)]
-#[command(next_help_heading = "Reaching the analyzer")]
+#[command(next_help_heading = HEADING)]
 pub struct Remote {
     /// The analyzer's address
     #[arg(

@@ -3,11 +3,12 @@
 use crate::analyzer::{Analyzer, Surroundings};
 use crate::config::Config;
 use crate::server::Server;
-use crate::{clock, logging};
+use crate::{clock, journal, logging};
 use anyhow::Result;
 use laggard_cases::Cases;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::JoinSet;
 
@@ -54,6 +55,7 @@ pub async fn run(args: Args) -> Result<()> {
         store: config.cases.location(&config.server.data_dir)?,
         scheduler: outside.scheduler,
         provider: outside.provider,
+        on_entry: Arc::new(journal::print),
         simulated: false,
     };
     if args.check {

@@ -10,6 +10,7 @@ mod tokens;
 use crate::analyzer::Analyzer;
 use crate::config::Config;
 use access::Gate;
+pub use access::OPERATOR_TOKEN_FILE;
 use anyhow::Result;
 use axum::http::StatusCode;
 use axum::routing::get;

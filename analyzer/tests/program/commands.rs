@@ -28,3 +28,27 @@ fn status_gives_the_fleet_or_the_analyzers_refusal() {
     let url = format!("{}/elsewhere", server.url);
     assert!(complaint(&mut laggard(&["status", "--analyzer", &url])).contains("no such route"));
 }
+
+#[test]
+fn the_example_gives_one_answer_as_text_as_json_and_as_a_page() {
+    let (dir, example) =
+        (folder(&[]), concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/slow-gpu"));
+    let job = &json(&mut laggard(&["analyze", example]))["jobs"][0];
+    assert_eq!(job["verdict"], "straggler");
+    let host = job["suspects"][0]["host"].as_str().unwrap();
+    let text = output(laggard(&["analyze", example, "--html=job.html"]).current_dir(&dir));
+    assert!(text.contains(&format!("report-host-as-faulty {host} ")), "{text}");
+    let page = std::fs::read_to_string(dir.path().join("job.html")).unwrap();
+    assert!(page.contains(&job["summary"].to_string()));
+}
+
+#[test]
+fn help_shows_how_to_reach_an_analyzer_only_where_one_is_reached() {
+    for (command, reaches) in
+        [("status", true), ("logs", true), ("analyze", false), ("demo", false)]
+    {
+        let help = output(&mut laggard(&[command, "--help"]));
+        assert!(help.contains("--json"));
+        assert_eq!(help.contains("--token-file"), reaches, "{help}");
+    }
+}

@@ -1,5 +1,6 @@
 //! An analyzer on a loopback port of its own, which ends with its test.
 
+use laggard_simulator::{Fault, FaultKind, Job, Spec};
 use laggard_telemetry::report::{Batch, Host, Report};
 use laggard_telemetry::wire;
 use reqwest::blocking::{Client, RequestBuilder, Response};
@@ -91,7 +92,8 @@ impl Serving {
     pub fn run(dir: TempDir, arguments: &[&str]) -> Serving {
         let log = File::create(dir.path().join("log")).unwrap();
         let mut command = laggard(arguments);
-        let process = command.current_dir(&dir).stdout(Stdio::null()).stderr(log).spawn().unwrap();
+        command.current_dir(&dir).stdout(log.try_clone().unwrap()).stderr(log);
+        let process = command.spawn().unwrap();
         let mut serving =
             Serving { dir, url: String::new(), process, client: client().build().unwrap() };
         serving.url = serving.logged("listening")["url"].as_str().unwrap().into();
@@ -114,6 +116,17 @@ impl Serving {
     pub fn logged(&self, text: &str) -> Value {
         let has = |entry: &Value| entry["message"].as_str().is_some_and(|it| it.contains(text));
         wait_for(text, || self.log().into_iter().find(has))
+    }
+
+    /// Waits until this host, and no other, is suspected.
+    #[track_caller]
+    pub fn wait_for_suspect(&self, host: &str) {
+        wait_for(host, || {
+            let document = self.json("/api/v1/jobs");
+            let jobs = document["jobs"].as_array().unwrap().iter();
+            let suspects = jobs.flat_map(|job| job["suspects"].as_array().unwrap());
+            suspects.map(|suspect| &suspect["host"]).eq([host]).then_some(())
+        });
     }
 
     pub fn get(&self, path: &str) -> RequestBuilder {
@@ -171,4 +184,18 @@ pub fn last_words(mut stream: TcpStream) -> String {
 
 pub fn status(request: RequestBuilder) -> u16 {
     request.send().unwrap().status().as_u16()
+}
+
+/// One batch from each host of a simulated job that `node-2` slows, with all `length_s` of it.
+pub fn slow_job(length_s: f64) -> Vec<Batch> {
+    let faults = vec![Fault::new(2, FaultKind::Thermal, 0.3, 20.0)];
+    let mut job = Job::new(Spec { faults, gpus_per_host: 2, ..Spec::new("4711", "node", 6) });
+    let mut whole = job.advance(5.0);
+    for tick in 2..=(length_s / 5.0) as u32 {
+        for (all, batch) in whole.iter_mut().zip(job.advance(5.0 * f64::from(tick))) {
+            all.sent_s = batch.sent_s;
+            all.reports.extend(batch.reports);
+        }
+    }
+    whole
 }

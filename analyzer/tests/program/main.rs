@@ -2,5 +2,8 @@
 
 mod access;
 mod commands;
+mod demo;
+mod faults;
 mod harness;
 mod ingest;
+mod monitoring;
