@@ -10,7 +10,7 @@ use laggard_detect::result::ProposedReport;
 use reqwest::{RequestBuilder, StatusCode};
 use serde_json::{Value, json};
 use std::time::Duration;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 
 pub(crate) const NAME: &str = "compute_engine";
 const SERVICE: &str = "Compute Engine";
@@ -38,7 +38,8 @@ const ERRORS: [(&str, &str); 7] = [
 pub(crate) struct ComputeEngine {
     config: ComputeEngineConfig,
     client: reqwest::Client,
-    credentials: OnceCell<Credentials>,
+    /// Kept only while they work: after one refusal, Google's crate never asks for a token again.
+    credentials: Mutex<Option<Credentials>>,
 }
 
 /// The request for a host when no provider is configured, with the parts that are then unknown.
@@ -78,24 +79,25 @@ impl ComputeEngine {
         config.endpoint = config.endpoint.trim_end_matches('/').into();
         let (_, client) =
             http::provider_client("compute_engine.endpoint", &config.endpoint, config.timeout_s)?;
-        Ok(ComputeEngine { config, client, credentials: OnceCell::new() })
+        Ok(ComputeEngine { config, client, credentials: Mutex::default() })
     }
 
     async fn authorisation(&self) -> anyhow::Result<reqwest::header::HeaderMap> {
-        let build = || async {
-            match &self.config.credentials {
-                GoogleCredentials::ApplicationDefault => {
-                    credentials::Builder::default().with_scopes([SCOPE]).build()
-                }
-                GoogleCredentials::MetadataServer(url) => {
-                    credentials::mds::Builder::default().with_endpoint(url).build()
-                }
+        let mut kept = self.credentials.lock().await;
+        let credentials = match (kept.take(), &self.config.credentials) {
+            (Some(credentials), _) => credentials,
+            (None, GoogleCredentials::ApplicationDefault) => {
+                credentials::Builder::default().with_scopes([SCOPE]).build()?
+            }
+            (None, GoogleCredentials::MetadataServer(url)) => {
+                credentials::mds::Builder::default().with_endpoint(url).build()?
             }
         };
-        let headers = self.credentials.get_or_try_init(build).await?.headers(Default::default());
-        match tokio::time::timeout(Duration::from_secs_f64(self.config.timeout_s), headers)
-            .await??
-        {
+        let limit = Duration::from_secs_f64(self.config.timeout_s);
+        let headers =
+            tokio::time::timeout(limit, credentials.headers(Default::default())).await??;
+        *kept = Some(credentials);
+        match headers {
             CacheableResource::New { data, .. } => Ok(data),
             CacheableResource::NotModified => anyhow::bail!("no token was given"),
         }
@@ -105,7 +107,11 @@ impl ComputeEngine {
         let headers = self.authorisation().await;
         let headers = headers
             .map_err(|error| ActionError::Busy(format!("no token for {SERVICE}: {error:#}")))?;
-        http::send(SERVICE, request.headers(headers)).await
+        let reply = http::send(SERVICE, request.headers(headers)).await?;
+        if reply.status == StatusCode::UNAUTHORIZED {
+            *self.credentials.lock().await = None;
+        }
+        Ok(reply)
     }
 
     fn get(&self, resource: &str) -> RequestBuilder {
