@@ -66,6 +66,7 @@ pub(crate) struct Volatile {
     pub entries: VecDeque<LogEntry>,
     pub entries_dropped: u64,
     pub pruned_s: Option<f64>,
+    pub warned_of_cluster: bool,
     pub stored_status: Status,
     pub store_error: Option<String>,
 }

@@ -4,17 +4,20 @@ use crate::bundle;
 use crate::case::{Case, Phase, State};
 use crate::error::Error;
 use crate::handle::Shared;
+use crate::log::LogEntry;
 use crate::observation::{Observation, SeenJob};
 use crate::rules::{DAY_S, Ledger, Pace};
 use crate::store::{Lease, Turn};
 use laggard_detect::result::JobKey;
 use laggard_detect::view::Step;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 /// The longest that a loop sleeps, and so the age of the status.
 pub(crate) const IDLE: Duration = Duration::from_secs(3);
+/// The most log entries in one transaction.
+const ENTRIES_AT_ONCE: usize = 500;
 /// The most steps in a snapshot.
 const MAX_STEPS: usize = 2000;
 
@@ -48,6 +51,15 @@ impl Shared {
         };
         clusters.extend(seen.iter().filter(eventful).map(|(cluster, _)| cluster.clone()));
         if self.setup.store.is_shared() {
+            if let Some(other) = clusters.iter().find(|it| *it != own && has_suspects(&seen, it))
+                && !std::mem::replace(&mut self.state().warned_of_cluster, true)
+            {
+                tracing::warn!(
+                    cluster = other,
+                    "on PostgreSQL, a cluster's suspects get cases only from an analyzer whose \
+                     cases.cluster names it"
+                );
+            }
             clusters.retain(|cluster| cluster == own);
         }
         self.state().observer.watches.retain(|cluster, _| clusters.contains(cluster));
@@ -99,12 +111,27 @@ impl Shared {
         Ok(())
     }
 
+    /// Replicas reach the same verdicts, so only the acting one stores them. A standby keeps its
+    /// latest, in case the other has died without storing its own.
+    fn take_entries(&self) -> Vec<LogEntry> {
+        let (config, now_s, mut state) = (&self.setup.config, self.now_s(), self.state());
+        let standby = self.setup.store.is_shared() && state.lease_until.is_none();
+        let waits = |it: &LogEntry| standby && it.kind == "verdict" && it.cluster == config.cluster;
+        state.entries.retain(|it| !waits(it) || now_s - it.time_s < 2.0 * config.lease_s);
+        let (mut taken, mut kept) = (Vec::new(), VecDeque::new());
+        for entry in state.entries.drain(..) {
+            match waits(&entry) || taken.len() == ENTRIES_AT_ONCE {
+                true => kept.push_back(entry),
+                false => taken.push(entry),
+            }
+        }
+        state.entries = kept;
+        taken
+    }
+
     pub async fn flush_log(&self) -> Result<(), Error> {
         loop {
-            let entries: Vec<_> = {
-                let queue = &mut self.state().entries;
-                queue.drain(..queue.len().min(500)).collect()
-            };
+            let entries = self.take_entries();
             if entries.is_empty() {
                 return Ok(());
             }
@@ -178,6 +205,11 @@ impl Shared {
             tokio::time::sleep_until(until).await;
         }
     }
+}
+
+fn has_suspects(seen: &BTreeMap<String, Observation>, cluster: &str) -> bool {
+    let mut jobs = seen.get(cluster).into_iter().flat_map(|seen| &seen.jobs);
+    jobs.any(|job| job.suspects().next().is_some())
 }
 
 async fn pack_windows(seen: &mut Observation) -> BTreeMap<JobKey, String> {

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::to_string as json;
 use sqlx::{Any, AnyConnection, Row, Transaction};
 use std::collections::{BTreeMap, BTreeSet};
+use tokio::sync::OwnedMutexGuard;
 
 /// A bid to be the analyzer that acts on a cluster's cases.
 #[derive(Clone, Copy)]
@@ -42,13 +43,15 @@ impl Lease<'_> {
 pub(crate) struct Turn {
     tx: Transaction<'static, Any>,
     loaded: (Vec<Case>, BTreeMap<JobKey, Roster>, Controls),
+    _place: OwnedMutexGuard<()>,
 }
 
 impl Store {
     pub async fn take_turn(&self) -> Result<Turn, Error> {
+        let place = self.writers.clone().lock_owned().await;
         let mut tx = self.pool.begin().await?;
         sql!("UPDATE controls SET turn = turn + 1").execute(&mut *tx).await?;
-        Ok(Turn { tx, loaded: Default::default() })
+        Ok(Turn { tx, loaded: Default::default(), _place: place })
     }
 
     pub async fn claim(&self, lease: Lease<'_>) -> Result<bool, Error> {

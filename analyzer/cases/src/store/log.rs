@@ -34,6 +34,7 @@ pub(super) async fn append(tx: &mut AnyConnection, entries: &[LogEntry]) -> Resu
 
 impl Store {
     pub async fn append_log(&self, entries: &[LogEntry]) -> Result<(), Error> {
+        let _place = self.writers.lock().await;
         let mut tx = self.pool.begin().await?;
         append(&mut tx, entries).await?;
         Ok(tx.commit().await?)
@@ -73,6 +74,7 @@ impl Store {
     /// Drops some of the entries that are too old or too many. Says whether more may be left.
     pub async fn prune_log(&self, before_s: f64) -> Result<bool, Error> {
         const AT_ONCE: i64 = 5000;
+        let _place = self.writers.lock().await;
         let delete = sql!(
             "DELETE FROM log WHERE id IN (SELECT id FROM log
              WHERE time_s < $1 OR id <= (SELECT MAX(id) FROM log) - $2 LIMIT $3)",

@@ -23,7 +23,9 @@ use sqlx::any::{AnyPoolOptions, AnyRow};
 use sqlx::{AnyPool, AssertSqlSafe, Row};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::Mutex;
 
 /// Each entry brings the schema from one version to the next. None is ever changed.
 const MIGRATIONS: &[&str] = &[include_str!("0001.sql")];
@@ -61,6 +63,8 @@ impl Location {
 pub(crate) struct Store {
     pool: AnyPool,
     shared: bool,
+    /// This analyzer's writers queue here. SQLite has them poll, which can starve one.
+    writers: Arc<Mutex<()>>,
     /// Keeps a second analyzer out of a SQLite store.
     _lock: Option<File>,
 }
@@ -84,9 +88,11 @@ impl Store {
         };
         let shared = location.is_shared();
         let set_up = match shared {
-            // An analyzer that freezes during its turn must not stop the others.
+            // An analyzer that freezes during its turn must not stop the others. A server may be
+            // set up to lose its last commits in a crash, and one of those could be a report.
             true => {
-                "SET idle_in_transaction_session_timeout = '10s'; SET client_min_messages = warning"
+                "SET idle_in_transaction_session_timeout = '10s'; SET synchronous_commit = on;
+                 SET client_min_messages = warning"
             }
             false => "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",
         };
@@ -96,7 +102,8 @@ impl Store {
         let options = options.after_connect(move |connection, _| {
             Box::pin(async move { sqlx::raw_sql(set_up).execute(connection).await.map(drop) })
         });
-        let store = Store { pool: options.connect_lazy(&url)?, shared, _lock: lock };
+        let pool = options.connect_lazy(&url)?;
+        let store = Store { pool, shared, writers: Arc::default(), _lock: lock };
         if !shared {
             let finding: String =
                 sql!("PRAGMA quick_check(1)").fetch_one(&mut first).await?.try_get(0)?;
