@@ -219,7 +219,10 @@ impl Ledger {
             return;
         }
         case.slow_for_s += elapsed_s;
-        add_once(&mut case.slow_in, key.clone());
+        // Two jobs on one host can slow each other.
+        if seen.hosts[&suspect.host].jobs.iter().all(|other| other.id == key.id) {
+            add_once(&mut case.slow_in, key.clone());
+        }
         case.physical_evidence |= suspect.physical_evidence && suspect.cause != Cause::Cpu;
         if case.job != *key {
             // A host that slows two jobs keeps its case with the first.

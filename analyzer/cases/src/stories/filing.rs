@@ -83,6 +83,16 @@ async fn hardware_that_is_slow_in_a_second_attempt_needs_no_counter() {
 }
 
 #[tokio::test]
+async fn two_jobs_that_were_slow_side_by_side_are_not_two_witnesses() {
+    let story = Story::with(automatic(), |world| world.physical_evidence = false).await;
+    story.world().run("8", 0, &["m0", "n1"]);
+    story.pass(30).await;
+    story.world().jobs.pop();
+    let case = story.until_state(State::Confirmed).await;
+    assert_says(case.next_step, "the restart alone may have cured the job");
+}
+
+#[tokio::test]
 async fn an_unconfirmed_case_is_filed_only_explicitly() {
     let story = Story::new(on_request(Mode::Auto)).await;
     story.pass(100).await;
