@@ -7,6 +7,7 @@ mod filing;
 mod guards;
 mod migration;
 mod providers;
+mod releases;
 mod store;
 mod suspects;
 mod world;
@@ -23,7 +24,7 @@ struct Story {
     config: Config,
     location: Location,
     cases: Cases,
-    _dir: tempfile::TempDir,
+    dir: tempfile::TempDir,
 }
 
 /// Tests and files by itself, and soon.
@@ -88,7 +89,7 @@ impl Story {
             Err(_) => Location::Directory(dir.path().into()),
         };
         let world = Arc::new(Mutex::new(World::new()));
-        Story { cases: analyzer(&world, &config, &location), world, config, location, _dir: dir }
+        Story { cases: analyzer(&world, &config, &location), world, config, location, dir }
     }
 
     async fn with(config: Config, change: impl FnOnce(&mut World)) -> Story {

@@ -1,0 +1,100 @@
+//! What each release has stored and exported, from `tests/releases`. All of it must stay readable.
+
+use super::*;
+use crate::{LogFilter, bundle};
+use serde_json::{Value, json};
+use std::path::{Path, PathBuf};
+
+/// The folders `RELEASE/STATE`, each with a `laggard.db` and the `bundle.json` of its first case.
+fn samples() -> Vec<PathBuf> {
+    let folders = |path: &Path| -> Vec<PathBuf> {
+        let entries = path.read_dir().unwrap().map(|entry| entry.unwrap().path());
+        entries.filter(|path| path.is_dir()).collect()
+    };
+    let releases = folders(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/releases"));
+    let samples: Vec<_> = releases.iter().flat_map(|release| folders(release)).collect();
+    assert!(samples.len() >= 3);
+    samples
+}
+
+/// A later release may add fields, and must keep those that there were.
+fn assert_keeps(now: &Value, then: &Value, path: &str) {
+    match (now, then) {
+        (_, Value::Object(fields)) => {
+            for (key, value) in fields {
+                let path = format!("{path}/{key}");
+                assert_keeps(
+                    now.get(key).unwrap_or_else(|| panic!("{path} is gone")),
+                    value,
+                    &path,
+                );
+            }
+        }
+        (Value::Array(now), Value::Array(then)) => {
+            assert_eq!(now.len(), then.len(), "{path}");
+            now.iter().zip(then).for_each(|(now, then)| assert_keeps(now, then, path));
+        }
+        (Value::Number(now), Value::Number(then)) => {
+            let (now, then) = (now.as_f64().unwrap(), then.as_f64().unwrap());
+            assert!((now - then).abs() <= 1e-6 * then.abs().min(1e3), "{path}: {now}, not {then}");
+        }
+        _ => assert_eq!(now, then, "{path}"),
+    }
+}
+
+#[test]
+fn every_releases_bundles_give_their_verdict_again() {
+    for sample in samples() {
+        let replayed = bundle::replay(std::fs::File::open(sample.join("bundle.json")).unwrap());
+        let replayed = replayed.unwrap();
+        assert!(replayed.reproduced && replayed.replayed.suspects.len() == 1, "{replayed:#?}");
+    }
+}
+
+#[test]
+fn a_damaged_bundle_is_refused_or_found_out() {
+    let text = std::fs::read_to_string(samples()[0].join("bundle.json")).unwrap();
+    let changed = |pointer: &str, value: Value| {
+        let mut bundle: Value = text.parse().unwrap();
+        *bundle.pointer_mut(pointer).unwrap() = value;
+        bundle::replay(bundle.to_string().as_bytes())
+    };
+    assert_says(bundle::replay(&text.as_bytes()[..500]).unwrap_err(), "not an evidence bundle");
+    assert_says(changed("/laggard_bundle", json!(1000)).unwrap_err(), "a later release");
+    assert_says(changed("/window", Value::Null).unwrap_err(), "it has no window");
+    assert_says(changed("/window/batches/0", json!("AAAA")).unwrap_err(), "window is damaged");
+    assert_says(changed("/window/batches", json!([])).unwrap_err(), "no data of the job");
+    assert!(!changed("/window/result/suspects/0/host", json!("other")).unwrap().reproduced);
+}
+
+/// On PostgreSQL, the store is copied there first.
+#[tokio::test]
+async fn every_releases_stores_are_read_and_carried_on() {
+    for sample in samples() {
+        let then: Value =
+            std::fs::read_to_string(sample.join("bundle.json")).unwrap().parse().unwrap();
+        let story = Story::with(on_request(Mode::Approve), |world| world.jobs.clear()).await;
+        story.world().now_s = then["case"]["changed_s"].as_f64().unwrap() + 600.0;
+        std::fs::copy(sample.join("laggard.db"), story.dir.path().join("laggard.db")).unwrap();
+        if story.location.is_shared() {
+            crate::store::copy(story.dir.path(), &story.location).await.unwrap();
+        }
+
+        let exported = story.cases.export(1).await.unwrap();
+        let mut now: Value = exported.parse().unwrap();
+        // The analyzer went on polling between the export and its stop.
+        now["case"]["tasks"] = then["case"]["tasks"].clone();
+        assert_keeps(&now["case"], &then["case"], "");
+        assert!(bundle::replay(exported.as_bytes()).unwrap().reproduced);
+        let host = Some(story.case().await.host);
+        let entries = story.cases.logs(&LogFilter { host, ..Default::default() }).await.unwrap();
+        assert!(entries.iter().any(|entry| entry["kind"] == "verdict"));
+
+        let (stored, reported) = (story.all().await.len(), then["case"]["state"] == "reported");
+        story.world().run("7", 0, &["n0", "n1"]);
+        story.pass(30).await;
+        let status = story.cases.status();
+        assert_eq!((&*status.holds[0].host, status.reports_today), ("held-host", reported.into()));
+        assert_eq!((story.all().await[stored].id, story.reports()), (stored as i64 + 1, 0));
+    }
+}
