@@ -100,9 +100,12 @@ impl Shared {
             }
             TaskKind::LookUp => Done::LookedUp(self.look_up(case).await?),
             TaskKind::Plan => {
-                let Migration { job, hosts, .. } = migration?;
+                let migration @ Migration { job, hosts, plan } = migration?;
                 self.verify(job, hosts).await?;
-                Done::Planned(self.scheduler()?.plan(job, hosts).await?)
+                Done::Planned(match plan.is_null() {
+                    true => self.scheduler()?.plan(job, hosts).await?,
+                    false => self.scheduler()?.plan_again(migration).await?,
+                })
             }
             TaskKind::Cordon => {
                 Done::Cordoned(self.scheduler()?.cordon(&case.host, case.id).await?)
@@ -117,6 +120,12 @@ impl Shared {
             TaskKind::Restore => {
                 self.scheduler()?.restore(migration?).await?;
                 Done::Restored
+            }
+            TaskKind::Unpin => {
+                let migration = migration?;
+                Done::Unpinned(
+                    migration.plan.is_null() || self.scheduler()?.unpin(migration).await?,
+                )
             }
             TaskKind::Uncordon => Done::Uncordoned(self.scheduler()?.uncordon(&case.host).await?),
             TaskKind::Send => self.send(case, report?, turned_away).await?,

@@ -87,7 +87,7 @@ pub struct Case {
     pub job: JobKey,
     /// The detector's finding, as last seen.
     pub suspect: Suspect,
-    /// The attempts and jobs in which this hardware was slow.
+    /// The attempts and jobs in which this hardware was slow, with no other job on it.
     pub slow_in: Vec<JobKey>,
     /// Whether a counter showed the fault.
     pub physical_evidence: bool,
@@ -150,6 +150,8 @@ named! {
         Migrate = "migrate",
         /// Ask the scheduler what became of the moved job.
         Watch = "watch",
+        /// Take back the hosts that a migration tied the job to, once the scheduler allows it.
+        Unpin = "unpin",
         Uncordon = "uncordon",
         /// Send the report.
         Send = "send",

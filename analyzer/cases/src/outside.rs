@@ -58,7 +58,7 @@ pub struct Migration {
     pub job: JobKey,
     /// The hosts to leave. The job keeps all its others.
     pub hosts: Vec<String>,
-    /// What [`Scheduler::plan`] returned.
+    /// What [`Scheduler::plan`] last returned for this job, in any attempt.
     pub plan: serde_json::Value,
 }
 
@@ -93,6 +93,18 @@ pub trait Scheduler: Send + Sync {
     /// Takes back what a migration that failed, or found no spare host, has left on the job, such
     /// as a hold. It may be called when `migrate` did nothing.
     async fn restore(&self, migration: &Migration) -> Result<(), ActionError>;
+
+    /// Takes back settings that a migration has left on a job that ran again, where that must wait
+    /// for the job to be queued. Says whether none is left. If some are, it is asked again later.
+    async fn unpin(&self, _migration: &Migration) -> Result<bool, ActionError> {
+        Ok(true)
+    }
+
+    /// Stands in for `plan` when the job has had one before, which is then `migration.plan`. What
+    /// that move has left on the job is not its owner's wish.
+    async fn plan_again(&self, migration: &Migration) -> Result<serde_json::Value, ActionError> {
+        self.plan(&migration.job, &migration.hosts).await
+    }
 }
 
 /// A machine as its provider knows it.

@@ -196,7 +196,7 @@ impl Ledger {
         let Some(report) = &mut case.report else { return };
         (report.status, report.error) = (ReportStatus::Failed, Some(reason.into()));
         let doubt = if report.in_doubt { " The provider may have it all the same." } else { "" };
-        let text = format!("The report failed: {reason}.{doubt}");
+        let text = format!("The report failed: {}.{doubt}", reason.trim_end_matches('.'));
         if case.state == State::Reported {
             let confirmed =
                 case.test.as_ref().is_some_and(|test| test.outcome == Some(State::Confirmed));

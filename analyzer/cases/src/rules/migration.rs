@@ -93,14 +93,18 @@ impl Ledger {
 
     fn new_test(&self, group: &[usize]) -> MigrationTest {
         let cases = || group.iter().map(|&index| &self.cases[index]);
+        let job = &self.cases[group[0]].job;
+        let earlier = (self.cases.iter().filter_map(|case| case.test.as_ref()))
+            .filter(|test| test.migration.job.id == job.id)
+            .max_by(|a, b| a.started_s.total_cmp(&b.started_s));
         MigrationTest {
             phase_s: self.now_s,
             started_s: self.now_s,
             cases: cases().map(|case| case.id).collect(),
             migration: Migration {
-                job: self.cases[group[0]].job.clone(),
+                job: job.clone(),
                 hosts: cases().map(|case| case.host.clone()).collect(),
-                plan: serde_json::Value::Null,
+                plan: earlier.map(|test| test.migration.plan.clone()).unwrap_or_default(),
             },
             ..MigrationTest::default()
         }
@@ -140,9 +144,14 @@ impl Ledger {
     /// Stops a test's steps. A job that may be half moved is put back as it was.
     fn finish_test(&mut self, index: usize) -> Vec<usize> {
         let group = self.group(index);
-        let phase = self.cases[index].test.as_ref().map(|test| test.phase);
-        if let (Some(Phase::Moving | Phase::Waiting), Some(&lead)) = (phase, group.first()) {
-            self.queue(lead, TaskKind::Restore);
+        let phase = self.cases[index].test.as_ref().filter(|it| !it.by_hand).map(|it| it.phase);
+        if let Some((phase, &lead)) = phase.zip(group.first()) {
+            if matches!(phase, Phase::Moving | Phase::Waiting) {
+                self.queue(lead, TaskKind::Restore);
+            }
+            if phase >= Phase::Moving {
+                self.queue(lead, TaskKind::Unpin);
+            }
         }
         self.enter_phase(&group, Phase::Ended);
         for &index in &group {
@@ -157,6 +166,7 @@ impl Ledger {
 
     /// Ends a test unjudged, which leaves its cases where they were.
     pub(super) fn abandon_test(&mut self, index: usize, reason: &str) {
+        let reason = reason.trim_end_matches('.');
         for index in self.finish_test(index) {
             self.enter(index, State::Suspected, format!("The test was called off: {reason}."));
             self.lift_cordon(index);

@@ -237,7 +237,8 @@ impl Ledger {
         for kind in [TaskKind::Verify, TaskKind::LookUp, TaskKind::Follow] {
             self.cases[index].drop_task(kind);
         }
-        let undoes = |kind| matches!(kind, TaskKind::Restore | TaskKind::Uncordon);
+        let undoes =
+            |kind| matches!(kind, TaskKind::Restore | TaskKind::Unpin | TaskKind::Uncordon);
         self.cases[index].problem.take_if(|problem| !undoes(problem.task));
         self.enter(index, state, summary);
         self.lift_cordon(index);
@@ -272,6 +273,10 @@ impl Case {
 
     pub(crate) fn moved_job(&self) -> Option<&JobKey> {
         self.test.as_ref()?.moved_job.as_ref()
+    }
+
+    fn tested_job_id(&self) -> Option<&String> {
+        Some(&self.test.as_ref()?.migration.job.id)
     }
 
     /// Whether the provider has a report of this hardware, or may have.

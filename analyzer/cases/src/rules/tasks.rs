@@ -2,15 +2,17 @@
 
 use super::Ledger;
 use super::judgement::{self, inconclusive};
-use crate::case::{Case, Phase, Problem, ReportStatus, Task, TaskKind};
+use crate::case::{Case, Phase, Problem, ReportStatus, State, Task, TaskKind};
 use crate::outside::{ActionError, Cordon, Instance, Placement, Progress};
 
 /// The longest wait between tries.
 const MAX_BACKOFF_S: f64 = 600.0;
+/// A job may stay pinned for weeks, so it is asked after at this multiple of `retry_s`.
+const UNPIN_POLLS: f64 = 6.0;
 /// A job that may be held comes first, and questions last.
-const URGENCY: [TaskKind; 10] = {
+const URGENCY: [TaskKind; 11] = {
     use TaskKind::*;
-    [Restore, Migrate, Cordon, Uncordon, Send, Plan, Follow, Watch, LookUp, Verify]
+    [Restore, Migrate, Cordon, Uncordon, Send, Plan, Unpin, Follow, Watch, LookUp, Verify]
 };
 
 /// A step to do outside.
@@ -30,6 +32,7 @@ pub(crate) enum Done {
     Cordoned(Cordon),
     Migrated,
     Watched(Placement),
+    Unpinned(bool),
     Uncordoned(bool),
     Reported(Progress),
     /// A guard stopped it at the last moment.
@@ -58,6 +61,10 @@ impl Ledger {
             // None of these changes a host, and a job must not stay held because of a pause.
             TaskKind::Verify | TaskKind::LookUp | TaskKind::Watch | TaskKind::Follow => true,
             TaskKind::Restore => true,
+            TaskKind::Unpin => {
+                let job = case.tested_job_id();
+                !self.cases.iter().any(|it| it.state == State::Testing && it.tested_job_id() == job)
+            }
             TaskKind::Plan | TaskKind::Cordon | TaskKind::Migrate => {
                 self.admit_test_step(index, kind)
             }
@@ -104,7 +111,8 @@ impl Ledger {
 
     /// Asks again a little later.
     pub(super) fn poll(&mut self, index: usize, kind: TaskKind) {
-        let due_s = self.now_s + self.policy.config.retry_s;
+        let polls = if kind == TaskKind::Unpin { UNPIN_POLLS } else { 1.0 };
+        let due_s = self.now_s + polls * self.policy.config.retry_s;
         self.cases[index].drop_task(kind);
         self.cases[index].tasks.push(Task { kind, failures: 0, due_s });
     }
@@ -114,12 +122,13 @@ impl Ledger {
         let wanted = |index: &usize| {
             let case = &self.cases[*index];
             let asked = matches!(work.kind, TaskKind::Verify | TaskKind::LookUp);
-            let started = |case: &Case| case.test.as_ref().map(|test| test.started_s);
+            // A time can lose its last bit on its way through JSON.
+            let started = |case: &Case| case.test.as_ref().map_or(0.0, |test| test.started_s);
             let of_test =
                 matches!(work.kind, TaskKind::Plan | TaskKind::Cordon | TaskKind::Migrate);
             case.task(work.kind).is_some()
                 && (!asked || (&case.host, &case.job) == (&work.case.host, &work.case.job))
-                && (!of_test || started(case) == started(&work.case))
+                && (!of_test || (started(case) - started(&work.case)).abs() < 1e-4)
         };
         if let Some(index) = self.index(work.case.id).filter(wanted) {
             match result {
@@ -137,7 +146,8 @@ impl Ledger {
         case.problem.take_if(|problem| problem.task == kind);
         let (host, job) = (case.host.clone(), case.job.id.clone());
         match done {
-            Done::Deferred => self.poll(index, kind),
+            Done::Deferred | Done::Unpinned(false) => self.poll(index, kind),
+            Done::Unpinned(true) => {}
             Done::Verified => case.scheduler_agrees = true,
             Done::LookedUp(instance) => case.instance = Some(instance),
             Done::Planned(plan) => {
@@ -266,6 +276,10 @@ impl Ledger {
 fn leftover(case: &Case, kind: TaskKind) -> Option<String> {
     match kind {
         TaskKind::Restore => Some(format!("Job {} may still be held: release it.", case.job.id)),
+        TaskKind::Unpin => Some(format!(
+            "Job {} may still be tied to its hosts: undo that when it is next queued.",
+            case.tested_job_id()?
+        )),
         TaskKind::Uncordon => Some(format!(
             "{} is still cordoned: lift that, or try again with `laggard cases dismiss {}`.",
             case.host, case.id

@@ -1,5 +1,7 @@
 //! Slurm's host lists, such as `gpu[01-04,7],login`.
 
+use std::collections::BTreeSet;
+
 /// The most hosts in a list.
 const MAX_HOSTS: usize = 1 << 17;
 
@@ -25,6 +27,11 @@ pub(super) fn expand(list: &str) -> Option<Vec<String>> {
         }
     }
     hosts.iter().all(|host| !host.contains(']')).then_some(hosts)
+}
+
+/// Whether a list has just these names, in any order.
+pub(super) fn holds(list: &str, hosts: &[String]) -> bool {
+    expand(list).is_some_and(|listed| BTreeSet::from_iter(&listed) == BTreeSet::from_iter(hosts))
 }
 
 fn numbers(ranges: &str) -> Option<Vec<String>> {

@@ -1,96 +1,48 @@
 //! Slurm, through `squeue`, `sinfo` and `scontrol`.
 
 mod hostlist;
+mod job;
 
 use crate::command::{self, Command, Output, plain_name};
 use crate::config::SlurmConfig;
 use crate::outside::{ActionError, Cordon, Migration, Placement, Scheduler, async_trait};
+use job::Job;
 use laggard_detect::result::JobKey;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// How Laggard's drain reasons start. Google's Slurm files a report by itself for the reasons
 /// `PERFORMANCE`, `SDC`, `XID` and `unspecified`, so a trial drain must never look like those.
 const MARK: &str = "straggler: laggard case ";
-/// No field is text that a job's owner chose.
-const JOB_FIELDS: &str = "JobID:|,ArrayJobID:|,ArrayTaskID:|,HetJobID:|,State:|,RestartCnt:|,Requeue:|,\
-                          BatchFlag:|,Partition:|,NodeList:|,ReqNodes:|,ExcNodes:|,Reason:";
+/// A node refuses a job that starts again within the second in which it was stopped.
+const RESTART_DELAY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Slurm {
     config: SlurmConfig,
 }
 
-struct Job {
-    /// The name for `scontrol`. One task of an array has the array's own id, which names them all.
-    target: String,
-    state: String,
-    restarts: u32,
-    /// Why a requeue would not bring it back.
-    immovable: Option<&'static str>,
-    partition: String,
-    nodes: Vec<String>,
-    required: Vec<String>,
-    excluded: Vec<String>,
-    reason: String,
-}
-
-/// Host lists: those that the job had, and the hosts that it is to keep.
+/// Host lists.
 #[derive(Serialize, Deserialize)]
 struct Plan {
+    /// As the job's owner gave it, like `excluded`.
     required: String,
     excluded: String,
+    /// The hosts that the job is to keep.
     keep: String,
+    /// Those that an earlier move made it keep, if it still requires them.
+    kept: Option<String>,
 }
 
-impl Job {
-    fn parse(line: &str) -> Option<Job> {
-        let fields: Vec<_> = line.splitn(13, '|').map(str::trim).collect();
-        let [
-            id,
-            array,
-            task,
-            het,
-            state,
-            restarts,
-            requeue,
-            batch,
-            partition,
-            nodes,
-            required,
-            excluded,
-            reason,
-        ] = fields[..]
-        else {
-            return None;
-        };
-        let immovable = match (batch, requeue, het) {
-            ("0", _, _) => Some("it is not a batch job"),
-            (_, "0", _) => Some("it was submitted with --no-requeue"),
-            (_, _, "0" | "N/A") => None,
-            _ => Some("it is a heterogeneous job"),
-        };
-        let hosts = |list: &str| hostlist::expand(list.trim_start_matches("(null)"));
-        Some(Job {
-            target: if task == "N/A" { id.into() } else { format!("{array}_{task}") },
-            state: state.into(),
-            restarts: restarts.parse().ok()?,
-            immovable,
-            partition: partition.into(),
-            nodes: hosts(nodes)?,
-            required: hosts(required)?,
-            excluded: hosts(excluded)?,
-            reason: reason.into(),
-        })
+impl Plan {
+    fn of(migration: &Migration) -> Result<Plan, ActionError> {
+        Plan::deserialize(&migration.plan)
+            .map_err(|error| ActionError::Refused(format!("the plan is not Slurm's: {error}")))
     }
 
-    fn is_queued(&self) -> bool {
-        matches!(&*self.state, "PENDING" | "REQUEUED" | "REQUEUE_HOLD")
-    }
-
-    /// Whether `requeuehold` holds it. A hold that a person placed has another reason.
-    fn is_held_for_requeue(&self) -> bool {
-        self.reason.replace('_', " ").contains("requeued in held state")
+    /// Whether the hosts that the job requires are those that Laggard set.
+    fn pins(&self, job: &Job) -> bool {
+        self.kept.iter().chain([&self.keep]).any(|list| hostlist::holds(list, &job.required))
     }
 }
 
@@ -124,31 +76,30 @@ impl Slurm {
         if id.is_empty() || !id.bytes().all(|byte| byte.is_ascii_digit()) {
             return Err(ActionError::Refused(format!("{id:?} is not a Slurm job id")));
         }
-        let output = self
-            .run("squeue", &["--noheader", "--all", "--jobs", id, "--Format", JOB_FIELDS])
-            .await?;
-        if output.stderr.contains("Invalid job id") {
+        let Some(fields) = self.job_line(id, ["--Format", job::FIELDS]).await? else {
             return Ok(None);
-        }
-        let listing = output.checked()?;
-        let Some(line) =
-            listing.lines().find(|line| line.split('|').next().map(str::trim) == Some(id))
-        else {
+        };
+        // `--Format` has no name for the excluded nodes in Slurm 22.05.
+        let Some(excluded) = self.job_line(id, ["--format", "%A|%x"]).await? else {
             return Ok(None);
         };
         let unreadable =
-            || ActionError::Unavailable(format!("squeue's answer cannot be read: {line:.300}"));
-        let job = Job::parse(line).ok_or_else(unreadable)?;
-        let live = [
-            "RUNNING",
-            "COMPLETING",
-            "CONFIGURING",
-            "SUSPENDED",
-            "STOPPED",
-            "RESIZING",
-            "SIGNALING",
-        ];
-        Ok((job.is_queued() || live.contains(&&*job.state)).then_some(job))
+            || ActionError::Unavailable(format!("squeue's answer cannot be read: {fields:.300}"));
+        Ok(Some(Job::parse(&fields, &excluded).ok_or_else(unreadable)?).filter(Job::is_live))
+    }
+
+    /// What follows the id in a job's line. Asked for one task of an array, squeue may list all.
+    async fn job_line(&self, id: &str, format: [&str; 2]) -> Result<Option<String>, ActionError> {
+        let arguments = ["--noheader", "--all", "--jobs", id, format[0], format[1]];
+        let mut output = self.run("squeue", &arguments).await?;
+        if output.stderr.contains("Invalid job id") {
+            return Ok(None);
+        }
+        // It leaves a field that it does not know empty, and succeeds.
+        output.success &= !output.stderr.contains("Invalid job format");
+        let listing = output.checked()?;
+        let mut lines = listing.lines().filter_map(|line| line.split_once('|'));
+        Ok(lines.find(|(first, _)| first.trim() == id).map(|(_, rest)| rest.into()))
     }
 
     /// The job, once its processes have stopped if they are stopping.
@@ -175,36 +126,106 @@ impl Slurm {
         Ok((reason != "none").then(|| reason.into()))
     }
 
-    async fn spares(&self, job: &Job) -> Result<usize, ActionError> {
-        let arguments =
-            ["--noheader", "--all", "--Node", "--partition", &job.partition, "--format", "%T|%N"];
+    /// Checks that each host has an idle node with the same devices to take its place.
+    async fn check_spares(
+        &self,
+        job: &Job,
+        hosts: &[String],
+        excluded: &[String],
+    ) -> Result<(), ActionError> {
+        let partition = &job.partition;
+        let arguments = ["--noheader", "--Node", "--partition", partition, "--format", "%N|%T|%G"];
         let listing = self.run("sinfo", &arguments).await?.checked()?;
-        // A cloud node that is powered down, or powering up or down, is idle too.
-        let idle = (listing.lines().filter_map(|line| line.trim().split_once('|')))
-            .filter(|(state, _)| state.trim_end_matches(['~', '#', '%', '!']) == "idle")
-            .filter(|(_, node)| !job.excluded.iter().any(|excluded| excluded == node));
-        Ok(idle.collect::<BTreeSet<_>>().len())
+        // For each set of devices: the nodes that are needed, and those that are free.
+        let mut counts = BTreeMap::<&str, (usize, usize)>::new();
+        for line in listing.lines() {
+            let [node, state, devices] = line.trim().splitn(3, '|').collect::<Vec<_>>()[..] else {
+                continue;
+            };
+            // The brackets tell which sockets the devices are on.
+            let count = counts.entry(devices.split('(').next().unwrap_or_default()).or_default();
+            // A cloud node that is powered down, or powering up or down, is idle too.
+            let free = state.trim_end_matches(['~', '#', '%', '!'])
+                == if job.in_reservation { "reserved" } else { "idle" };
+            count.0 += usize::from(hosts.iter().any(|host| host == node));
+            count.1 += usize::from(free && !excluded.iter().any(|host| host == node));
+        }
+        match counts.into_values().find(|(needed, free)| free < needed) {
+            Some((needed, free)) => Err(ActionError::NoSpare(format!(
+                "partition {partition} has {free} idle nodes with the same devices, and needs {needed}"
+            ))),
+            None => Ok(()),
+        }
     }
 
-    /// Sets a queued job's hosts, and lets it start at once.
+    async fn make_plan(
+        &self,
+        id: &str,
+        hosts: &[String],
+        earlier: Option<Plan>,
+    ) -> Result<serde_json::Value, ActionError> {
+        let job = self.job(id).await?.ok_or_else(|| ended(id))?;
+        let keep: Vec<_> = job.nodes.iter().filter(|node| !hosts.contains(node)).cloned().collect();
+        let [keep, required, excluded] =
+            [&keep, &job.required, &job.excluded].map(|hosts| hostlist::compress(hosts));
+        let plan = match earlier.filter(|earlier| earlier.pins(&job)) {
+            Some(earlier) => Plan { keep, kept: Some(required), ..earlier },
+            None => Plan { required, excluded, keep, kept: None },
+        };
+        let [required, excluded] =
+            [&plan.required, &plan.excluded].map(|list| hostlist::expand(list).unwrap_or_default());
+        let named = hosts.iter().any(|host| required.contains(host));
+        if let Some(why) = job.immovable.or(named.then_some("it requires that host by name")) {
+            return Err(ActionError::Manual {
+                reason: format!("job {id} cannot be requeued elsewhere, because {why}"),
+                step: format!(
+                    "Have its owner stop job {id} and submit it again with \
+                     `--nodelist={} --exclude={}`. Laggard judges the move.",
+                    plan.keep,
+                    hosts.join(",")
+                ),
+            });
+        }
+        self.check_spares(&job, hosts, &excluded).await?;
+        Ok(serde_json::json!(plan))
+    }
+
+    /// Sets a queued job's hosts, and lifts the delay that follows a requeue.
     async fn place(&self, job: &Job, required: &str, excluded: &str) -> Result<(), ActionError> {
-        let settings = [
-            format!("JobId={}", job.target),
-            format!("ReqNodeList={required}"),
-            format!("ExcNodeList={excluded}"),
-        ];
-        self.scontrol(&["update", &settings[0], &settings[1], &settings[2]]).await?;
+        let held = job.is_held_for_requeue();
+        if !held
+            && hostlist::holds(required, &job.required)
+            && hostlist::holds(excluded, &job.excluded)
+        {
+            return Ok(());
+        }
+        tokio::time::sleep(RESTART_DELAY).await;
+        let name = format!("JobId={}", job.target);
+        // `ReqNodeList` takes every other node away from a job that has started meanwhile. Such a
+        // job refuses a start time, and one that takes it stays queued.
+        if !held {
+            self.scontrol(&["update", &name, "StartTime=now+5minutes"]).await?;
+        }
+        let lists = [format!("ReqNodeList={required}"), format!("ExcNodeList={excluded}")];
+        self.scontrol(&["update", &name, &lists[0], &lists[1], "StartTime=now"]).await
+    }
+
+    async fn place_and_release(
+        &self,
+        job: &Job,
+        required: &str,
+        excluded: &str,
+    ) -> Result<(), ActionError> {
+        self.place(job, required, excluded).await?;
         if job.is_held_for_requeue() {
-            self.scontrol(&["update", &settings[0], "StartTime=now"]).await?;
             self.scontrol(&["release", &job.target]).await?;
         }
         Ok(())
     }
 }
 
-fn stored_plan(migration: &Migration) -> Result<Plan, ActionError> {
-    Plan::deserialize(&migration.plan)
-        .map_err(|error| ActionError::Refused(format!("the plan is not Slurm's: {error}")))
+fn ended(id: &str) -> ActionError {
+    ActionError::Refused(format!("job {id} has ended"))
 }
 
 #[async_trait]
@@ -254,49 +275,25 @@ impl Scheduler for Slurm {
         Ok(ours)
     }
 
-    async fn plan(&self, key: &JobKey, hosts: &[String]) -> Result<serde_json::Value, ActionError> {
-        let id = &key.id;
-        let job = self
-            .job(id)
-            .await?
-            .ok_or_else(|| ActionError::Refused(format!("job {id} has ended")))?;
-        let keep: Vec<_> = job.nodes.iter().filter(|node| !hosts.contains(node)).cloned().collect();
-        let keep = hostlist::compress(&keep);
-        let pinned = hosts.iter().any(|host| job.required.contains(host));
-        if let Some(why) = job.immovable.or(pinned.then_some("it requires that host by name")) {
-            return Err(ActionError::Manual {
-                reason: format!("job {id} cannot be requeued elsewhere, because {why}"),
-                step: format!(
-                    "Have its owner stop job {id} and submit it again with `--nodelist={keep} --exclude={}`. \
-                     Laggard judges the move.",
-                    hosts.join(",")
-                ),
-            });
-        }
-        let spares = self.spares(&job).await?;
-        if spares < hosts.len() {
-            let (partition, needed) = (&job.partition, hosts.len());
-            return Err(ActionError::NoSpare(format!(
-                "partition {partition} has {spares} idle nodes, and {needed} are needed"
-            )));
-        }
-        let (required, excluded) =
-            (hostlist::compress(&job.required), hostlist::compress(&job.excluded));
-        Ok(serde_json::json!(Plan { required, excluded, keep }))
+    async fn plan(&self, job: &JobKey, hosts: &[String]) -> Result<serde_json::Value, ActionError> {
+        self.make_plan(&job.id, hosts, None).await
+    }
+
+    async fn plan_again(&self, migration: &Migration) -> Result<serde_json::Value, ActionError> {
+        self.make_plan(&migration.job.id, &migration.hosts, Plan::of(migration).ok()).await
     }
 
     async fn migrate(&self, migration: &Migration) -> Result<(), ActionError> {
-        let (JobKey { id, attempt, .. }, plan) = (&migration.job, stored_plan(migration)?);
-        let ended = || ActionError::Refused(format!("job {id} has ended"));
-        let mut job = self.settled_job(id).await?.ok_or_else(ended)?;
+        let (JobKey { id, attempt, .. }, plan) = (&migration.job, Plan::of(migration)?);
+        let mut job = self.settled_job(id).await?.ok_or_else(|| ended(id))?;
         if !job.is_queued() && job.restarts == *attempt {
             self.scontrol(&["requeuehold", &job.target]).await?;
-            job = self.settled_job(id).await?.ok_or_else(ended)?;
+            job = self.settled_job(id).await?.ok_or_else(|| ended(id))?;
         }
         if job.is_queued() {
             // Without the hosts to keep, Slurm may change them all, which spoils the test.
             let excluded = format!("{},{}", plan.excluded, migration.hosts.join(","));
-            self.place(&job, &plan.keep, excluded.trim_start_matches(',')).await?;
+            self.place_and_release(&job, &plan.keep, excluded.trim_start_matches(',')).await?;
         } else if job.restarts == *attempt {
             return Err(ActionError::Unavailable(format!("job {id} is still {}", job.state)));
         }
@@ -304,10 +301,21 @@ impl Scheduler for Slurm {
     }
 
     async fn restore(&self, migration: &Migration) -> Result<(), ActionError> {
-        let plan = stored_plan(migration)?;
-        match self.settled_job(&migration.job.id).await? {
-            Some(job) if job.is_queued() => self.place(&job, &plan.required, &plan.excluded).await,
-            _ => Ok(()),
+        let plan = Plan::of(migration)?;
+        match self.settled_job(&migration.job.id).await?.filter(Job::is_queued) {
+            Some(job) => self.place_and_release(&job, &plan.required, &plan.excluded).await,
+            None => Ok(()),
+        }
+    }
+
+    /// A running job's lists cannot be changed. Left as they are, they would keep it queued for as
+    /// long as any one of its hosts is down.
+    async fn unpin(&self, migration: &Migration) -> Result<bool, ActionError> {
+        let plan = Plan::of(migration)?;
+        match self.job(&migration.job.id).await?.filter(|job| plan.pins(job)) {
+            Some(job) if !job.is_queued() => Ok(false),
+            Some(job) => self.place(&job, &plan.required, &plan.excluded).await.map(|()| true),
+            None => Ok(true),
         }
     }
 }

@@ -279,3 +279,16 @@ async fn a_step_that_only_a_person_can_do_is_shown_and_then_judged() {
         assert_eq!(story.until_state(State::Reported).await.problem, None);
     }
 }
+
+#[tokio::test]
+async fn a_moved_job_is_unpinned_when_it_is_next_queued_however_long_its_case_has_ended() {
+    let mut story = Story::with(automatic(), |world| world.fault = Fault::Job).await;
+    story.until_state(State::Cleared).await;
+    story.world().now_s += 9.0 * 86_400.0;
+    story.restart().await;
+    story.pass(100).await;
+    assert!(story.world().jobs[0].pinned);
+    story.world().jobs[0].held = true;
+    story.until(|case| case.tasks.is_empty()).await;
+    assert!(!story.world().jobs[0].pinned);
+}

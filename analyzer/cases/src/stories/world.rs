@@ -35,6 +35,8 @@ pub struct Job {
     pub hosts: Vec<String>,
     pub pattern: u32,
     pub held: bool,
+    /// Whether a move's settings are still on it, which only a held job can lose.
+    pub pinned: bool,
     started_s: f64,
     steps: Vec<Step>,
 }
@@ -248,7 +250,7 @@ impl Scheduler for Fake {
         let mut world = self.call("migrate")?;
         assert_eq!(plan, "plan");
         if let Some(running) = world.jobs.iter_mut().find(|it| it.key == *job && !it.held) {
-            running.held = true;
+            (running.held, running.pinned) = (true, true);
             world.changes.push(format!("move {} off {}", job.id, hosts.join(" ")));
         }
         world.attempt("migrate!")?;
@@ -263,6 +265,15 @@ impl Scheduler for Fake {
         world.changes.push(format!("restore {}", job.id));
         world.release(&job.id, &[]);
         Ok(())
+    }
+
+    async fn unpin(&self, Migration { job, .. }: &Migration) -> Result<bool, ActionError> {
+        let mut world = self.call("unpin")?;
+        let Some(job) = world.jobs.iter_mut().find(|it| it.key.id == job.id) else {
+            return Ok(true);
+        };
+        job.pinned &= !job.held;
+        Ok(!job.pinned)
     }
 }
 
