@@ -52,7 +52,9 @@ class Filing(ServiceTest):
     def analyzer(self, name="analyzer", cases="first", **settings):
         analyzer = Analyzer(self, name, mode="approve", **settings)
         shutil.copytree(self.stores / cases, analyzer.data)
-        return analyzer.start()
+        # Each copy has a mock of its own, and its reports are written anew for that.
+        analyzer.start().case(1, lambda case: analyzer.compute.address in case["report"]["request"]["url"])
+        return analyzer
 
     def assert_filed_once(self, analyzer):
         case, compute = analyzer.case(1, report_is("done")), analyzer.compute
