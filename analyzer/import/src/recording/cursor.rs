@@ -14,6 +14,8 @@ use std::collections::BinaryHeap;
 pub enum Sample<'a> {
     /// The job that the host's counters belong to from now on.
     HostJob(&'a JobRef),
+    /// That job has finished, and the counters belong to none.
+    HostFree,
     Call(&'a Process, Call),
     ProcessEnded(&'a Process),
     Port(&'a str, PortSample),
@@ -28,6 +30,7 @@ impl Sample<'_> {
     pub fn feed(&self, summariser: &mut Summariser) {
         match *self {
             Sample::HostJob(job) => summariser.set_host_job(Some(job.clone())),
+            Sample::HostFree => summariser.set_host_job(None),
             Sample::Call(process, ref call) => summariser.call(process, call),
             Sample::ProcessEnded(process) => summariser.end_process(process),
             Sample::Port(name, ref sample) => summariser.port(name, sample),
@@ -52,6 +55,7 @@ pub struct Event<'a> {
 /// One of a host's lists, in the order in which they are played.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum List {
+    Releases,
     Jobs,
     Identities(usize),
     Gpu(usize),
@@ -87,7 +91,7 @@ impl PartialOrd for Moment {
 impl<'a> Cursor<'a> {
     pub(super) fn new(host: &'a Host, streams: &'a [Stream]) -> Self {
         let gpus = (0..host.gpus.len()).flat_map(|gpu| [List::Identities(gpu), List::Gpu(gpu)]);
-        let lists = [List::Jobs, List::Endings].into_iter().chain(gpus);
+        let lists = [List::Releases, List::Jobs, List::Endings].into_iter().chain(gpus);
         let lists = lists.chain((0..host.ports.len()).map(List::Port));
         let lists = lists.chain((0..host.processes.len()).map(List::Calls));
         let next = lists.map(|list| Reverse((Moment(f64::MIN), list, 0))).collect();
@@ -117,6 +121,9 @@ impl<'a> Cursor<'a> {
         let Cursor { host, streams, .. } = *self;
         for (list, place) in due {
             let stop = match list {
+                List::Releases => run(&host.releases, place, until_s, |&(time_s,)| {
+                    take(time_s, Sample::HostFree);
+                }),
                 List::Jobs => run(&host.jobs, place, until_s, |(time_s, job)| {
                     take(*time_s, Sample::HostJob(job));
                 }),

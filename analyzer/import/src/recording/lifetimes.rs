@@ -2,7 +2,7 @@
 //! when each process exits.
 
 use super::series::{CallRow, Stream, sort_calls};
-use super::{Calls, Host, Span};
+use super::{Calls, Host, Span, idling};
 use crate::error::{Warnings, some_of};
 use foldhash::HashMap;
 use laggard_telemetry::sample::{JobRef, Op, ProcessId};
@@ -56,6 +56,9 @@ pub fn end_processes(
                 let last = Span::of(&hosts[host].processes[place].rows);
                 hosts[host].endings.extend(last.map(|span| (span.to_s, place)));
             }
+            let mut places: Vec<_> = members.iter().map(|&(host, _)| host).collect();
+            places.dedup();
+            idling::release(hosts, &places, job, calls);
             continue;
         }
 
@@ -95,7 +98,10 @@ pub fn end_processes(
             }
         }
     }
-    hosts.iter_mut().for_each(|host| host.endings.sort_by(|a, b| a.0.total_cmp(&b.0)));
+    for host in hosts {
+        host.endings.sort_by(|a, b| a.0.total_cmp(&b.0));
+        host.releases.sort_by(|a, b| a.0.total_cmp(&b.0));
+    }
 }
 
 fn show_long_calls(rows: &mut Vec<CallRow>, streams: &[Stream]) {

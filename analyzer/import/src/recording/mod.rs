@@ -3,6 +3,7 @@
 mod builder;
 mod clocks;
 mod cursor;
+mod idling;
 mod lifetimes;
 mod series;
 
@@ -33,6 +34,8 @@ struct Host {
     gpus: Vec<Gpu>,
     /// Which job the host's counters belong to, from when on.
     jobs: Vec<(f64, JobRef)>,
+    /// When its counters stop belonging to a job that has finished.
+    releases: Vec<(f64,)>,
     /// When processes end, with their places in `processes`.
     endings: Vec<(f64, usize)>,
     /// Until when its agent would have reported, if that is after its last sample.

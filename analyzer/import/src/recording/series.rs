@@ -115,6 +115,7 @@ timed! {
     PortSample => time_s,
     GpuRow => sample.time_s,
     (f64, usize) => 0,
+    (f64,) => 0,
     (f64, laggard_telemetry::sample::JobRef) => 0,
     (f64, laggard_telemetry::sample::GpuIdentity) => 0,
 }

@@ -24,6 +24,18 @@ fn counters_that_name_no_job_belong_to_the_one_that_makes_calls() {
 }
 
 #[test]
+fn counters_that_stay_busy_after_the_last_call_stay_with_the_job() {
+    let freed_s = |busy_s: u32| {
+        let rows = (0..200).map(|s| format!("n0,0,{s},{}\n", u8::from(s <= busy_s)));
+        let gpus = format!("host,gpu,time_s,utilization\n{}", rows.collect::<String>());
+        let recording =
+            Folder::of(gpus).with("t", format!("{TIMINGS}\nn0,0,g,0,send,,1,1\n")).load();
+        recording.samples().find(|event| event.sample == Sample::HostFree).map(|event| event.time_s)
+    };
+    assert_eq!([0, 120, 200].map(freed_s), [Some(2.0), Some(120.0), None]);
+}
+
+#[test]
 fn counters_follow_their_own_job_column() {
     let table = format!("job,{NIC}\nb,n0,ib0,9,1,1\na,n0,ib0,2,0,0\na,n0,ib0,1,0,0\n");
     assert_eq!(story(&Folder::of(table).load()), ["1 starts a/0", "9 starts b/0"]);

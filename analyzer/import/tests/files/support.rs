@@ -139,7 +139,9 @@ pub fn shared(path: &str) -> Option<PathBuf> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared").join(path);
     if !path.exists() {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "{} is missing", path.display());
-        writeln!(std::io::stderr(), "not run: {} is missing", path.display()).unwrap();
+        // Unlike `eprintln!`, this shows although the test passes.
+        let note = format!("not run: {} is missing\n", path.display());
+        std::io::stderr().write_all(note.as_bytes()).unwrap();
         return None;
     }
     Some(path)

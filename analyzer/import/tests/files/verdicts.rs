@@ -93,6 +93,17 @@ fn a_job_that_finished_or_was_cut_off_in_a_call_is_not_hung() {
 }
 
 #[test]
+fn a_finished_job_keeps_its_verdict_while_its_hosts_idle() {
+    let mut counters = nic(0..6, EPOCH_S, 51);
+    for (host, s) in (0..6).flat_map(|host| (51..900).map(move |s| (host, s))) {
+        counters += &format!("n{host},ib0,{},{},50000\n", EPOCH_S + f64::from(s), 50_000 + s);
+    }
+    let job = Folder::of(timings(&job(100, None))).with("nic", counters).judge();
+    assert_eq!(job.verdict, Verdict::Healthy, "{}", job.summary);
+    assert!((job.step_time_s.unwrap() - 0.5).abs() < 0.01);
+}
+
+#[test]
 fn a_host_whose_rows_stop_is_without_data_and_not_accused() {
     let mut rows = job(300, None);
     rows.retain(|row| row.rank != 1 || row.seq < 100);
