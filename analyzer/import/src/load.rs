@@ -24,6 +24,7 @@ pub fn load(paths: &[PathBuf], progress: Progress) -> Result<Recording, Error> {
         }
     }
     let traces = std::mem::take(&mut loader.traces);
+    let marked_step_s = traces.step_s();
     traces.store(&mut loader.builder, &mut loader.warnings).map_err(Error::general)?;
     let files = nameless.iter().map(|(input, naming, _)| (&*input.path, *naming));
     let names = FileNames::new(files, loader.builder.host_names());
@@ -35,7 +36,9 @@ pub fn load(paths: &[PathBuf], progress: Progress) -> Result<Recording, Error> {
         }
     }
     names.warn(&mut loader.warnings);
-    loader.finish(paths)
+    let mut recording = loader.finish(paths)?;
+    recording.marked_step_s = marked_step_s;
+    Ok(recording)
 }
 
 #[derive(Default)]
@@ -100,8 +103,8 @@ impl<'a> Loader<'a> {
 
     fn finish(mut self, paths: &[PathBuf]) -> Result<Recording, Error> {
         let foreign = some_of(self.foreign.iter().map(|path| path.display()));
+        let given = some_of(paths.iter().map(|path| path.display()));
         if self.builder.is_empty() {
-            let given = some_of(paths.iter().map(|path| path.display()));
             let found =
                 if foreign.is_empty() { String::new() } else { format!(", only {foreign}") };
             return Err(match self.useless.into_iter().next() {
@@ -115,6 +118,8 @@ impl<'a> Loader<'a> {
         if !foreign.is_empty() {
             self.warnings.add(format!("skipped, being of no known kind: {foreign}"));
         }
-        Ok(self.builder.finish(self.warnings))
+        self.builder
+            .finish(self.warnings)
+            .map_err(|cause| Error::general(format!("{given}: {cause}")))
     }
 }

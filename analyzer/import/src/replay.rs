@@ -2,7 +2,7 @@
 
 use crate::progress::{Bar, Progress};
 use crate::recording::{Cursor, Recording};
-use laggard_detect::result::Document;
+use laggard_detect::result::{Document, Verdict};
 use laggard_detect::{Config, Engine, Replay};
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
@@ -102,7 +102,13 @@ impl Recording {
             from_s = now_s;
         }
 
-        let document = replay.finish();
+        let mut document = replay.finish();
+        // A few steps are too few to find where they begin, but a profiler has marked them.
+        if let [job] = &mut document.jobs[..]
+            && job.verdict == Verdict::Unknown
+        {
+            job.step_time_s = self.marked_step_s.or(job.step_time_s);
+        }
         let mut warnings = self.warnings().to_vec();
         let accuses = document.jobs.iter().any(|job| !job.suspects.is_empty());
         if accuses && min_evidence_s < config.min_evidence_s {

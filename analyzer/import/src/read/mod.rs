@@ -71,12 +71,8 @@ impl Kind {
         if text.trim_start().starts_with('{') && trace_keys.iter().any(|key| text.contains(key)) {
             return Ok(Kind::Trace);
         }
-        match Layout::find(head) {
-            Err(Unusable::Foreign) => {
-                Err(relative(&text).map_or(Unusable::Foreign, Unusable::Lacks))
-            }
-            found => found.map(Kind::Table),
-        }
+        let or_relative = |unusable| relative(&text).map_or(unusable, Unusable::Lacks);
+        Layout::find(head).map(Kind::Table).map_err(or_relative)
     }
 
     /// What the file's path must tell, where its content does not.

@@ -5,6 +5,7 @@ mod clocks;
 mod cursor;
 mod idling;
 mod lifetimes;
+mod runs;
 mod series;
 
 pub use builder::{Builder, GpuName};
@@ -24,6 +25,8 @@ pub struct Recording {
     hosts: Vec<Host>,
     streams: Vec<Stream>,
     warnings: Vec<String>,
+    /// The median step, where a profiler marked the steps.
+    pub(crate) marked_step_s: Option<f64>,
 }
 
 /// One host's samples. Every list is in order of time, and no list of rows is empty.

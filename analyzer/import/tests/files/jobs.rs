@@ -72,3 +72,32 @@ fn a_long_call_shows_when_it_begins() {
     let finished = Timing::Finished { start_s: 1.0, duration_s: 200.0 };
     assert_eq!(timings, [Timing::Entered { start_s: 1.0 }, finished]);
 }
+
+#[test]
+fn several_runs_under_one_name_are_refused() {
+    let first = timings(&job(40, None));
+    let mut rows = job(40, Some(2));
+    rows.iter_mut().for_each(|row| row.start_s += 500.0);
+    let second = timings(&rows);
+    let fault = Folder::of(&first).with("second", &second).fault();
+    assert!(fault.contains("`seq` starts again for rank 0 on n0"), "{fault}");
+    let fault = Folder::of(&first).with("second", second.replace("\nn", "\nm")).fault();
+    assert!(fault.contains("rank 0 makes the same calls on m0 and on n0"), "{fault}");
+
+    let attempt = |table: &str, n| {
+        table.trim_end().replace('\n', &format!("\n{n},")).replacen("host", "attempt,host", 1)
+            + "\n"
+    };
+    let told_apart = Folder::of(attempt(&first, 0)).with("second", attempt(&second, 1));
+    assert_eq!(calls(&told_apart.load()).len(), 2 * rows.len());
+}
+
+#[test]
+fn copies_calls_that_finish_out_of_order_and_a_rank_that_moves_are_one_run() {
+    let mut rows = job(40, None);
+    rows.iter_mut().filter(|row| row.seq % 2 == 0).for_each(|row| row.duration_s += 0.7);
+    let (early, late) = rows.split_at(rows.len() / 2);
+    let moved = timings(late).replace("\nn3,", "\nspare,");
+    let folder = Folder::of(timings(early)).with("copy", timings(early)).with("late", moved);
+    assert_eq!(calls(&folder.load()).len(), rows.len());
+}

@@ -5,6 +5,7 @@ mod damage;
 mod folders;
 mod jobs;
 mod plugins;
+mod recordings;
 mod smi;
 mod support;
 mod tables;

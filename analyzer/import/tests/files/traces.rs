@@ -88,4 +88,8 @@ fn real_nccl_traces_give_their_kernels_time() {
         busy_ms[rank as usize] += duration_s * 1e3;
     }
     assert_eq!(busy_ms.map(f64::round), [396.0, 379.0]);
+    assert!(warned(&recording, "only 2 step(s)"), "{:?}", recording.warnings());
+    let job = only_job(&recording);
+    assert_eq!(suspects(&job), [""; 0]);
+    assert!((job.step_time_s.unwrap() - 0.61).abs() < 0.02, "{:?}", job.step_time_s);
 }

@@ -13,6 +13,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 const MAX_CALLS: usize = 20_000_000;
+/// With fewer steps than this, not even a rank that is always last stands out from chance.
+const FEW_STEPS: usize = 10;
 
 #[derive(Default)]
 pub struct Traces {
@@ -67,7 +69,21 @@ impl Traces {
         Ok(count as u64)
     }
 
+    /// The median of the steps that the profiler marked.
+    pub fn step_s(&self) -> Option<f64> {
+        let steps = self.ranks.values().flat_map(|rank| &rank.steps);
+        let mut seconds: Vec<_> = steps.map(|(_, from_s, to_s)| to_s - from_s).collect();
+        seconds.sort_by(f64::total_cmp);
+        seconds.get(seconds.len() / 2).copied().filter(|seconds| seconds.is_normal())
+    }
+
     pub fn store(mut self, builder: &mut Builder, warnings: &mut Warnings) -> Result<(), String> {
+        let steps = self.ranks.values().map(|rank| rank.steps.len()).max();
+        if let Some(steps @ 1..FEW_STEPS) = steps {
+            warnings.add(format!(
+                "the traces hold only {steps} step(s); profile 20 or more, with schedule(active=30)"
+            ));
+        }
         self.keep_shared_steps(warnings);
         for (number, mut rank) in self.ranks {
             rank.calls.sort_by(|a, b| a.start_s.total_cmp(&b.start_s));

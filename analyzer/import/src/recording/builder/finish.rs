@@ -3,7 +3,7 @@
 use super::{Builder, Device, GpuRows};
 use crate::error::Warnings;
 use crate::recording::series::{self, CallRow, Job, Timed};
-use crate::recording::{Calls, Gpu, Host, Port, Recording, clocks, lifetimes};
+use crate::recording::{Calls, Gpu, Host, Port, Recording, clocks, lifetimes, runs};
 use foldhash::HashMap;
 use laggard_telemetry::sample::{GpuIdentity, JobRef, Process};
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +13,7 @@ use std::sync::Arc;
 const UNNAMED_JOB: &str = "recording";
 
 impl Builder {
-    pub fn finish(self, mut warnings: Warnings) -> Recording {
+    pub fn finish(self, mut warnings: Warnings) -> Result<Recording, String> {
         let jobs = self.processes.places.keys().map(|key| &key.1);
         let naming = JobNames::new(jobs.chain(self.claims.places.keys().map(|key| &key.1)));
         let mut hosts: BTreeMap<Arc<str>, Host> = BTreeMap::new();
@@ -78,6 +78,7 @@ impl Builder {
         streams.sort_by_key(|&(_, place)| place);
         let streams: Vec<_> = streams.into_iter().map(|(stream, _)| stream).collect();
         let (names, mut hosts): (Vec<_>, Vec<_>) = hosts.into_iter().unzip();
+        runs::check(&hosts, &streams, &names)?;
         warn_of_look_alikes("hosts", &names, &mut warnings);
         warn_of_look_alikes("jobs", naming.attempts.keys(), &mut warnings);
         for host in &mut hosts {
@@ -87,7 +88,7 @@ impl Builder {
         }
         clocks::align(&mut hosts, &streams, &names, &mut warnings);
         lifetimes::end_processes(&mut hosts, &streams, &names, &mut warnings);
-        Recording { names, hosts, streams, warnings: warnings.finish() }
+        Ok(Recording { names, hosts, streams, warnings: warnings.finish(), marked_step_s: None })
     }
 }
 
