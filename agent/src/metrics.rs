@@ -51,7 +51,7 @@ metrics! {
     GPU_PROCESSES "gpu_processes" [gpu uuid] "Compute processes."
     GPU_QUERY "gpu_query_seconds_total" [gpu uuid] "Time that the agent has spent in NVML."
     PORT_BYTES "port_bytes_total" [port direction] "Bytes through a port."
-    PORT_RATE "port_link_bits_per_second" [port] "Link rate; 0 for a port that has gone down."
+    PORT_RATE "port_link_bytes_per_second" [port] "Link rate; 0 for a port that has gone down."
     PORT_ERRORS "port_errors_total" [port counter] "Link errors and retransmissions."
     PORT_CONGESTION "port_congestion_total" [port counter] "Signs of congestion."
     CPU_STEAL "cpu_steal_seconds_total" [] "Stolen time, divided by the number of processors."

@@ -96,7 +96,7 @@ impl Port {
             self.was_up |= rate.is_ok_and(|rate| rate > 0.0) || tx.is_ok_and(|bytes| bytes > 0);
             // A port that was never used is down by design, not by fault.
             let rate = rate.and_then(|rate| self.was_up.then_some(rate).ok_or(Reason::NoDevice));
-            self.readings.push(Reading::new(&metrics::PORT_RATE, "", rate));
+            self.readings.push(Reading::new(&metrics::PORT_RATE, "", rate.map(|bits| bits / 8.0)));
             sample.link_rate_bps = rate.ok();
             sample.errors = self.errors.read(&metrics::PORT_ERRORS, &mut self.readings);
             sample.congestion_events =
