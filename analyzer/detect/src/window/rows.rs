@@ -1,6 +1,6 @@
 //! A track's rows in order of sequence number, at ten bytes each: they are most of a window.
 
-use std::collections::{VecDeque, vec_deque};
+use std::collections::VecDeque;
 
 const SHARE: f32 = u16::MAX as f32;
 
@@ -105,8 +105,24 @@ impl Rows {
         Some(self.cells.back()?.row(run.last_seq(), run.span))
     }
 
-    pub fn iter(&self) -> Iter<'_> {
-        Iter { cells: self.cells.iter(), runs: self.runs.iter(), run: Run::default() }
+    /// All rows, in a few stretches. Those can be read much faster than single rows.
+    pub fn stretches(&self) -> Vec<Stretch<'_>> {
+        let ((mut cells, mut wrapped), mut stretches) = (self.cells.as_slices(), Vec::new());
+        for mut run in self.runs.iter().copied() {
+            while run.rows > 0 {
+                if cells.is_empty() {
+                    cells = std::mem::take(&mut wrapped);
+                }
+                let (own, later) = cells.split_at(cells.len().min(run.rows.into()));
+                stretches.push(Stretch { first_seq: run.first_seq, span: run.span, cells: own });
+                (run, cells) = (run.after(own.len() as u16), later);
+            }
+        }
+        stretches
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Row> {
+        self.stretches().into_iter().flat_map(Stretch::rows)
     }
 
     pub fn make_room(&mut self, rows: usize) {
@@ -170,33 +186,27 @@ impl Rows {
     }
 }
 
-pub struct Iter<'a> {
-    cells: vec_deque::Iter<'a, Cell>,
-    runs: std::slice::Iter<'a, Run>,
-    /// What is left of the run in hand.
-    run: Run,
-}
-
-impl Iterator for Iter<'_> {
+impl<'a> IntoIterator for &'a Rows {
     type Item = Row;
+    type IntoIter = Box<dyn Iterator<Item = Row> + 'a>;
 
-    #[inline]
-    fn next(&mut self) -> Option<Row> {
-        if self.run.rows == 0 {
-            self.run = *self.runs.next()?;
-        }
-        let row = self.cells.next()?.row(self.run.first_seq, self.run.span);
-        self.run = self.run.after(1);
-        Some(row)
+    fn into_iter(self) -> Self::IntoIter {
+        Box::new(self.iter())
     }
 }
 
-impl<'a> IntoIterator for &'a Rows {
-    type Item = Row;
-    type IntoIter = Iter<'a>;
+/// A run, or a part of one, that lies together in memory.
+#[derive(Clone, Copy)]
+pub struct Stretch<'a> {
+    pub first_seq: i32,
+    pub span: u16,
+    cells: &'a [Cell],
+}
 
-    fn into_iter(self) -> Iter<'a> {
-        self.iter()
+impl Stretch<'_> {
+    pub fn rows(self) -> impl DoubleEndedIterator<Item = Row> + ExactSizeIterator {
+        let seq = move |row| self.first_seq.wrapping_add((row * usize::from(self.span)) as i32);
+        self.cells.iter().enumerate().map(move |(row, cell)| cell.row(seq(row), self.span))
     }
 }
 
