@@ -135,6 +135,12 @@ impl Engine {
                 ));
             }
         }
+        if outcome.is_err() {
+            // The names of refused jobs count towards no limit, so they are not kept.
+            let joined = |job: &Job| job.window.member(name).is_some();
+            host.info.jobs.retain(|key| self.jobs.get(key).is_some_and(joined));
+            host.info.jobs.shrink_to_fit();
+        }
         outcome
     }
 
