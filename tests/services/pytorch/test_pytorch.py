@@ -12,6 +12,8 @@ from harness import BIN, SERVICES, ServiceTest, fetch, fetch_json
 ANALYZER = "http://127.0.0.1:9470"
 RANKS = 4
 HANG_AFTER_S = 15
+# On a busy machine, loading and unloading PyTorch takes minutes.
+STARTUP_S = 300
 
 
 class PyTorch(ServiceTest):
@@ -20,6 +22,10 @@ class PyTorch(ServiceTest):
         process = self.start(f"rank-{rank}", SERVICES / "pytorch/bin/python", script, self.dir, rank, RANKS, *options)
         self.addCleanup(process.send_signal, signal.SIGCONT)
         return process
+
+    def wait_for_exit(self, ranks):
+        self.wait_for("the job to end", lambda: all(rank.poll() is not None for rank in ranks), STARTUP_S)
+        self.assertEqual([rank.returncode for rank in ranks], [0] * RANKS)
 
     def start_laggard(self):
         """Detection keeps its defaults. Only recovery, the hang's wait and the judging are quicker."""
@@ -59,7 +65,7 @@ class PyTorch(ServiceTest):
         ranks = [self.start_rank(rank, "--socket", self.dir / f"{rank}.sock") for rank in range(RANKS)]
         # On a busy machine the ranks are late by turns, which is rightly called the workload's doing.
         no_fault = ["healthy", "workload"]
-        self.wait_for_verdict(no_fault, 120)
+        self.wait_for_verdict(no_fault, STARTUP_S)
 
         (self.dir / "slow-2").write_text("1.3")
         job = self.wait_for_verdict(["straggler"], 30, may_accuse=["node-2"])
@@ -78,7 +84,7 @@ class PyTorch(ServiceTest):
         ranks[1].send_signal(signal.SIGCONT)
         self.wait_for_verdict(no_fault, 30)
         (self.dir / "finish").touch()
-        self.assertEqual([rank.wait(30) for rank in ranks], [0] * RANKS)
+        self.wait_for_exit(ranks)
         until = time.monotonic() + HANG_AFTER_S + 8
         while time.monotonic() < until:
             self.assertNotEqual((self.job() or {}).get("verdict"), "hung", "a finished job is not hung")
@@ -86,10 +92,7 @@ class PyTorch(ServiceTest):
 
     def test_profiler_traces_name_the_slow_rank(self):
         (self.dir / "slow-3").write_text("1.3")
-        ranks = [self.start_rank(rank, "--trace", 30) for rank in range(RANKS)]
-        self.wait_for("the job to end", lambda: all(rank.poll() is not None for rank in ranks), 120)
-        self.assertEqual([rank.returncode for rank in ranks], [0] * RANKS)
-        (job,) = json.loads(subprocess.check_output([BIN / "laggard", "analyze", "--json", self.dir / "traces"]))[
-            "jobs"
-        ]
+        self.wait_for_exit([self.start_rank(rank, "--trace", 30) for rank in range(RANKS)])
+        answer = subprocess.check_output([BIN / "laggard", "analyze", "--json", self.dir / "traces"])
+        (job,) = json.loads(answer)["jobs"]
         self.assertEqual([suspect["ranks"] for suspect in job["suspects"]], [[3]], job)
