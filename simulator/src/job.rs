@@ -7,7 +7,7 @@ use crate::timeline::Timeline;
 use crate::{Sensors, Spec};
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
-use laggard_telemetry::sample::{GpuIdentity, JobRef, Process, ProcessId, Timing, group_id};
+use laggard_telemetry::sample::{GpuIdentity, JobRef, Process, ProcessId, group_id};
 use std::collections::VecDeque;
 
 const SAMPLE_EVERY_S: f64 = 0.11;
@@ -140,6 +140,7 @@ impl Agent {
         let (cut_s, first_rank) = ((to_s - self.lag_s).max(0.0), host * spec.gpus_per_host);
         let faults: Vec<_> = spec.faults.iter().filter(|fault| fault.host == host).collect();
         let mut active = Vec::new();
+        timeline.flows[host].sort_by(|a, b| b.start_s.total_cmp(&a.start_s));
         if self.noise.unit() < 0.003 {
             self.blind_until_s = self.next_s + self.noise.between(1.0, 10.0);
         }
@@ -188,12 +189,7 @@ impl Agent {
             self.next_s += SAMPLE_EVERY_S + self.noise.between(-0.008, 0.008);
         }
         for (rank, (process, _)) in (first_rank..).zip(&self.gpus) {
-            while let Some(mut call) =
-                timeline.ranks[rank].calls.pop_front_if(|call| call.timing.known_at_s() <= cut_s)
-            {
-                if let Timing::Finished { start_s, .. } = &mut call.timing {
-                    *start_s += self.clock_s;
-                }
+            while let Some(call) = timeline.ranks[rank].finished_call(cut_s, self.clock_s) {
                 self.summariser.call(process, &call);
             }
         }

@@ -32,7 +32,8 @@ pub struct GpuSensor {
     clock_bound: f32,
     /// Whether it stays as active in each cycle while it is slow for no visible reason.
     hides_stalls: bool,
-    utilization_period_s: f32,
+    /// How fast the utilisation follows, which the driver takes over a sixth of a second to one.
+    utilization_per_s: f32,
     utilization: f32,
     averaged_power_w: f32,
     read_s: f64,
@@ -64,7 +65,7 @@ impl GpuSensor {
             temperature_c: (own.between(58.0, 72.0) + 12.0 * f64::from(hot)) as f32,
             clock_bound: job.between(0.6, 1.0) as f32,
             hides_stalls: job.unit() < 0.5,
-            utilization_period_s: job.between(1.0 / 6.0, 1.0) as f32,
+            utilization_per_s: 2.0 / job.between(1.0 / 6.0, 1.0) as f32,
             utilization: 1.0,
             averaged_power_w: 500.0,
             read_s: 0.0,
@@ -82,10 +83,12 @@ impl GpuSensor {
         noise: &mut Noise,
     ) -> GpuSample {
         let interval_s = (time_s - self.read_s) as f32;
+        let per_s = 1.0 / interval_s;
         let (mut spent, mut state) = ([0.0_f32; 3], State::Idle);
         while let Some(&(end_s, now)) = rank.stretches.front() {
-            spent[now as usize] += (end_s.min(time_s) - self.read_s) as f32 / interval_s;
-            (self.read_s, state) = (end_s.min(time_s), now);
+            let until_s = if end_s < time_s { end_s } else { time_s };
+            spent[now as usize] += (until_s - self.read_s) as f32 * per_s;
+            (self.read_s, state) = (until_s, now);
             if end_s > time_s {
                 break;
             }
@@ -119,7 +122,7 @@ impl GpuSensor {
 
         let [a, b, c, d] = noise.four();
         self.utilization += (computing + waiting - self.utilization)
-            * (2.0 * interval_s / self.utilization_period_s).min(1.0);
+            * (interval_s * self.utilization_per_s).min(1.0);
         let levels_w = [self.power_w * power * (1.0 + 0.12 * a), 150.0 + 15.0 * a, 110.0];
         let mean_w: f32 = spent.iter().zip(levels_w).map(|(share, level)| share * level).sum();
         self.averaged_power_w += (mean_w - self.averaged_power_w) * interval_s.min(1.0);
@@ -222,13 +225,17 @@ impl HostSensor {
         mut take: impl FnMut(usize, &PortSample),
     ) {
         let mut bytes = 0.0;
-        for flow in flows.iter().filter(|flow| flow.start_s < time_s && flow.end_s > self.read_s) {
+        // Flows are in order of their starts, latest first.
+        for flow in flows
+            .iter()
+            .rev()
+            .take_while(|flow| flow.start_s < time_s)
+            .filter(|flow| flow.end_s > self.read_s)
+        {
             bytes += flow.bytes * (flow.end_s.min(time_s) - flow.start_s.max(self.read_s))
                 / (flow.end_s - flow.start_s);
         }
-        if bytes > 0.0 {
-            flows.retain(|flow| flow.end_s > time_s);
-        }
+        while flows.pop_if(|flow| flow.end_s <= time_s).is_some() {}
         self.read_s = time_s;
         let dead = faults.iter().any(|(fault, _)| fault.kind == FaultKind::DeadPort);
         let each = bytes / self.ports.len() as f64;

@@ -20,8 +20,46 @@ pub struct RankTimeline {
     pub now_s: f64,
     /// The end of each stretch that the sensors have yet to pass, and what the GPU did in it.
     pub stretches: VecDeque<(f64, State)>,
-    pub calls: VecDeque<Call>,
-    next_seqs: Vec<((Group, Op, Option<u32>), u64)>,
+    calls: VecDeque<Made>,
+    streams: Vec<Stream>,
+}
+
+struct Stream {
+    group: u64,
+    op: Op,
+    peer: Option<u32>,
+    bytes: u64,
+    next_seq: u64,
+}
+
+/// A call, kept small: a large job has millions in hand.
+struct Made {
+    stream: u32,
+    duration_s: f32,
+    start_s: f64,
+}
+
+impl RankTimeline {
+    /// The next call that has finished by `time_s`, on a clock that is `clock_s` ahead.
+    pub fn finished_call(&mut self, time_s: f64, clock_s: f64) -> Option<Call> {
+        let made =
+            self.calls.pop_front_if(|made| made.start_s + f64::from(made.duration_s) <= time_s)?;
+        let stream = &mut self.streams[made.stream as usize];
+        stream.next_seq += 1;
+        Some(Call {
+            group: stream.group,
+            op: stream.op,
+            seq: stream.next_seq - 1,
+            bytes: Some(stream.bytes),
+            peer: stream.peer,
+            group_rank: None,
+            group_size: None,
+            timing: Timing::Finished {
+                start_s: made.start_s + clock_s,
+                duration_s: made.duration_s.into(),
+            },
+        })
+    }
 }
 
 /// Bytes that a host sends evenly from one time to another.
@@ -74,28 +112,24 @@ impl Timeline {
             return;
         }
         let rank = &mut self.ranks[rank];
-        let at =
-            rank.next_seqs.iter().position(|(known, _)| *known == stream).unwrap_or_else(|| {
-                rank.next_seqs.push((stream, 0));
-                rank.next_seqs.len() - 1
-            });
         let ((kind, number), op, peer) = stream;
-        rank.calls.push_back(Call {
-            group: (u64::from(kind) << 32 | number as u64).wrapping_mul(0xff51_afd7_ed55_8ccd),
-            op,
-            seq: rank.next_seqs[at].1,
-            bytes: Some(bytes as u64),
-            peer,
-            group_rank: None,
-            group_size: None,
-            timing: Timing::Finished { start_s, duration_s: end_s - start_s },
+        let group = (u64::from(kind) << 32 | number as u64).wrapping_mul(0xff51_afd7_ed55_8ccd);
+        let is_it = |known: &Stream| (known.group, known.op, known.peer) == (group, op, peer);
+        let stream = rank.streams.iter().position(is_it).unwrap_or_else(|| {
+            rank.streams.push(Stream { group, op, peer, bytes: bytes as u64, next_seq: 0 });
+            rank.streams.len() - 1
         });
-        rank.next_seqs[at].1 += 1;
+        let duration_s = (end_s - start_s) as f32;
+        rank.calls.push_back(Made { stream: stream as u32, start_s, duration_s });
     }
 
     pub fn flow(&mut self, host: usize, flow: Flow) {
-        if self.keeps_activity {
-            self.flows[host].push(flow);
+        match self.flows[host].last_mut() {
+            Some(last) if (last.start_s, last.end_s) == (flow.start_s, flow.end_s) => {
+                last.bytes += flow.bytes
+            }
+            _ if self.keeps_activity => self.flows[host].push(flow),
+            _ => {}
         }
     }
 }

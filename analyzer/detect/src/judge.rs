@@ -1,7 +1,7 @@
 //! Weighs what every test found into one verdict.
 
 use crate::counters::signs::{self, Sign};
-use crate::counters::{activity, transfers, waveform};
+use crate::counters::{activity, cost, waveform};
 use crate::memory::{JobMemory, Suspicion};
 use crate::pace::{Growth, Pace};
 use crate::result::{Cause, Finding, JobResult, ProposedReport, Signal, Suspect, Verdict};
@@ -50,30 +50,30 @@ struct Found {
     pace: Pace,
     shape: Shape,
     step_s: Option<f64>,
+    rhythm: Option<waveform::JobRhythm>,
 }
 
 /// Runs the sharpest test that the job's data allows.
 fn examine(scene: &Scene, signs: &[Sign], timings: &mut Timings) -> Found {
     let Timings { compared, step_s, shape, .. } = *timings;
     let (slow, pace) = (std::mem::take(&mut timings.slow), std::mem::take(&mut timings.pace));
-    let mut found = Found { compared, slow, pace, shape, step_s };
+    let mut found = Found { compared, slow, pace, shape, step_s, rhythm: None };
     if !compared {
-        let (estimate_s, rests) = waveform::job_rhythm(scene);
-        let step_s = step_s.or(estimate_s);
+        let rhythm = waveform::job_rhythm(scene);
+        let step_s = step_s.or(rhythm.step_s);
         let (by_calls, by_counters) =
-            (durations::examine(scene), activity::examine(scene, signs, step_s, rests));
+            (durations::examine(scene), activity::examine(scene, signs, step_s, &rhythm));
         found = Found {
             compared: by_calls.compared || by_counters.compared,
             slow: if by_calls.compared { by_calls.slow } else { by_counters.slow },
             pace: if found.pace.points.is_empty() { by_counters.pace } else { found.pace },
             shape: Shape { stalls: by_counters.stalls.max(0.0), ..Shape::default() },
             step_s,
+            rhythm: Some(rhythm),
         };
     }
-    let costs = |sign| transfers::cost(scene, sign, &found.pace, compared);
-    found.slow.extend(
-        signs.iter().filter(|sign| !sign.kind.slows_work()).filter_map(costs).collect::<Vec<_>>(),
-    );
+    let by_signs = cost::examine(scene, signs, &found.pace, &found.slow, found.compared);
+    found.slow.extend(by_signs);
     found.slow = scene::by_host(found.slow);
     found
 }
@@ -85,7 +85,7 @@ fn signs_of(signs: &[Sign], member: usize) -> &[Sign] {
 
 fn suspect(scene: &Scene, slow: &Slow, signs: &[Sign]) -> Suspect {
     // A sign explains the slowness if it is of the same kind, and on a GPU that is slow.
-    let in_work = slow.excess.is_some() || slow.cause == Cause::Compute;
+    let in_work = slow.in_work || slow.excess.is_some() || slow.cause == Cause::Compute;
     let on_gpu =
         |sign: &Sign| sign.gpu.is_none_or(|gpu| slow.gpus.is_empty() || slow.gpus.contains(&gpu));
     let (causes, besides): (Vec<&Sign>, Vec<&Sign>) = signs_of(signs, slow.member)
@@ -94,7 +94,7 @@ fn suspect(scene: &Scene, slow: &Slow, signs: &[Sign]) -> Suspect {
     let host = &scene.job.members[slow.member].host;
     let mut evidence = slow.evidence.clone();
     let texts = causes.iter().take(6).map(|sign| sign.text.clone());
-    let at = if in_work { evidence.len() } else { 0 };
+    let at = if in_work && !slow.in_work { evidence.len() } else { 0 };
     evidence.splice(at..at, texts);
     evidence.extend(besides.iter().take(2).map(|sign| sign.text.clone()));
     let starved = in_work && causes.is_empty() && activity::is_starved(scene, slow);
@@ -240,7 +240,7 @@ pub fn judge(scene: &Scene) -> Judgement {
     let (config, known) = (scene.config, scene.memory);
     let signs = signs::find(scene);
     let mut timings = timings::examine(scene, &|member| {
-        signs_of(&signs, member).iter().any(|s| s.kind.slows_work())
+        signs_of(&signs, member).iter().any(Sign::shows_slow_work)
     });
     let found = examine(scene, &signs, &mut timings);
     let longest_pause_s = known.longest_pause_s.max(timings.longest_pause_s);
@@ -354,6 +354,14 @@ pub fn judge(scene: &Scene) -> Judgement {
         since_s: Some(result.since_s),
         baseline,
         longest_pause_s,
+        rhythm: found.rhythm,
+        in_seconds: found.pace.in_seconds,
+        steps_before: found
+            .slow
+            .iter()
+            .filter_map(|slow| Some((scene.name(slow.member).into(), slow.before.step?)))
+            .take(MAX_FINDINGS)
+            .collect(),
         suspicions,
     };
     Judgement { result, memory, steps: timings.steps, used_tracks: timings.used }

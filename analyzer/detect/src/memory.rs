@@ -1,5 +1,6 @@
 //! What is remembered of a job from one evaluation to the next. Evidence bundles store it.
 
+use crate::counters::waveform::JobRhythm;
 use crate::pace::Baseline;
 use crate::result::{Suspect, Verdict};
 use serde::{Deserialize, Serialize};
@@ -12,8 +13,13 @@ pub struct JobMemory {
     pub since_s: Option<f64>,
     pub baseline: Option<Baseline>,
     pub longest_pause_s: f32,
+    pub rhythm: Option<JobRhythm>,
     /// By host: present suspects, and those cleared within the window.
     pub suspicions: BTreeMap<String, Suspicion>,
+    /// By host, suspect or not: the job's step before its fault, for as long as that shows.
+    pub steps_before: BTreeMap<String, f32>,
+    /// Whether the remembered steps come from timings.
+    pub in_seconds: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

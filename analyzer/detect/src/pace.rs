@@ -24,6 +24,10 @@ pub struct Pace {
     pub block: usize,
     /// The share of the step that is spent in transfers that nothing hides.
     pub exposed: f32,
+    /// Whether the points come from timings.
+    pub in_seconds: bool,
+    /// About how much time each point covers.
+    pub span_s: f64,
 }
 
 /// The medians of some points.

@@ -66,6 +66,13 @@ impl<'a> Scene<'a> {
         (!suspicion.cleared).then_some(&suspicion.before)
     }
 
+    /// The job's step before a host's fault began, if that was seen in the same unit.
+    pub fn step_before(&self, member: usize, in_seconds: bool) -> Option<f32> {
+        let harmless = || self.memory.steps_before.get(self.name(member)).copied();
+        let step = self.suspected(member).and_then(|before| before.step).or_else(harmless);
+        step.filter(|_| self.memory.in_seconds == in_seconds)
+    }
+
     /// The log-likelihood ratio that noise gives one of `subjects` no more often than is accepted.
     pub fn evidence_needed(&self, subjects: usize) -> f32 {
         (subjects.max(1) as f64 / self.config.significance).ln() as f32
@@ -99,13 +106,15 @@ pub struct Slow {
     /// What it costs the job, where that can be measured.
     pub slowdown: Option<f32>,
     pub cause: Cause,
+    /// Whether a sign in its GPUs or processors is all that shows its work to be slow.
+    pub in_work: bool,
     pub evidence: Vec<String>,
     pub before: Before,
 }
 
 /// Joins what was found of one host's ranks or GPUs. The costliest speaks for the host.
 pub fn by_host(mut found: Vec<Slow>) -> Vec<Slow> {
-    let weight = |slow: &Slow| slow.slowdown.unwrap_or(0.0) + f32::from(slow.certain) * 1e3;
+    let weight = |slow: &Slow| slow.slowdown.unwrap_or(0.05) + f32::from(slow.certain) * 1e3;
     found.sort_by(|a, b| a.member.cmp(&b.member).then(weight(b).total_cmp(&weight(a))));
     found.dedup_by(|other, host| {
         let same = other.member == host.member;

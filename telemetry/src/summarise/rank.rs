@@ -93,8 +93,8 @@ impl RankState {
     fn settle(&mut self) {
         let mut pending = std::mem::take(&mut self.pending);
         pending.sort_by(|a, b| (a.1 + a.2).total_cmp(&(b.1 + b.2)).then(a.0.seq.cmp(&b.0.seq)));
-        for (call, start_s, duration_s) in pending {
-            self.finish(&call, start_s, duration_s);
+        for (call, start_s, duration_s) in &pending {
+            self.finish(call, *start_s, *duration_s);
         }
         let streams = &self.streams;
         self.open.retain(|(call, peer, _)| {
@@ -194,8 +194,7 @@ impl RankState {
     }
 
     /// Gives rows to one stream in each of the groups with the longest periods. Returns the step.
-    fn choose_tracks(&mut self) -> f64 {
-        let mut markers = self.step_markers();
+    fn choose_tracks(&mut self, mut markers: Vec<(usize, f64)>) -> f64 {
         let Some(step_s) = markers.iter().map(|marker| marker.1).reduce(f64::max) else {
             return 0.0;
         };
@@ -245,14 +244,14 @@ impl RankState {
     }
 
     /// A hash of the kinds and rough sizes of the calls that mark steps.
-    fn pattern(&self) -> u32 {
+    fn pattern(&self, markers: &[(usize, f64)]) -> u32 {
         let part = |&(index, _): &(usize, f64)| {
             let stream = &self.streams[index];
             let size = stream.largest_bytes.and_then(u64::checked_ilog2).unwrap_or(0);
             let bits = (stream.op as u64) << 8 | u64::from(size);
             (bits.pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
         };
-        self.step_markers().iter().map(part).fold(0, u32::wrapping_add)
+        markers.iter().map(part).fold(0, u32::wrapping_add)
     }
 
     pub fn cut(&mut self, id: ProcessId, gpu: Option<u32>, now_s: f64) -> Rank {
@@ -262,7 +261,9 @@ impl RankState {
             self.streams.retain(|stream| stream.ends.is_none_or(recent));
         }
         self.streams.iter_mut().for_each(Stream::review_period);
-        let step_s = self.choose_tracks();
+        let markers = self.step_markers();
+        let pattern = self.pattern(&markers);
+        let step_s = self.choose_tracks(markers);
         let (neighbours, all_to_all_groups) = self.partners();
         let quiet_s = self.last_seen_s.map_or(0.0, |last_s| (now_s - last_s).clamp(0.0, 1e9));
         let quiet = quiet_s >= QUIET_S && !self.ended;
@@ -278,7 +279,7 @@ impl RankState {
             stuck_in: oldest_open.filter(|_| quiet).map(|open| open.0),
             reached: self.streams.iter().filter(|_| quiet).map(Stream::position).collect(),
             lossy: self.lossy,
-            pattern: self.pattern(),
+            pattern,
             durations: self.durations.cut(),
             tracks: self
                 .streams

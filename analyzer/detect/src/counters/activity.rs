@@ -3,10 +3,13 @@
 //! A GPU's *own share* is the part of the time in which it is not waiting in a collective. All of a
 //! job's GPUs have the same step, so own shares are in proportion to own times.
 
+use super::change::{MIN_BUCKETS, changed, remembered};
 use super::level;
-use super::signs::{self, Kind, Sign};
+use super::noise::Noise;
+use super::signs::Sign;
+use super::waveform::JobRhythm;
 use crate::memory::Before;
-use crate::pace::{Pace, Point};
+use crate::pace::Pace;
 use crate::result::Cause;
 use crate::scene::{Scene, Slow};
 use crate::stats::{self, mean, median, quantile};
@@ -16,9 +19,7 @@ use crate::wording::percent;
 
 /// The share of a GPU's SMs that a waiting NCCL kernel keeps active, as NCCL's users have measured it.
 const WAITING_ACTIVITY: f32 = 0.15;
-/// The fewest buckets on each side of a change.
-const MIN_BUCKETS: usize = 3;
-const SAMPLE: usize = 255;
+pub const SAMPLE: usize = 255;
 
 /// One working GPU over the window's whole buckets.
 pub struct Subject<'a> {
@@ -47,6 +48,8 @@ pub struct Busy {
     pub rise: f32,
     pub usual: f32,
     pub certain: bool,
+    /// Whether `usual` is its own past, rather than its peers' level.
+    pub changed: bool,
 }
 
 /// The job's working GPUs, with their own shares in each bucket.
@@ -118,135 +121,36 @@ pub fn work(gpu: &GpuWindow, bucket: i64) -> f32 {
     gpu.series.get(bucket, gpu::TENSOR_ACTIVE) * if clock.is_nan() { 1.0 } else { clock }
 }
 
-fn pace(scene: &Scene, subjects: &[Subject], buckets: &std::ops::Range<i64>) -> Pace {
-    let sample = || stats::spread_over(subjects, SAMPLE);
-    let hosts: Vec<_> = scene.members().map(|(_, host)| host).collect();
-    // Each rate as a mean over devices of its change from that device's median, in logarithms.
-    let common = |series: Vec<Vec<f32>>| -> Vec<f32> {
-        let levels: Vec<f32> =
-            series.iter().map(|rates| median(rates.iter().copied()).ln()).collect();
-        let usual = median(levels.iter().copied());
-        let at = |at: usize| {
-            usual + median(series.iter().zip(&levels).map(|(rates, level)| rates[at].ln() - level))
-        };
-        (0..buckets.clone().count()).map(at).map(f32::exp).collect()
-    };
-    let own = common(sample().map(|subject| subject.own.clone()).collect());
-    let rates = [
-        common(
-            sample()
-                .map(|subject| buckets.clone().map(|bucket| work(subject.gpu, bucket)).collect())
-                .collect(),
-        ),
-        common(
-            stats::spread_over(&hosts, 31)
-                .map(|host| buckets.clone().map(|b| signs::traffic(host, b)).collect())
-                .collect(),
-        ),
-        own.clone(),
-    ];
-    let has_gpus = own.iter().any(|share| !share.is_nan());
-    let Some((kind, rate)) = (1..).zip(&rates).find(|(_, rate)| median(rate.iter().copied()) > 0.0)
-    else {
-        return Pace::default();
-    };
-    let point = |(at, bucket): (usize, i64)| {
-        let step = 1.0 / rate[at];
-        let own_part = if kind == 3 { f32::NAN } else { own[at] * step };
-        let seen = step.is_finite() && !(has_gpus && own[at].is_nan());
-        seen.then_some(Point {
-            end_s: (bucket + 1) as f64 * BUCKET_S,
-            step,
-            own: own_part,
-            top: f32::NAN,
-        })
-    };
-    let busiest = quantile(sample().map(|subject| median(subject.own.iter().copied())), 0.9);
-    Pace {
-        kind,
-        points: buckets.clone().enumerate().filter_map(point).collect(),
-        block: 4,
-        exposed: 1.0 - busiest,
-    }
-}
-
-/// The likeliest lasting rise in a GPU's excess over its own past.
-fn changed(scene: &Scene, subject: usize, excess: &[f32], noise: f32, needed: f32) -> Option<Busy> {
-    let seen: Vec<(usize, f32)> =
-        excess.iter().copied().enumerate().filter(|(_, x)| !x.is_nan()).collect();
-    let total: f32 = seen.iter().map(|(_, x)| x).sum();
-    let (mut head, mut best) = (0.0, (0.0, 0));
-    for split in 1..=seen.len().saturating_sub(MIN_BUCKETS) {
-        head += seen[split - 1].1;
-        let (before, after) = (split as f32, (seen.len() - split) as f32);
-        let score = ((total - head) / after - head / before) / (1.0 / before + 1.0 / after).sqrt();
-        if split >= MIN_BUCKETS - 1 && score > best.0 {
-            best = (score, split);
-        }
-    }
-    let (score, split) = Some(best).filter(|best| best.0 >= 0.7 * needed * noise)?;
-    let values: Vec<f32> = seen.iter().map(|(_, x)| *x).collect();
-    let (past, since) = values.split_at(split);
-    let usual = median(past.iter().copied());
-    // One odd bucket moves a mean, but not a median.
-    let rise =
-        (mean(since.iter().copied()) - usual).min(1.5 * (median(since.iter().copied()) - usual));
-    let deviations = score / noise.max(stats::noise(past));
-    let lasts = still_raised(since, usual, rise);
-    (rise >= scene.min_excess() && deviations >= 0.7 * needed && lasts).then_some(Busy {
-        subject,
-        onset: seen[split].0,
-        rise,
-        usual,
-        certain: deviations >= needed,
-    })
-}
-
-fn still_raised(excess: &[f32], usual: f32, rise: f32) -> bool {
-    mean(excess.iter().rev().copied().filter(|x| !x.is_nan()).take(2)) - usual >= 0.35 * rise
-}
-
-/// A suspect's GPU, against what was usual for it before the fault.
-fn remembered(scene: &Scene, number: usize, subject: &Subject) -> Option<Busy> {
-    let usual = *scene.suspected(subject.member)?.gpus.get(&subject.gpu.index)?;
-    let began_s = scene.job.first_data_s
-        + scene.memory.suspicions.get(scene.name(subject.member))?.suspect.onset_after_s;
-    let onset = (((began_s / BUCKET_S).round() as i64 - scene.buckets.start).max(0) as usize)
-        .min(subject.excess.len());
-    let rise = mean(subject.excess[onset..].iter().copied()) - usual;
-    let lasts = rise >= scene.min_excess() / 2.0 && still_raised(&subject.excess, usual, rise);
-    lasts.then_some(Busy { subject: number, onset, rise, usual, certain: true })
-}
-
-pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rests: Option<f32>) -> Activity {
+pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rhythm: &JobRhythm) -> Activity {
     let whole = scene.buckets.start
         ..scene.buckets.end.min(((scene.job.last_data_s + 0.01) / BUCKET_S).floor() as i64);
     let (subjects, stalls) = subjects(scene, &whole, step_s);
-    let pace = pace(scene, &subjects, &whole);
-    let noise =
-        median(stats::spread_over(&subjects, SAMPLE).map(|subject| stats::noise(&subject.excess)))
-            .max(0.002);
-    let needed = scene.deviations_needed(subjects.len());
+    let pace = super::rate::pace(scene, &subjects, &whole, step_s, rhythm.blurred);
+    let waits_show = !rhythm.blurred && (step_s.is_some() || pace.exposed > 0.15);
+    if !waits_show {
+        return Activity { pace, stalls, ..Activity::default() };
+    }
+    let noise = Noise::of(&subjects, step_s, rhythm);
     let signed = |subject: &Subject| {
         signs.iter().any(|s| {
             s.member == subject.member
-                && s.kind.slows_work()
+                && s.shows_slow_work()
                 && s.gpu.is_none_or(|i| i == subject.gpu.index)
         })
     };
     let several_hosts = subjects.iter().any(|subject| subject.member != subjects[0].member);
 
     let mut busy: Vec<Option<Busy>> = (0..subjects.len()).map(|_| None).collect();
-    level::outliers(scene, &subjects, &whole, &signed, noise, rests).into_iter().for_each(
+    level::outliers(scene, &subjects, &whole, &signed, noise, rhythm.rests).into_iter().for_each(
         |found| {
             let at = found.subject;
             busy[at] = Some(found)
-                .filter(|found| still_raised(&subjects[at].excess, found.usual, found.rise));
+                .filter(|found| noise.still_raised(&subjects[at].excess, found.usual, found.rise));
         },
     );
     for (number, subject) in subjects.iter().enumerate() {
-        let found = remembered(scene, number, subject)
-            .or_else(|| changed(scene, number, &subject.excess, noise, needed));
+        let found = remembered(scene, number, subject, noise)
+            .or_else(|| changed(scene, &subjects, number, noise, signed(subject)));
         let level = busy[number].take();
         let certain = level.as_ref().is_some_and(|level| level.certain);
         busy[number] =
@@ -256,18 +160,13 @@ pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rests: Option
 
     let others: Vec<&Subject> =
         subjects.iter().zip(&busy).filter(|(_, busy)| busy.is_none()).map(|(s, _)| s).collect();
-    let jitter = noise * (BUCKET_S / step_s.unwrap_or(1.0)).sqrt().max(1.0) as f32;
     let describe = |found: &Busy| {
-        describe(scene, found, &subjects[found.subject], &others, &pace, (step_s, jitter))
+        describe(scene, found, &subjects[found.subject], &others, &pace, (step_s, noise.per_step))
     };
-    let mut slow: Vec<Slow> = busy.iter().flatten().map(describe).collect();
-    let waits_show = step_s.is_some() || pace.exposed > 0.15;
-    if !waits_show || others.is_empty() {
-        slow.extend(signs.iter().filter_map(|sign| by_clock_alone(scene, sign)));
-    }
+    let slow: Vec<Slow> = busy.iter().flatten().map(describe).collect();
     let seen =
         |subject: &&Subject| subject.excess.iter().filter(|x| !x.is_nan()).count() > MIN_BUCKETS;
-    let compared = several_hosts && waits_show && subjects.iter().filter(seen).count() > 1;
+    let compared = several_hosts && !others.is_empty() && subjects.iter().filter(seen).count() > 1;
     Activity { compared, slow, pace, stalls }
 }
 
@@ -286,10 +185,7 @@ fn describe(
     let delay = (own * (1.0 - (-found.rise).exp())).min(0.9);
     let onset_s = (scene.buckets.start + found.onset as i64) as f64 * BUCKET_S;
     let past = pace.mean_step(|end_s| end_s < onset_s);
-    let step = scene
-        .suspected(subject.member)
-        .and_then(|before| before.step)
-        .or((past.count >= 2).then_some(past.mean));
+    let step = scene.step_before(subject.member, false).or((past.count >= 2).then_some(past.mean));
     let slowdown = match step {
         // A GPU that is far from the busiest is not what the job waits for.
         Some(_) if own < 0.85 * busiest => 0.0,
@@ -299,7 +195,7 @@ fn describe(
             // Even without it, each step would wait for the unluckiest of the others.
             let unlucky =
                 0.7 * (jitter - 0.01).max(0.0) * (2.0 * (others.len().max(2) as f32).ln()).sqrt();
-            let delay = (delay - unlucky * (own - delay)).min(own - busiest + 0.02);
+            let delay = (delay - unlucky * (own - delay)).min(own - busiest + 0.01);
             delay / (1.0 - delay)
         }
     };
@@ -327,33 +223,17 @@ fn describe(
         delay_s: step_s.map(|step_s| delay * step_s as f32),
         slowdown: Some(slowdown.max(0.0)),
         cause: if starved { Cause::Cpu } else { Cause::Compute },
+        in_work: false,
         evidence: vec![format!(
             "GPU {index} {what} for {} of the time while its peers wait.",
             percent(delay)
         )],
-        before: Before { gpus: [(index, found.usual)].into(), step, ..Before::default() },
+        before: Before {
+            gpus: found.changed.then_some((index, found.usual)).into_iter().collect(),
+            step,
+            ..Before::default()
+        },
     }
-}
-
-/// Where the samples do not show who waits, a clock far under its peers' is taken at its word.
-fn by_clock_alone(scene: &Scene, sign: &Sign) -> Option<Slow> {
-    let gpu = scene.job.members[sign.member].gpu(sign.gpu?)?;
-    let no_clock_to_compare = || {
-        median(gpu.series.column(&scene.buckets, gpu::CLOCK)).is_nan() || scene.gpus().count() == 1
-    };
-    let slowed = match sign.kind {
-        Kind::LowClock => true,
-        Kind::Thermal | Kind::PowerBrake => sign.value >= 0.5 && no_clock_to_compare(),
-        _ => false,
-    };
-    slowed.then(|| Slow {
-        member: sign.member,
-        gpus: vec![gpu.index],
-        certain: true,
-        onset_s: ((scene.buckets.start + sign.onset() as i64) as f64 * BUCKET_S)
-            .max(scene.job.first_data_s),
-        ..Slow::default()
-    })
 }
 
 /// Whether a host that timings show to be late has GPUs that idle for most of that time.

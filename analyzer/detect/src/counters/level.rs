@@ -4,9 +4,11 @@
 //! only set beside those of the same model and index on other hosts: local rank 0 is often less active.
 
 use super::activity::{Busy, Subject, work};
+use super::change::MIN_UNBACKED_BUCKETS;
+use super::noise::Noise;
 use super::signs;
 use crate::scene::{BEYOND_ANY_FLEET, Scene};
-use crate::stats::{self, Estimate, mean, median};
+use crate::stats::{self, mean, median};
 use crate::window::devices::gpu;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -19,7 +21,7 @@ const SAME_WORK: f32 = 0.025;
 struct Level {
     subject: usize,
     busy: f32,
-    error: f32,
+    count: usize,
     /// The logarithm of its work, or NaN.
     work: f32,
 }
@@ -57,55 +59,67 @@ fn traffic_shows_replicas(scene: &Scene, buckets: &Range<i64>) -> Option<bool> {
     sent.chunk_by(|a, b| b - a <= 0.04).map(<[f32]>::len).min().map(|fewest| fewest >= 3)
 }
 
-/// `noise` is that of one bucket, and `rests` how often in a step the GPUs wait.
+/// `rests` is how often in a step the GPUs wait.
 pub fn outliers(
     scene: &Scene,
     subjects: &[Subject],
     buckets: &Range<i64>,
     signed: &dyn Fn(&Subject) -> bool,
-    noise: f32,
+    noise: Noise,
     rests: Option<f32>,
 ) -> Vec<Busy> {
     let few_hosts = scene.live.len() < 3;
     let mut places: BTreeMap<_, Vec<Level>> = BTreeMap::new();
     for (number, subject) in subjects.iter().enumerate() {
-        let estimate = Estimate::of(subject.excess.iter().copied());
         let seen = || buckets.clone().zip(&subject.excess).filter(|(_, excess)| !excess.is_nan());
+        let count = seen().count();
         let level = Level {
             subject: number,
-            busy: estimate.mean,
-            error: estimate.error.max(noise / (estimate.count as f32).sqrt()),
+            busy: noise.level(&subject.excess),
+            count,
             work: mean(seen().map(|(bucket, _)| work(subject.gpu, bucket))).ln(),
         };
-        if estimate.count >= MIN_BUCKETS {
+        if count >= MIN_BUCKETS {
             places
                 .entry((&subject.gpu.model, if few_hosts { 0 } else { subject.gpu.index }))
                 .or_default()
                 .push(level);
         }
     }
-    let error = median(places.values().flatten().map(|level| level.error));
+    let error = median(
+        places
+            .values()
+            .flatten()
+            .map(|level| noise.error(&[], level.count).max(noise.bias(level.count) / 3.0)),
+    );
     let needed = scene.deviations_needed(subjects.len());
     let mut found = Vec::new();
     let mut consider = |level: &Level, usual: f32, limit: f32| {
         let subject = &subjects[level.subject];
+        let rise = level.busy - usual;
+        if rise < 0.5 * scene.min_excess() {
+            return;
+        }
         let idles = mean(subject.gpu.series.column(buckets, gpu::UTILIZATION)) < 0.95;
         // The first GPU's process often logs or loads for the rest.
-        let limit =
-            if idles && subject.gpu.index == 0 && scene.live.first() == Some(&subject.member) {
-                limit.max(0.13)
-            } else {
-                limit
-            };
-        let limit = if signed(subject) { scene.min_excess() } else { limit };
-        let rise = level.busy - usual;
-        if rise >= limit && rise >= 0.7 * needed * level.error {
+        let is_first = subject.gpu.index == 0 && scene.live.first() == Some(&subject.member);
+        let limit = if idles && is_first { limit.max(0.13) } else { limit };
+        let (limit, needed) =
+            if signed(subject) { (scene.min_excess(), 0.7 * needed) } else { (limit, needed) };
+        let ease = if scene.suspected(subject.member).is_some() { 0.7 } else { 1.0 };
+        let error = ease * noise.error(&subject.excess, level.count);
+        // A host that the first minute makes look slow may have started otherwise than its peers.
+        let lasted = signed(subject) || level.count >= MIN_UNBACKED_BUCKETS;
+
+        if rise - noise.bias(level.count) >= ease * limit && rise >= 0.7 * needed * error {
+            let certain = lasted && rise >= needed * error;
             found.push(Busy {
                 subject: level.subject,
                 onset: 0,
                 rise,
                 usual,
-                certain: rise >= needed * level.error,
+                certain,
+                changed: false,
             });
         }
     };
@@ -117,9 +131,11 @@ pub fn outliers(
         by_work.values_mut().flat_map(|place| clusters(place, |l| l.work, same_work)).collect();
     let work_limit = limit(scene, &roles).min(BEYOND_ANY_FLEET);
     for role in roles.iter().filter(|role| role.len() > 1 && !few_hosts || role.len() > 3) {
-        let (usual, usual_work) = (usual(role), median(role.iter().map(|level| level.work)));
-        for level in
-            role.iter().filter(|level| level.work - usual_work < 0.35 * (level.busy - usual))
+        let (usual, per_work) =
+            (usual(role), median(role.iter().map(|level| level.busy - level.work)));
+        for level in role
+            .iter()
+            .filter(|level| level.busy - level.work - per_work > 0.65 * (level.busy - usual))
         {
             consider(level, usual, if role.len() > 2 { work_limit } else { BEYOND_ANY_FLEET });
         }

@@ -1,7 +1,11 @@
 //! What GPU, port and processor counters say, with timings or without.
 
 pub mod activity;
+mod change;
+pub mod cost;
 mod level;
+mod noise;
+mod rate;
 pub mod signs;
-pub mod transfers;
+
 pub mod waveform;

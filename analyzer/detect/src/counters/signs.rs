@@ -127,9 +127,16 @@ pub struct Sign {
     /// Its value in each of the scene's buckets: zero where it did not show, NaN where unknown.
     pub history: Vec<f32>,
     pub text: String,
+    /// Throttling that has left the clock as it was cannot be what slows the GPU.
+    pub is_mild: bool,
 }
 
 impl Sign {
+    /// Whether it is evidence that the device works more slowly.
+    pub fn shows_slow_work(&self) -> bool {
+        self.kind.slows_work() && !self.is_mild
+    }
+
     /// The first bucket, counted from the scene's first, of the run that it is in now.
     pub fn onset(&self) -> usize {
         self.history.iter().rposition(|&value| value == 0.0).map_or(0, |clear| clear + 1)
@@ -236,6 +243,7 @@ fn scan<D: Copy>(
             value,
             usual,
             history,
+            is_mild: false,
             text: kind.sentence(&name, value, usual),
         })
     };
@@ -259,6 +267,24 @@ pub fn find(scene: &Scene) -> Vec<Sign> {
                 scan(scene, kind, devices, |device, bucket| gpu_value(kind, device, bucket), name);
             if kind == LowClock && !found.is_empty() {
                 found.retain(|sign| !is_power_capped(scene, sign, devices));
+            }
+            if matches!(kind, Thermal | PowerBrake) && devices.len() > 1 && !found.is_empty() {
+                let clock = |device: &GpuWindow| {
+                    mean(
+                        device
+                            .series
+                            .column(&(scene.buckets.end - RECENT..scene.buckets.end), gpu::CLOCK),
+                    )
+                };
+                let peers = quantile(
+                    stats::spread_over(devices, 127).map(|(_, device)| clock(device)),
+                    0.6,
+                );
+                for sign in &mut found {
+                    let own = sign.gpu.and_then(|index| scene.job.members[sign.member].gpu(index));
+                    sign.is_mild =
+                        own.is_some_and(|own| clock(own) > peers * (1.0 - scene.min_excess()));
+                }
             }
             signs.append(&mut found);
         }

@@ -4,6 +4,7 @@ use crate::scene::Scene;
 use crate::stats::{mean, median, quantile};
 use crate::window::wave::WaveWindow;
 use realfft::RealFftPlanner;
+use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 
 /// The least correlation of a wave with itself one step later.
@@ -11,6 +12,7 @@ const MIN_CORRELATION: f32 = 0.3;
 /// A shorter lag is the step if it correlates at least this well, against the best lag.
 const AS_GOOD: f32 = 0.87;
 const MIN_STEPS: usize = 4;
+const STANDS_S: f64 = 25.0;
 /// Lags are resolved to this fraction of a sample.
 const UPSAMPLING: usize = 4;
 
@@ -24,8 +26,29 @@ pub struct Rhythm {
 /// Each sample's end, length and level.
 type Samples = [(f64, f32, f32)];
 
-/// The job's step time, where its hosts agree on one, and the GPUs' rests in a step.
-pub fn job_rhythm(scene: &Scene) -> (Option<f64>, Option<f32>) {
+/// The latest estimate for a job. The search is the costliest part of judging a small job, so an
+/// estimate stands for a while.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobRhythm {
+    made_s: f64,
+    /// Where the job's hosts agree on one.
+    pub step_s: Option<f64>,
+    /// The GPUs' rests in a step.
+    pub rests: Option<f32>,
+    /// The time between samples, where the GPUs give only their power at an instant.
+    pub instants_s: Option<f32>,
+    /// Whether that power is too smooth to tell work from waiting, as it is when averaged.
+    pub blurred: bool,
+}
+
+pub fn job_rhythm(scene: &Scene) -> JobRhythm {
+    let young = scene.now_s - scene.job.first_data_s < 3.0 * STANDS_S;
+    let stands =
+        |known: &JobRhythm| !young && (0.0..STANDS_S).contains(&(scene.now_s - known.made_s));
+    scene.memory.rhythm.filter(stands).unwrap_or_else(|| search(scene))
+}
+
+fn search(scene: &Scene) -> JobRhythm {
     let hosts = || scene.members().take(crate::window::WAVE_HOSTS).map(|(_, host)| host);
     let gpus: Vec<Rhythm> =
         hosts().filter_map(|host| rhythm(&host.gpu_wave, scene.job.last_data_s)).collect();
@@ -42,17 +65,47 @@ pub fn job_rhythm(scene: &Scene) -> (Option<f64>, Option<f32>) {
     };
     let step_s = steps().filter(backed).reduce(f32::max).map(|step_s| median(near(step_s)));
     let rests = |rhythm: &Rhythm| Some(rhythm.rests * step_s? / rhythm.step_s as f32);
-    (step_s.map(f64::from), gpus.iter().filter_map(rests).reduce(f32::max))
+    let powered = hosts()
+        .map(|host| &host.gpu_wave)
+        .find(|wave| wave.parts.last().is_some_and(|part| part.instantaneous));
+    let power = powered.map(|wave| wave.samples(scene.job.last_data_s - 120.0));
+    JobRhythm {
+        instants_s: power
+            .as_ref()
+            .map(|power| median(power.iter().map(|sample| sample.1)))
+            .filter(|s| s.is_finite()),
+        blurred: power.is_some_and(|power| !has_two_levels(&power)),
+        made_s: scene.now_s,
+        step_s: step_s.map(f64::from),
+        rests: gpus.iter().filter_map(rests).reduce(f32::max),
+    }
 }
 
 /// The rhythm of the last minute, or of the last ten steps if those take longer.
 fn rhythm(wave: &WaveWindow, now_s: f64) -> Option<Rhythm> {
     let instantaneous = wave.parts.last()?.instantaneous;
     let over = |seconds: f64| estimate(&wave.samples(now_s - seconds), instantaneous);
-    match over(f64::INFINITY) {
-        Some(long) if long.step_s > 6.0 => over(10.0 * long.step_s).or(Some(long)),
+    let all = wave.samples(f64::NEG_INFINITY);
+    // Only a long step is sought in the whole wave, and a coarse copy shows that.
+    let coarse = coarsen(&all, all.len().div_ceil(800).max(1));
+    match period(&coarse).map(|(period, interval_s)| f64::from(period * interval_s)) {
+        Some(long_s) if long_s > 6.0 => {
+            over(10.0 * long_s).or_else(|| estimate(&all, instantaneous))
+        }
         _ => over(60.0).or_else(|| over(30.0)),
     }
+}
+
+/// The means of each `run` samples.
+fn coarsen(samples: &Samples, run: usize) -> Vec<(f64, f32, f32)> {
+    let join = |run: &Samples| {
+        (
+            run[run.len() - 1].0,
+            run.iter().map(|sample| sample.1).sum(),
+            mean(run.iter().map(|sample| sample.2)),
+        )
+    };
+    samples.chunks_exact(run).map(join).collect()
 }
 
 /// Each sample spread over an even grid, less the mean. A gap in the samples is left at zero.
@@ -64,9 +117,7 @@ fn even(samples: &Samples, interval_s: f32) -> Vec<f32> {
     let usual = mean(samples.iter().map(|sample| sample.2));
     for &(end_s, length_s, level) in samples.iter().filter(|sample| sample.1 <= 3.0 * interval_s) {
         let (from, to) = (place(end_s - f64::from(length_s)), place(end_s));
-        for (cell, value) in
-            grid.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize)
-        {
+        for (cell, value) in grid.iter_mut().enumerate().take(to as usize + 1).skip(from as usize) {
             *value += (level - usual) * (to.min(cell as f64 + 1.0) - from.max(cell as f64)) as f32;
         }
     }
@@ -96,7 +147,8 @@ fn autocorrelation(grid: &[f32]) -> Option<Vec<f32>> {
         .then(|| (0..span / MIN_STEPS).map(|lag| lags[lag] / at_zero / overlap(lag)).collect())
 }
 
-fn estimate(samples: &Samples, instantaneous: bool) -> Option<Rhythm> {
+/// After how many samples the wave repeats, and the length of one.
+fn period(samples: &Samples) -> Option<(f32, f32)> {
     let interval_s = median(samples.iter().map(|sample| sample.1));
     if samples.len() < 40 || interval_s <= 0.0 {
         return None;
@@ -115,7 +167,11 @@ fn estimate(samples: &Samples, instantaneous: bool) -> Option<Rhythm> {
     let best = peaks.iter().map(|peak| peak.1).fold(0.0, f32::max);
     let &(lag, _) =
         peaks.iter().find(|peak| best >= MIN_CORRELATION && peak.1 >= AS_GOOD * best)?;
-    let period = lag / UPSAMPLING as f32;
+    Some((lag / UPSAMPLING as f32, interval_s))
+}
+
+fn estimate(samples: &Samples, instantaneous: bool) -> Option<Rhythm> {
+    let (period, interval_s) = period(samples)?;
     let step_s = f64::from(period * interval_s);
     let genuine = if instantaneous {
         !has_stronger_alias(samples, step_s, interval_s)
@@ -126,6 +182,17 @@ fn estimate(samples: &Samples, instantaneous: bool) -> Option<Rhythm> {
     // Every other peak of a wave with two samples to a step is missed, but its rests are not.
     let flickers = dips(samples) as f32 * period / samples.len() as f32 > period / 3.2;
     (period >= 2.9 && genuine && !flickers).then_some(Rhythm { step_s, rests })
+}
+
+/// Whether the samples are either high or far lower, with few between.
+fn has_two_levels(samples: &Samples) -> bool {
+    let levels = || samples.iter().map(|sample| sample.2);
+    let high = quantile(levels(), 0.9);
+    let (low, between) = (
+        levels().filter(|&x| x < 0.45 * high).count(),
+        levels().filter(|&x| (0.45 * high..0.7 * high).contains(&x)).count(),
+    );
+    low * 100 >= samples.len() && between * 4 <= low
 }
 
 /// Whether each sample is nearer the wave's low than its high.

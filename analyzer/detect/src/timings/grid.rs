@@ -10,6 +10,8 @@ const SAMPLE: usize = 63;
 const STALL_RATIO: f32 = 2.2;
 /// A rank that cuts longer rows than its peers is spread over this many columns at most.
 const MAX_SPREAD: i64 = 4;
+/// Pauses of all ranks that lie further apart than this are evaluations, not forward passes.
+const MAX_HIDDEN_STEP_S: f32 = 40.0;
 
 /// One rank's rows in a grid's columns. NaN is a row that was not seen whole.
 #[derive(Clone, Default)]
@@ -32,6 +34,8 @@ pub struct Grid {
     pub wall_s: Vec<f32>,
     /// The part of each column that was a stall.
     pub stall_s: Vec<f32>,
+    /// The stalls in which most ranks worked, rather than waited for one.
+    shared_stalls: Vec<usize>,
     /// The peers' own time. NaN in a stall, and where too few were seen.
     pub own_s: Vec<f32>,
     pub ready_s: Vec<f32>,
@@ -43,6 +47,12 @@ pub struct Grid {
 
 impl Grid {
     pub fn new(cohort: &Cohort) -> Grid {
+        let grid = Grid::of_runs(cohort, (1, 0));
+        grid.true_steps().map_or(grid, |runs| Grid::of_runs(cohort, runs))
+    }
+
+    /// Each column is `run` of the ranks' rows, and the newest `spare` rows are left out.
+    fn of_runs(cohort: &Cohort, (run, spare): (usize, usize)) -> Grid {
         let numbers: Vec<usize> = (0..cohort.seats.len()).collect();
         let sampled =
             || stats::spread_over(&numbers, SAMPLE).map(|&number| (number, cohort.seats[number]));
@@ -54,7 +64,10 @@ impl Grid {
         ends.sort_by_key(|track| track.last_seq());
         // The newest column is one that most ranks have reported.
         let pace_setter = ends[(ends.len() - 1) / 3];
-        let (last_seq, stride) = (pace_setter.last_seq(), i64::from(stride));
+        let last_seq = pace_setter.last_seq().wrapping_sub(spare as i64 * i64::from(stride));
+        let stride = i64::from(stride) * run as i64;
+        let per_step = if run > 1 { u32::try_from(stride).ok() } else { per_step };
+        let spare_s: f32 = pace_setter.rows.iter().rev().take(spare).map(|row| row.wall_s).sum();
         let reach = |track: &crate::window::rank::TrackWindow| {
             let first =
                 track.rows.front().map_or(0, |row| i64::from(row.seq) - i64::from(row.span));
@@ -82,7 +95,8 @@ impl Grid {
         grid.sample = sample;
         grid.find_stalls();
 
-        let (mut time_s, typical_s) = (pace_setter.end_s, median(grid.wall_s.iter().copied()));
+        let (mut time_s, typical_s) =
+            (pace_setter.end_s - f64::from(spare_s), median(grid.wall_s.iter().copied()));
         for (end_s, wall_s) in grid.end_s.iter_mut().zip(&grid.wall_s).rev() {
             *end_s = time_s;
             time_s -= f64::from(if wall_s.is_nan() { typical_s.max(0.0) } else { *wall_s });
@@ -102,6 +116,30 @@ impl Grid {
     /// The steps in a column, taken as one until the period is known.
     pub fn steps(&self) -> f32 {
         if self.steps_per_column > 0.0 { self.steps_per_column } else { 1.0 }
+    }
+
+    /// The time between stalls that all ranks share, if those take so much of it that they may be
+    /// forward passes, and the columns only the parts of a backward pass.
+    fn forward_passes_apart_s(&self) -> Option<f32> {
+        let wall_s: f32 = self.wall_s.iter().filter(|wall_s| !wall_s.is_nan()).sum();
+        let stalled_s: f32 = self.shared_stalls.iter().map(|&column| self.stall_s[column]).sum();
+        Some(wall_s / self.shared_stalls.len() as f32).filter(|_| stalled_s >= 0.15 * wall_s)
+    }
+
+    /// The columns in a step, and those after the last whole one, where a step is longer than the
+    /// ranks could tell by themselves.
+    fn true_steps(&self) -> Option<(usize, usize)> {
+        let gaps = || self.shared_stalls.windows(2).map(|pair| pair[1] - pair[0]);
+        let run = stats::mode(gaps()).filter(|&run| run > 1 && gaps().count() >= 2)?;
+        let regular = 5 * gaps().filter(|&gap| gap == run).count() >= 4 * gaps().count();
+        let spare = (self.columns() - self.shared_stalls.last()?) % run;
+        (regular && self.forward_passes_apart_s()? <= MAX_HIDDEN_STEP_S).then_some((run, spare))
+    }
+
+    /// Whether such a step has yet to come round often enough to tell.
+    pub fn may_be_within_steps(&self) -> bool {
+        let apart_s = self.forward_passes_apart_s();
+        self.shared_stalls.len() < 4 && apart_s.is_some_and(|apart_s| apart_s <= MAX_HIDDEN_STEP_S)
     }
 
     pub fn columns(&self) -> usize {
@@ -200,6 +238,9 @@ impl Grid {
         };
         self.stall_s = (0..wall_s.len()).map(stall).collect();
         for column in (0..self.stall_s.len()).filter(|&column| self.stall_s[column] > 0.0) {
+            if self.own_s[column] >= 0.7 * self.stall_s[column] {
+                self.shared_stalls.push(column);
+            }
             (self.own_s[column], self.ready_s[column]) = (f32::NAN, f32::NAN);
         }
     }

@@ -28,6 +28,8 @@ pub struct Study<'a> {
     /// In each column, the longest times among ranks that are not slow.
     pub top_own_s: Vec<f32>,
     pub top_ready_s: Vec<f32>,
+    /// The shortest, which belongs to a pipeline that no slow rank holds up.
+    least_ready_s: Vec<f32>,
     /// The largest mean excess among those ranks.
     pub steady_excess: f32,
     /// Whether its ranks trade with other roles, as stages and experts do.
@@ -77,6 +79,7 @@ impl<'a> Study<'a> {
             Background::new(&sample.iter().map(excess_of).collect::<Vec<_>>(), scene.min_excess());
 
         let (mut top_own_s, mut top_ready_s) = (grid.own_s.clone(), grid.ready_s.clone());
+        let mut least_ready_s = grid.ready_s.clone();
         let (mut steady_excess, mut mean_excesses, mut candidates) =
             (0.0_f32, Vec::new(), Vec::new());
         let (mut scratch, mut excess) = (Line::default(), Vec::new());
@@ -95,6 +98,9 @@ impl<'a> Study<'a> {
             if episodes.is_empty() {
                 raise(&mut top_own_s, &line.own_s);
                 raise(&mut top_ready_s, &line.ready_s);
+                for (least, &time) in least_ready_s.iter_mut().zip(&line.ready_s) {
+                    *least = if time < *least { time } else { *least };
+                }
                 steady_excess = steady_excess.max(mean_excesses[number] + usual);
             } else {
                 candidates.push(Candidate {
@@ -115,6 +121,7 @@ impl<'a> Study<'a> {
             grid,
             top_own_s,
             top_ready_s,
+            least_ready_s,
             steady_excess,
             exchanges,
             noise,
@@ -163,7 +170,8 @@ impl<'a> Study<'a> {
     }
 
     /// Seconds by which the mean column of an episode would be shorter if the rank were like its peers.
-    fn saving_s(&self, candidate: &Candidate, episode: &Episode) -> f32 {
+    /// Unless it is `alone`, the slowest of those may be waiting for another slow host.
+    fn saving_s(&self, candidate: &Candidate, episode: &Episode, alone: bool) -> f32 {
         let columns = || episode.onset..episode.end;
         let beyond = |times: &[f32], top: &[f32], usual: &[f32]| {
             let late_s = mean(
@@ -175,7 +183,14 @@ impl<'a> Study<'a> {
             late_s - mean(columns().map(|c| top[c] - usual[c])) / self.cohort.seats.len() as f32
         };
         let own_s = beyond(&candidate.line.own_s, &self.top_own_s, &self.grid.own_s);
-        let ready_s = beyond(&candidate.line.ready_s, &self.top_ready_s, &self.grid.ready_s);
+        let ready_s = if alone {
+            beyond(&candidate.line.ready_s, &self.top_ready_s, &self.grid.ready_s)
+        } else {
+            // Without a slow host, the slowest pipeline would be as far above the fastest as noise puts it.
+            let spread_s = mean(columns().map(|c| self.top_own_s[c] - self.grid.own_s[c]));
+            mean(columns().map(|c| candidate.line.ready_s[c] - self.least_ready_s[c]))
+                - 2.0 * spread_s
+        };
         // A stage that waits for a heavier one can be slow at no cost.
         let saving_s =
             if self.exchanges && self.cohort.equal_work { own_s.min(ready_s) } else { own_s };
@@ -201,13 +216,13 @@ pub fn conclude(
     let equals = || studies.iter().filter(|study| study.is_sound() && study.cohort.equal_work);
     let excesses: Vec<f32> =
         equals().flat_map(|study| &study.mean_excesses).copied().filter(|x| !x.is_nan()).collect();
-    let limit =
-        stats::healthy_limit(&excesses, equals().count(), scene.min_excess()).min(BEYOND_ANY_FLEET);
+    // Where transfers run behind the work, one lateness is counted in each of them.
+    let most =
+        BEYOND_ANY_FLEET.max(7.0 * stats::MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
+    let limit = stats::healthy_limit(&excesses, equals().count(), scene.min_excess()).min(most);
 
-    // Each slow rank, the share of the step that it adds, and how much the job slowed when it did.
-    let mut found: Vec<(Slow, f32, Option<f32>)> = Vec::new();
-    for study in studies {
-        let mut slow = Vec::new();
+    let mut slow = Vec::new();
+    for (number, study) in studies.iter_mut().enumerate() {
         for candidate in std::mem::take(&mut study.candidates) {
             let member = study.cohort.seats[candidate.seat].member;
             let suspected = scene.suspected(member).is_some();
@@ -221,7 +236,11 @@ pub fn conclude(
                 });
                 let stands_out = during.mean - 2.0 * during.error >= limit || signed(member);
                 let real = before.is_some() || known || (study.cohort.equal_work && stands_out);
-                (real && during.mean >= floor && !episode.periodic).then_some((*episode, before))
+                (real
+                    && during.mean >= floor
+                    && !episode.periodic
+                    && !study.grid.may_be_within_steps())
+                .then_some((*episode, before))
             };
             let merit =
                 |episode: &Episode| (episode.end, episode.evidence.min(1e6) as u32, episode.seen);
@@ -232,7 +251,7 @@ pub fn conclude(
                 .max_by_key(|(episode, _)| merit(episode))
             {
                 Some((episode, before)) if episode.end == study.grid.columns() => {
-                    slow.push((candidate, episode, before))
+                    slow.push((number, member, candidate, episode, before))
                 }
                 // It has recovered, and its slow steps say nothing of the job's shape.
                 Some(_) => {}
@@ -246,18 +265,29 @@ pub fn conclude(
                 }
             }
         }
-        for (candidate, episode, before) in slow {
-            let wall_s = mean(study.grid.wall_s[episode.onset..].iter().copied());
-            let share = study.saving_s(&candidate, &episode) / wall_s;
-            let mut slow = describe(scene, study, &candidate, &episode, before, needed);
-            let remembered = scene.suspected(slow.member).and_then(|before| before.step);
-            let past =
-                || before.map(|_| study.step_before(&candidate, &episode, scene.min_excess()));
-            slow.before.step = remembered.or_else(past).filter(|step_s| *step_s > 0.0);
-            let seen =
-                slow.before.step.map(|before_s| study.step_during(&episode) / before_s - 1.0);
-            found.push((slow, share, seen));
-        }
+    }
+
+    let alone = slow.iter().all(|(_, member, ..)| *member == slow[0].1);
+    // Each slow rank, the share of the step that it adds, and how much the job slowed when it did.
+    let mut found: Vec<(Slow, f32, Option<f32>)> = Vec::new();
+    for (number, member, candidate, episode, before) in slow {
+        let study = &studies[number];
+        // A counter that shows the fault is evidence of its own.
+        let needed = if signed(member) && 5 * episode.late >= 4 * episode.seen {
+            needed / 2.0
+        } else {
+            needed
+        };
+        let wall_s = mean(study.grid.wall_s[episode.onset..].iter().copied());
+        let share = study.saving_s(&candidate, &episode, alone) / wall_s;
+        let mut slow = describe(scene, study, &candidate, &episode, before, needed);
+        let remembered = scene
+            .step_before(slow.member, true)
+            .filter(|_| before.is_none() || scene.suspected(member).is_some());
+        let past = || before.map(|_| study.step_before(&candidate, &episode, scene.min_excess()));
+        slow.before.step = remembered.or_else(past).filter(|step_s| *step_s > 0.0);
+        let seen = slow.before.step.map(|before_s| study.step_during(&episode) / before_s - 1.0);
+        found.push((slow, share, seen));
     }
 
     // Every other slow rank counts as already mended, for as long as it has been slow.

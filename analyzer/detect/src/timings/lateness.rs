@@ -126,8 +126,8 @@ impl Background {
         let last_late = excess.iter().rposition(|&x| x > limit)?;
         let (late, seen) = count(&excess[onset.min(last_late)..=last_late], limit);
         let (recovery, recovered) =
-            strongest_run(excess, limit, rates.1, late as f32 / seen as f32);
-        let end = if recovered >= RECOVERY_EVIDENCE { recovery } else { excess.len() };
+            strongest_run(&excess[onset..], limit, rates.1, late as f32 / seen as f32);
+        let end = if recovered >= RECOVERY_EVIDENCE { onset + recovery } else { excess.len() };
         let during = excess.get(onset..end)?;
         let (late, seen) = count(during, limit);
         if late < MIN_COLUMNS || (late as f32) < MIN_LATE_SHARE * seen as f32 {
@@ -187,7 +187,7 @@ mod tests {
     fn finds_where_a_fault_began_and_ended() {
         let found = episode(|i| (60..150).contains(&i)).unwrap();
         assert_eq!((found.onset, found.end, found.late), (60, 150, 90));
-        assert_eq!(episode(|i| i >= 180).unwrap().end, 200);
+        assert_eq!(episode(|i| i >= 192).map(|found| (found.onset, found.end)), Some((192, 200)));
     }
 
     #[test]

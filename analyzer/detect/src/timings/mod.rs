@@ -79,6 +79,8 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
                 .map_or(0, |hash| u64::from(hash) << 20 | seqs_per_step),
             points: timed().filter(|&column| grid.stall_s[column] == 0.0).map(point).collect(),
             block: 10,
+            in_seconds: true,
+            span_s: median(grid.wall_s.iter().copied()).max(0.0).into(),
             exposed: 1.0
                 - median(
                     (0..grid.columns())
@@ -123,7 +125,11 @@ fn shape(studies: &[Study]) -> Shape {
     let heavy_role = sound().map(heaviest).fold(0.0, f32::max)
         - mean(sound().map(|study| share(study, own_s(study))));
     Shape {
-        stalls: share(main, mean(main.grid.stall_s.iter().copied())).max(0.0),
+        stalls: if main.grid.may_be_within_steps() {
+            0.0
+        } else {
+            share(main, mean(main.grid.stall_s.iter().copied())).max(0.0)
+        },
         rotating: mean(sound().map(rotating)).max(0.0),
         heavy_role: if has_roles { heavy_role.max(0.0) } else { 0.0 },
     }
