@@ -1,6 +1,6 @@
 //! Robust statistics. NaN stands for a missing value, and every function here skips it.
 
-use statrs::distribution::{ContinuousCDF, StudentsT};
+use statrs::distribution::{ContinuousCDF, Normal};
 
 /// Turns a median absolute deviation into the standard deviation of normal noise.
 pub const MAD_TO_SD: f32 = 1.4826;
@@ -77,9 +77,12 @@ pub fn rate_evidence((hits, trials): (f32, f32), (other_hits, other_trials): (f3
     side(hits, trials) + side(other_hits, other_trials)
 }
 
-/// Healthy GPUs differ by 0.3% in new fleets and by up to 3% in old ones. A small job cannot show
-/// which kind it runs on, so its own spread is blended with this one, as if seen twice.
-const USUAL_SPREAD: f32 = 0.007;
+/// How plausible a fleet's spread is before it is seen, on a logarithmic scale. Healthy GPUs differ
+/// by 0.3% in new fleets and by up to 3% in old ones, and overlapping calls magnify that.
+fn plausibility(spread: f64) -> f64 {
+    (0.008 / spread).min(1.0) * (0.03 / spread).min(1.0).powi(3)
+}
+
 /// The chance that a job's slowest healthy rank lies beyond [`healthy_limit`].
 const LIMIT_RISK: f64 = 2e-4;
 
@@ -92,12 +95,44 @@ pub fn healthy_limit(excesses: &[f32], roles: usize, floor: f32) -> f32 {
         .iter()
         .filter(|&&x| x <= apart)
         .fold((0.0, 0_usize), |(sum, n), x| (sum + x * x, n + 1));
-    let freedom = kept.saturating_sub(roles) as f32 + 2.0;
-    let spread = ((squares + 2.0 * USUAL_SPREAD.powi(2)) / freedom).sqrt();
-    let tail = LIMIT_RISK / excesses.len().max(1) as f64;
-    let t = StudentsT::new(0.0, 1.0, f64::from(freedom.min(1000.0)))
-        .map_or(f64::INFINITY, |t| -t.inverse_cdf(tail));
-    floor.max(spread * t as f32)
+    // A small job cannot show which kind of fleet it runs on, so each counts as far as it fits.
+    let freedom = kept.saturating_sub(roles) as f64;
+    let spreads = (0..32).map(|step| 0.002 * 1.2_f64.powi(step));
+    let fit = |spread: f64| {
+        plausibility(spread).ln()
+            - freedom * spread.ln()
+            - f64::from(squares) / (2.0 * spread * spread)
+    };
+    let fits: Vec<(f64, f64)> = spreads.map(|spread| (spread, fit(spread))).collect();
+    let best = fits.iter().map(|fit| fit.1).fold(f64::NEG_INFINITY, f64::max);
+    let weights: Vec<_> = fits
+        .iter()
+        .map(|(spread, fit)| (spread, (fit - best).exp()))
+        .filter(|w| w.1 > 1e-12)
+        .collect();
+    let accepted =
+        LIMIT_RISK / excesses.len().max(1) as f64 * weights.iter().map(|w| w.1).sum::<f64>();
+    // The peers' median is uncertain too.
+    let widening = (1.0 + roles as f64 / kept.max(1) as f64).sqrt();
+    let beyond = |limit: f32| -> f64 {
+        weights
+            .iter()
+            .map(|(spread, weight)| {
+                weight * Normal::standard().sf(f64::from(limit) / (*spread * widening))
+            })
+            .sum()
+    };
+    let mut limits = std::iter::successors(Some(floor), |limit| Some(limit * 1.04)).take(200);
+    limits.find(|&limit| beyond(limit) <= accepted).unwrap_or(f32::INFINITY)
+}
+
+/// Where the bulk of `excesses` ends. A long tail with no gap in it belongs to the bulk.
+pub fn edge_of_bulk(excesses: &[f32], floor: f32) -> f32 {
+    let within = floor.max(3.0 * MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
+    let mut tail: Vec<f32> = excesses.iter().copied().filter(|&x| x > within).collect();
+    tail.sort_by(f32::total_cmp);
+    let top = excesses.iter().copied().filter(|&x| x <= within).fold(0.0, f32::max);
+    tail.into_iter().fold(top, |edge, x| if x <= 1.3 * edge { x } else { edge })
 }
 
 #[cfg(test)]
@@ -118,11 +153,21 @@ mod tests {
     }
 
     #[test]
+    fn the_bulk_reaches_to_the_first_gap() {
+        let skewed = || (0..100).map(|i| (i as f32 - 60.0).max(0.0) * 0.005);
+        assert!(
+            (edge_of_bulk(&skewed().chain([0.5]).collect::<Vec<_>>(), 0.04) - 0.195).abs() < 1e-4
+        );
+        assert_eq!(edge_of_bulk(&[0.0, 0.01, -0.01, 0.0, 0.0, 0.25, 0.26], 0.04), 0.01);
+    }
+
+    #[test]
     fn the_limit_follows_the_fleet_and_not_its_outlier() {
         let fleet = |spread: f32| {
             (0..64).map(|i| spread * (i as f32 * 2.4).sin()).chain([0.3]).collect::<Vec<_>>()
         };
         assert_eq!(healthy_limit(&fleet(0.004), 1, 0.04), 0.04);
         assert!((0.1..0.2).contains(&healthy_limit(&fleet(0.04), 1, 0.04)));
+        assert!((0.07..0.135).contains(&healthy_limit(&[-0.008, 0.0, 0.14], 1, 0.04)));
     }
 }

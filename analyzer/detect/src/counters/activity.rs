@@ -193,8 +193,8 @@ fn describe(
             .min(1.2 * delay / (1.0 - delay)),
         None => {
             // Even without it, each step would wait for the unluckiest of the others.
-            let unlucky =
-                0.7 * (jitter - 0.01).max(0.0) * (2.0 * (others.len().max(2) as f32).ln()).sqrt();
+            let unlucky = (0.7 * (jitter - 0.01)).max(0.005)
+                * (2.0 * (others.len().max(2) as f32).ln()).sqrt();
             let delay = (delay - unlucky * (own - delay)).min(own - busiest + 0.01);
             delay / (1.0 - delay)
         }

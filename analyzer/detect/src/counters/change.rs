@@ -63,16 +63,21 @@ pub fn changed(
     let onset = (0..subject.excess.len()).filter(|&at| !subject.excess[at].is_nan()).nth(split)?;
     let lasted = since.len() >= MIN_UNBACKED_BUCKETS
         || (sure_rise >= 3.0 * scene.min_excess() && since.len() > MIN_BUCKETS);
-    let certain = signed || (lasted && rise >= needed * error);
+    let certain =
+        signed || (lasted && past.len() >= MIN_UNBACKED_BUCKETS - 1 && rise >= needed * error);
     let unremarkable = !signed && rise < 5.0 * others_spread(subjects, subject.member, onset);
-    // A past that lay far under every other GPU's was a slow start, not health.
-    let lowest = stats::quantile(
-        stats::spread_over(subjects, 63)
-            .filter(|other| other.member != subject.member)
-            .map(|other| mean(other.excess.iter().copied())),
-        0.0,
-    );
-    let started_low = usual + 0.5 * rise < lowest;
+    // A GPU that has risen to the level of the others, and left none behind, had a low start.
+    let is_peer =
+        |other: &&Subject| other.member != subject.member && other.gpu.index == subject.gpu.index;
+    let levels = || {
+        subjects
+            .iter()
+            .filter(is_peer)
+            .take(64)
+            .map(|other| mean(other.excess[onset..].iter().copied()) - usual)
+    };
+    let near = |height: f32| levels().filter(|level| (level - height).abs() < 0.4 * rise).count();
+    let started_low = !signed && near(rise) > 0 && 8 * near(0.0) < near(rise);
     (!unremarkable && !started_low).then_some(Busy {
         subject: number,
         onset,

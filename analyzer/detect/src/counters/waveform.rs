@@ -92,7 +92,15 @@ fn rhythm(wave: &WaveWindow, now_s: f64) -> Option<Rhythm> {
         Some(long_s) if long_s > 6.0 => {
             over(10.0 * long_s).or_else(|| estimate(&all, instantaneous))
         }
-        _ => over(60.0).or_else(|| over(30.0)),
+        // Across a change of pace, the wave repeats only after a multiple of both steps.
+        _ => match (over(60.0), over(30.0)) {
+            (Some(minute), Some(half))
+                if minute.step_s > 1.8 * half.step_s && half.step_s < 2.0 =>
+            {
+                Some(half)
+            }
+            (minute, half) => minute.or(half),
+        },
     }
 }
 

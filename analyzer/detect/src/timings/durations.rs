@@ -158,16 +158,15 @@ pub fn examine(scene: &Scene) -> Durations {
                 elsewhere_s + median(peers.iter().map(|&at| waits[at].among_peers.seconds));
             let own_s =
                 span_s.map_or(in_calls_s, |span_s| (span_s - in_calls_s).max(0.25 * span_s));
+            let error_s =
+                |at: usize| (waits[at].deficit.variance + waits[at].elsewhere.variance).sqrt();
+            let usual_error_s = median(peers.iter().map(|&at| error_s(at)));
             for &at in peers {
                 let Waits { deficit, elsewhere, .. } = waits[at];
+                // A fault that comes and goes adds to the rank's own scatter, which chance would not have.
+                let error_s = error_s(at).min(usual_error_s.max(0.6 * error_s(at)));
                 let deficit_s = deficit.seconds + elsewhere_s - elsewhere.seconds;
-                measured.push((
-                    at,
-                    peers.len(),
-                    deficit_s,
-                    (deficit.variance + elsewhere.variance).sqrt(),
-                    own_s,
-                ));
+                measured.push((at, peers.len(), deficit_s, error_s, own_s));
             }
         }
         result.compared |= !measured.is_empty();

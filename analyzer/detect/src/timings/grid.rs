@@ -67,7 +67,7 @@ impl Grid {
         let last_seq = pace_setter.last_seq().wrapping_sub(spare as i64 * i64::from(stride));
         let stride = i64::from(stride) * run as i64;
         let per_step = if run > 1 { u32::try_from(stride).ok() } else { per_step };
-        let spare_s: f32 = pace_setter.rows.iter().rev().take(spare).map(|row| row.wall_s).sum();
+        let spare_s = spare as f32 * pace_setter.rows.back().map_or(0.0, |row| row.wall_s);
         let reach = |track: &crate::window::rank::TrackWindow| {
             let first =
                 track.rows.front().map_or(0, |row| i64::from(row.seq) - i64::from(row.span));

@@ -220,6 +220,7 @@ pub fn conclude(
     let most =
         BEYOND_ANY_FLEET.max(7.0 * stats::MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
     let limit = stats::healthy_limit(&excesses, equals().count(), scene.min_excess()).min(most);
+    let limit = limit.max(1.5 * stats::edge_of_bulk(&excesses, scene.min_excess()));
 
     let mut slow = Vec::new();
     for (number, study) in studies.iter_mut().enumerate() {
