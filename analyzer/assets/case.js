@@ -16,7 +16,7 @@ function actionButton({ id, label, kind = "", explanation, path, body, consent, 
         dialog.close();
         refresh(true);
       } catch (failure) {
-        error.textContent = visible(failure.message);
+        error.textContent = visible(`${capital(failure.message)}.`);
         event.submitter.disabled = false;
       }
     }

@@ -5,7 +5,8 @@ const jobLink = (key) => [h("a", { href: jobRoute(key) }, key.id), h("small", jo
 function headline({ jobs, job_count: total, verdicts }) {
   const troubled = total - (verdicts.healthy ?? 0) - (verdicts.unknown ?? 0);
   const unjudged = verdicts.unknown ? `${count(verdicts.unknown, "job")} cannot be judged.` : "";
-  if (!troubled) return [h("h1", verdicts.healthy ? "No job is known to be slow" : "No job can be judged yet"), h("p.lede.dim", unjudged)];
+  if (!troubled && !verdicts.healthy) return h("h1", "No job can be judged yet");
+  if (!troubled) return unjudged ? [h("h1", "No job is known to be slow"), h("p.lede.dim", unjudged)] : h("h1", "Every job is healthy");
   return [
     h("h1", `${total > troubled ? `${number(troubled)} of ` : ""}${count(total, "job")} ${troubled === 1 ? "is" : "are"} losing time`),
     h("p.lede", h("a", { href: jobRoute(jobs[0]) }, `Job ${jobs[0].id}`), troubled > 1 && " loses most", ": ", jobs[0].summary, " ", h("span.dim", unjudged)),
@@ -62,7 +63,7 @@ function fleetView(fleet, cases, query) {
   return [
     h("div.stack", fleet.job_count ? headline(fleet) : h("h1", "No job is running")),
     figures(
-      ["GPU-hours lost", number(fleet.gpus_lost, 2), "each hour", fleet.gpus_lost > 0],
+      ["GPU-hours lost", fleet.verdicts.unknown === fleet.job_count ? UNKNOWN : number(fleet.gpus_lost, 2), "each hour", fleet.gpus_lost > 0],
       ["Suspected instances", number(suspects.length), `of ${count(fleet.host_count, "host")}`, suspects.length > 0],
       ["Open cases", automation.store_error ? UNKNOWN : number(cases.length), `${count(automation.cordoned, "host")} cordoned`],
       ["Hosts without data", number(silent.length), "never counted as healthy", silent.length > 0],

@@ -43,12 +43,13 @@ function heatLines(rows, size) {
   return lines;
 }
 
-/** Suspects first, then other hosts or else roles, wherever there is still room. */
+/** Suspects first, then other hosts, wherever there is still room. */
 function heatLabels(lines, lineHeight, accused) {
   const middle = (index) => (index + 0.5) * lineHeight;
   const wanted = lines.flatMap(({ rows }, index) =>
     rows.filter(({ host }) => accused.has(host)).map(({ host }) => [middle(index), host, "accused"]));
-  if (lineHeight >= LABEL_HEIGHT) wanted.push(...lines.map(({ rows }, index) => [middle(index), rows[0].host]));
+  const every = lineHeight >= LABEL_HEIGHT ? 1 : Math.ceil(48 / lineHeight);
+  wanted.push(...lines.map(({ rows }, index) => [middle(index), rows[0].host]).filter((_, index) => index % every === every >> 1));
   const placed = [];
   for (const label of wanted) {
     if (placed.every(([y]) => Math.abs(y - label[0]) >= LABEL_HEIGHT - 0.5)) placed.push(label);

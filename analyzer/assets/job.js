@@ -1,5 +1,6 @@
 // One job: on the live page, and in the file that `laggard analyze --html` writes.
 
+const MAX_SUSPECT_CARDS = 8;
 const SIGNALS = { timings: "collective timings", gpu: "GPU counters", nic: "network counters", cpu: "CPU counters" };
 const CAUSES = { gpu: "GPU", cpu: "CPU", network: "network", compute: "compute" };
 const causeName = (cause) => CAUSES[cause] ?? cause;
@@ -47,7 +48,7 @@ function blindSpots(job) {
 function jobCharts({ job, steps, heat_map: map }, pick) {
   const [start, end] = hasCells(map) ? [map.start_s, map.end_s] : [steps[0]?.time_s, steps.at(-1)?.time_s];
   const series = [{ label: "step", tone: "info", points: stepPoints(steps.filter(({ time_s }) => time_s >= start && time_s <= end)) }];
-  const marks = job?.suspects.length ? [[troubleSince(job), "fault began"]] : [];
+  const marks = job?.suspects.length ? [[troubleSince(job), "slow from here"]] : [];
   const accused = new Set([...(job?.suspects ?? []), ...(job?.missing_ranks ?? [])].map(({ host }) => host));
   return h("section.card.stack",
     h("h3", "Step time ", h("small", job?.signals.includes("timings") === false ? "seconds, estimated from counters" : "seconds")),
@@ -67,12 +68,15 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
     return [title, h("p.lede", "This attempt is over. Its last minutes are below. ", next), jobCharts(view, pick), comparisons];
   }
 
-  const since = troubleSince(job);
+  const isHung = job.verdict === "hung";
+  const since = (isHung && view.steps.at(-1)?.time_s) || troubleSince(job);
   const untested = job.suspects.map(({ host }) => caseOf(cases, key.cluster, host)).find((it) => it?.state === "suspected");
   const missing = ({ host, rank, pid }) => (rank != null ? `rank ${rank} on ${host}` : pid != null ? `process ${pid} on ${host}` : host);
   const details = [
-    job.suspects.slice(0, 20).map((suspect) => suspectCard(
+    job.suspects.slice(0, MAX_SUSPECT_CARDS).map((suspect) => suspectCard(
       suspect, view.hosts.find(({ host }) => host === suspect.host)?.report_command, caseOf(cases, key.cluster, suspect.host))),
+    job.suspects.length > MAX_SUSPECT_CARDS &&
+      card("More suspects", null, h("p", listed(job.suspects.slice(MAX_SUSPECT_CARDS).map(({ host }) => host), MAX_ROWS))),
     job.missing_ranks.length > 0 && card("Ranks that never arrived", null, h("p", listed(job.missing_ranks.map(missing), 40))),
     blindSpots(job),
   ];
@@ -84,9 +88,9 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
   return [
     h("div.stack", title, h("p.lede", job.summary)),
     figures(
-      ["Slowdown", slowdownOf(job), "of the mean step", view.gpus_lost > 0],
+      ["Slowdown", slowdownOf(job), isHung ? "no step ends" : "of the mean step", view.gpus_lost > 0],
       ["Since", clock.time(since), now == null ? "into the recording" : `${span(now - since)} ago`],
-      ["GPU-hours lost", number(view.gpus_lost, 2), "each hour"],
+      ["GPU-hours lost", job.verdict === "unknown" ? UNKNOWN : number(view.gpus_lost, 2), "each hour"],
       ["Step time", seconds(job.step_time_s), "recent median"],
       ["Hosts", number(job.host_count), count(job.gpu_count, "GPU")]),
     h("div.columns.aside-first", h("div.stack.wide", jobCharts(view, pick), findings), h("div.stack.wide", advice, details)),

@@ -134,7 +134,7 @@ async function refresh(asked) {
   document.body.classList.toggle("stale", Boolean(lost));
   if (lost) {
     update("state", h("span.badge.bad", "✕ Not connected"));
-    return update("notices", notice("bad", "The analyzer does not answer.", `What is below is out of date. ${lost.message}`));
+    return update("notices", notice("bad", "The analyzer does not answer.", `What is below is out of date. ${capital(lost.message)}.`));
   }
   showState(fleet);
   if (asked || !isInUse()) showKeepingState(content);

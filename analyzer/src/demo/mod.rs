@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use cluster::Cluster;
 use laggard_cases::Location;
 use narrator::Narrator;
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,30 +30,31 @@ pub async fn run(listen: SocketAddr, speed: u16, json: bool) -> Result<()> {
 
     let start_s = clock::time_of_day_s().floor() - script::CALM_S;
     let cluster = Arc::new(Cluster::new(script::jobs(), start_s));
-    let narrator = Arc::new(Narrator::new(start_s, json));
-    let (timed, listener) = (cluster.clone(), narrator.clone());
+    let narrator = Narrator { start_s, json };
+    let timed = cluster.clone();
     let surroundings = Surroundings {
         clock: Arc::new(move || timed.now_s()),
         store: Location::Memory,
         scheduler: Some(cluster.clone()),
         provider: None,
-        on_entry: Arc::new(move |entry| listener.tell(entry)),
+        on_entry: Arc::new(move |entry| narrator.tell(entry)),
         simulated: true,
     };
     let analyzer = Analyzer::new(config, surroundings);
     let server = Server::bind(&analyzer).await?;
-    narrator.introduce(server.url(), &folder.path().join(OPERATOR_TOKEN_FILE), speed);
+    let (url, token_file) = (server.url().to_string(), folder.path().join(OPERATOR_TOKEN_FILE));
+    narrator.introduce(&url, &token_file, speed);
 
-    let url = server.url().to_string();
     let play = async {
         let mut ticks = tokio::time::interval(Duration::from_secs_f64(TICK_S / f64::from(speed)));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut told = BTreeSet::new();
         loop {
             if cluster.now_s() - start_s >= script::CALM_S {
                 ticks.tick().await;
             }
             tick(&analyzer, &cluster, start_s).await?;
-            narrator.conclude(&analyzer.cases, &url).await?;
+            narrator.conclude(&analyzer.cases, (&url, &token_file), &mut told).await?;
         }
     };
     tokio::select! {

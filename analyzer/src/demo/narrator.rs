@@ -3,23 +3,20 @@
 use crate::commands::print;
 use crate::text::plain;
 use anyhow::Result;
-use laggard_cases::case::{CaseFilter, ReportStatus};
+use laggard_cases::case::{CaseFilter, ReportStatus, State};
+use laggard_cases::outside::Request;
 use laggard_cases::{Cases, LogEntry};
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 
+#[derive(Clone, Copy)]
 pub struct Narrator {
-    start_s: f64,
-    json: bool,
-    concluded: AtomicBool,
+    pub start_s: f64,
+    pub json: bool,
 }
 
 impl Narrator {
-    pub fn new(start_s: f64, json: bool) -> Narrator {
-        Narrator { start_s, json, concluded: AtomicBool::new(false) }
-    }
-
     /// The demo goes on if nobody reads.
     fn say(&self, text: Option<String>, mut entry: Value) {
         entry["simulated"] = true.into();
@@ -56,21 +53,39 @@ impl Narrator {
         self.say(text, fields);
     }
 
-    /// Shows the first dry-run report, once there is one.
-    pub async fn conclude(&self, cases: &Cases, url: &str) -> Result<()> {
-        let recorded = cases.status().reports.get(&ReportStatus::DryRun).is_some_and(|&n| n > 0);
-        if !recorded || self.concluded.swap(true, Ordering::Relaxed) {
+    /// Shows each dry-run report that is not in `told` yet, and what the reader can try next.
+    pub async fn conclude(
+        &self,
+        cases: &Cases,
+        (url, token_file): (&str, &Path),
+        told: &mut BTreeSet<i64>,
+    ) -> Result<()> {
+        let recorded = *cases.status().reports.get(&ReportStatus::DryRun).unwrap_or(&0);
+        if recorded <= told.len() as u64 {
             return Ok(());
         }
-        for case in cases.list(&CaseFilter::default()).await? {
-            let Some(request) = case.report.map(|report| report.request) else { continue };
-            let text = format!(
-                "\nThe dry-run report on {}, which was not sent:\n  {} {}\n  {}\n\
-                 The whole case: {url}/#case?id={}\n\
-                 The fleet runs on, with a milder straggler that is yours to test.\n",
-                case.host, request.method, request.url, request.body, case.id
+        let open = cases.list(&CaseFilter::default()).await?;
+        for case in &open {
+            let Some(report) = case.report.as_ref().filter(|_| told.insert(case.id)) else {
+                continue;
+            };
+            let Request { method, url: target, body } = &report.request;
+            let mut text = format!(
+                "\nThe dry-run report on {}, which was not sent:\n  {method} {target}\n  {body}\n\
+                 The whole case: {url}/#case?id={}\n",
+                case.host, case.id
             );
-            let entry = json!({"message": "dry-run report", "case": case.id, "request": request});
+            if let Some(other) = open.iter().find(|it| it.state == State::Suspected) {
+                text += &format!(
+                    "\nThe fleet runs on. {} is yours to test, on the page or with:\n  \
+                     laggard cases test {} --analyzer {url} --token-file {}\n",
+                    other.host,
+                    other.id,
+                    token_file.display()
+                );
+            }
+            let entry =
+                json!({"message": "dry-run report", "case": case.id, "request": report.request});
             self.say(Some(text), entry);
         }
         Ok(())

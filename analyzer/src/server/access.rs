@@ -11,6 +11,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use serde_json::{Map, Value};
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
@@ -21,6 +22,8 @@ const MAX_ORDER_BYTES: usize = 16 << 10;
 
 pub struct Gate {
     config: config::Access,
+    /// Where the analyzer keeps an operator's token of its own making.
+    token_folder: Option<PathBuf>,
     on_loopback: bool,
     patience: Duration,
     tokens: watch::Sender<Tokens>,
@@ -42,27 +45,23 @@ impl Gate {
             tracing::warn!("tokens cross the network in clear text: set server.tls_cert_file");
         }
         let tokens = watch::Sender::new(Tokens::new()?);
-        let gate = Gate { config: access, on_loopback, patience: server.patience(), tokens };
+        let gate = Gate {
+            config: access,
+            token_folder: None,
+            on_loopback,
+            patience: server.patience(),
+            tokens,
+        };
         gate.reload()?;
         Ok(gate)
     }
 
     /// The same, with an operator's token in the data folder if no other is configured.
     pub fn new(config: &Config) -> Result<Gate> {
-        let (mut gate, folder) = (Gate::check(config)?, &config.server.data_dir);
+        let mut gate = Gate::check(config)?;
         if gate.config.operator_tokens_file.is_none() {
-            let path =
-                gate.config.operator_tokens_file.insert(folder.join(OPERATOR_TOKEN_FILE)).clone();
-            let made =
-                if path.exists() { Ok(()) } else { tokens::create(folder, OPERATOR_TOKEN_FILE) };
-            // A broken disk must not stop detection.
-            if let Err(error) = made.and_then(|()| gate.reload()) {
-                gate.config.operator_tokens_file = None;
-                tracing::error!(
-                    "nobody can act until a restart, for lack of {}: {error:#}",
-                    path.display()
-                );
-            }
+            gate.token_folder = Some(config.server.data_dir.clone());
+            gate.reload()?;
         }
         Ok(gate)
     }
@@ -74,11 +73,20 @@ impl Gate {
                 tokens.read(role, path)?;
             }
         }
+        if let Some(folder) = &self.token_folder {
+            let path = folder.join(OPERATOR_TOKEN_FILE);
+            let made =
+                if path.exists() { Ok(()) } else { tokens::create(folder, OPERATOR_TOKEN_FILE) };
+            // A broken disk must not stop detection.
+            if let Err(error) = made.and_then(|()| tokens.read(Role::Operator, &path)) {
+                tracing::error!("nobody can act, for lack of {}: {error:#}", path.display());
+            }
+        }
         self.tokens.send_replace(tokens);
         Ok(())
     }
 
-    fn file(&self, role: Role) -> Option<&std::path::Path> {
+    fn file(&self, role: Role) -> Option<&Path> {
         match role {
             Role::Agent => self.config.agent_tokens_file.as_deref(),
             Role::Reader => self.config.reader_tokens_file.as_deref(),

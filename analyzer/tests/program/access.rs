@@ -92,6 +92,19 @@ fn the_first_start_makes_an_operator_token_that_only_its_owner_reads() {
 }
 
 #[test]
+fn deleting_the_operator_token_replaces_it() {
+    let server = Serving::start("");
+    let (path, old) =
+        (server.dir.path().join("data/operator.token"), server.read("data/operator.token"));
+    let pause =
+        |token: &str| status(server.post("/api/v1/automation/pause").bearer_auth(token.trim()));
+    fs::remove_file(&path).unwrap();
+    server.signal(Signal::HUP);
+    let new = wait_for("a new token", || fs::read_to_string(&path).ok());
+    assert_eq!((pause(&old), pause(&new)), (401, 200));
+}
+
+#[test]
 fn other_origins_and_rebound_names_are_refused_on_loopback() {
     let server = Serving::start("[access]\nserver_names = ['laggard.test']");
     let push = |name: &str, value: &str| status(server.pushing(&batch("a")).header(name, value));

@@ -13,7 +13,7 @@ fn case_of(demo: &Serving, host: &str, within_s: f64, reached: fn(&Value) -> boo
     let deadline_s = now_s() + within_s;
     loop {
         let seen_s = now_s();
-        let case = demo.json(&format!("/api/v1/cases?all=true&host={host}"))["cases"][0].take();
+        let case = demo.json(&format!("/api/v1/cases?all=true&host={host}"))["cases"][0].clone();
         if reached(&case) {
             return case;
         }
