@@ -1,0 +1,190 @@
+"""The page in headless Chromium. With LAGGARD_SCREENSHOTS=DIR, each view is saved there."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from browser.webdriver import DRIVER_PORT, Browser
+from harness import BIN, fetch, fetch_json
+from prometheus.fleet import ANALYZER, JOB, FleetTest
+
+HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)>"
+HOSTS = ["node-0", HOSTILE, "node-2", "node-3"]
+READER = "reader-0123456789"
+
+
+class PageTest(FleetTest):
+    def setUp(self):
+        super().setUp()
+        folders = {"HOME": str(self.dir), "TMPDIR": str(self.dir)}
+        driver = self.start("driver", "chromedriver", f"--port={DRIVER_PORT}", env=folders, start_new_session=True)
+        self.addCleanup(os.killpg, driver.pid, signal.SIGKILL)
+        self.wait_for("the driver", lambda: fetch(f"http://127.0.0.1:{DRIVER_PORT}/status"))
+        self.browser = Browser()
+        self.addCleanup(self.browser.quit)
+
+    def see(self, text, picture=None):
+        self.wait_for(f"{text!r} on the page", lambda: text in self.browser.text())
+        if picture and (folder := os.environ.get("LAGGARD_SCREENSHOTS")):
+            Path(folder, f"{picture}.png").write_bytes(self.browser.screenshot())
+
+    def click(self, xpath):
+        """Tries again if the page redraws between finding and clicking."""
+        self.wait_for(xpath, lambda: self.browser.click(xpath))
+
+    def order(self, button, token=None, consent=False):
+        self.click(f"//button[@id='{button}']")
+        if token:
+            self.browser.type("//dialog//input[@name='token']", token)
+        if consent:
+            self.click("//dialog//input[@type='checkbox']")
+        self.click("//dialog//button[contains(@class, 'main')]")
+
+    def open_recording(self, rows):
+        (self.dir / "timings.csv").write_text("\n".join(["host,rank,group,seq,op,start_s,duration_s", *rows]))
+        analyze = [BIN / "laggard", "analyze", "timings.csv", "--html", "job.html"]
+        subprocess.run(analyze, cwd=self.dir, check=True, stdout=subprocess.DEVNULL)
+        self.browser.open((self.dir / "job.html").as_uri())
+
+    def assert_names_stay_text(self):
+        self.assertIn(HOSTILE, self.browser.text())
+        self.assertEqual(self.browser.run("return document.querySelectorAll('main :is(script, img)').length"), 0)
+
+    def test_from_the_fleet_to_an_approved_report(self):
+        reports = self.start_receiver(9099)
+        (self.dir / "secret").write_text("webhook-secret-0123456789abcdef0123456789")
+        webhook = f"[cases.webhook]\nurl = 'http://127.0.0.1:9099'\nsecret_file = '{self.dir}/secret'\n"
+        analyzer = self.start_analyzer("[cases]\nmode = 'approve'\n" + webhook)
+        token = (self.dir / "data/operator.token").read_text().strip()
+        self.browser.open(ANALYZER)
+        self.see("No agent has reported yet", "empty")
+        self.start_agents(HOSTS)
+        self.see("No job can be judged yet", "unknown")
+        self.start_job(len(HOSTS), slow_rank=1)
+        self.see("1 job is losing time", "fleet")
+        self.assert_names_stay_text()
+
+        self.click(f"//td/a[.='{JOB}']")
+        self.see("against its peers", "job")
+        self.assert_names_stay_text()
+        self.click("//a[.='Case 1']")
+        self.see("Timeline", "case")
+        self.assert_names_stay_text()
+
+        self.order("hold", token)
+        self.see("Release the hold")
+        self.order("release")
+        self.see("Hold the host")
+        self.order("pause")
+        self.see("Paused by operator", "paused")
+        self.order("resume")
+        self.see("Pause automation")
+        self.assertTrue(reports.empty())
+        self.order("approve", consent=True)
+        self.see("is reported to webhook", "reported")
+        self.assertEqual(reports.qsize(), 1)
+        self.assertIn(HOSTILE, json.dumps(reports.get()))
+
+        self.click("//nav/a[.='History']")
+        self.see("Straggler", "history")
+        self.assert_names_stay_text()
+        self.browser.open(f"{ANALYZER}/#history?to=2020-01-01T00:00")
+        self.see("No verdict changed in this time")
+        fetched = self.browser.run("return performance.getEntriesByType('resource').map((it) => it.name)")
+        self.assertEqual({url[: len(ANALYZER)] for url in fetched}, {ANALYZER})
+        self.assertEqual(self.browser.complaints(), [])
+
+        self.stop(analyzer)
+        self.see("The analyzer does not answer", "lost")
+
+    def test_the_demo_lets_its_reader_test_a_migration(self):
+        self.start("demo", BIN / "laggard", "demo", "--speed=200", env={"TMPDIR": str(self.dir)})
+        token = self.wait_for("the token", lambda: list(self.dir.glob("*/operator.token")))[0].read_text().strip()
+        self.wait_for("the demo", lambda: fetch(f"{ANALYZER}/healthz"))
+        self.browser.open(ANALYZER)
+        self.see("Simulated.")
+        self.click("//td[small='sim-node-26']/a")
+        self.order("test", token)
+        self.see("Asked for a migration test")
+        self.see("The job is faster without sim-node-26", "confirmed")
+        self.click("//summary[.='Report it by hand']")
+        self.see("report-host-as-faulty sim-node-26 --zone=ZONE --project=PROJECT")
+        self.click("//nav/a[.='Cases']")
+        self.see("Newest first", "cases")
+        self.assertEqual(self.browser.complaints(), [])
+
+    def test_a_hung_job_names_the_rank_that_never_arrived(self):
+        self.start_analyzer("hang_after_s = 10\n")
+        self.start_agents(HOSTS)
+        self.start_job(len(HOSTS), slow_rank=None, hang=(1, 40))
+        self.browser.open(ANALYZER)
+        self.see("Hung")
+        self.click(f"//td/a[.='{JOB}']")
+        self.see(f"rank 1 on {HOSTILE}", "hung")
+        self.assertEqual(self.browser.complaints(), [])
+
+    def test_another_origin_cannot_press_the_buttons(self):
+        self.start_analyzer()
+        token = (self.dir / "data/operator.token").read_text().strip()
+        (self.dir / "site").mkdir()
+        self.start("site", "python3", "-m", "http.server", "--bind=127.0.0.1", "9098", cwd=self.dir / "site")
+        self.wait_for("the other site", lambda: fetch("http://127.0.0.1:9098"))
+        self.browser.open(ANALYZER)
+        self.order("pause", token)
+        self.see("Paused by")
+
+        # The operator is signed in, and the other site even knows the token.
+        resume = """
+            const [url, token] = arguments;
+            const ways = [{mode: "no-cors", credentials: "include"}, {headers: {Authorization: `Bearer ${token}`}}];
+            const tries = ways.map((way) => fetch(url, {method: "POST", body: "{}", ...way}));
+            return Promise.allSettled(tries).then((all) => all.map((it) => it.value?.ok ?? false));
+        """
+        self.browser.open("http://127.0.0.1:9098")
+        self.assertEqual(self.browser.run(resume, f"{ANALYZER}/api/v1/automation/resume", token), [False, False])
+        self.browser.run(
+            "document.body.append(Object.assign(document.createElement('iframe'), {src: arguments[0]}))", ANALYZER
+        )
+        self.wait_for("the frame's refusal", lambda: any("frame-ancestors" in it for it in self.browser.complaints()))
+
+        self.browser.open("http://rebound.test:9470")
+        self.see("access.server_names")
+        self.assertEqual(self.browser.run(resume, "/api/v1/automation/resume", "a-guess-0123456789"), [False, False])
+        self.assertTrue(fetch_json(f"{ANALYZER}/api/v1/automation")["paused"])
+
+        self.browser.open(ANALYZER)
+        self.see("Paused by")
+        self.assertEqual(self.browser.run(resume, "/api/v1/automation/resume", token), [False, True])
+
+    def test_a_reader_signs_in_and_cannot_act(self):
+        (self.dir / "readers").write_text(READER)
+        self.start_analyzer(f"[access]\nreader_tokens_file = '{self.dir}/readers'\n")
+        self.browser.open(ANALYZER)
+        self.see("Sign in", "sign-in")
+        self.browser.type("//input[@name='token']", READER)
+        self.click("//button[.='Sign in']")
+        self.see("Detecting")
+        self.order("pause")
+        self.see("needs an operator's token", "refused")
+
+    def test_one_bad_host_among_2048_stands_out_in_the_saved_file(self):
+        names = [HOSTILE if rank == 1234 else f"node-{rank:04}" for rank in range(2048)]
+        rows = []
+        for seq in range(30):
+            for rank, host in enumerate(names):
+                work = 2.6 if host == HOSTILE else 2 + (rank * 7919 + seq * 104729) % 101 / 5000
+                rows.append(f"{host},{rank},all,{seq},all_reduce,{3 * seq + work:.4f},{3 - work:.4f}")
+        self.open_recording(rows)
+        self.see("Each line shows the worst of 16 hosts", "huge")
+        self.assert_names_stay_text()
+        strong_lines = """
+            const canvas = document.querySelector(".heat canvas");
+            const {data} = canvas.getContext("2d").getImageData(canvas.width - 10, 0, 1, canvas.height);
+            const blues = data.filter((_, index) => index % 4 === 2);
+            return blues.filter((blue) => Math.abs(blue - blues.at(-1)) > 100).length;
+        """
+        self.assertEqual(self.browser.run(strong_lines), 1)
+        self.assertEqual(self.browser.run("return performance.getEntriesByType('resource').length"), 0)
+        self.assertEqual(self.browser.complaints(), [])

@@ -1,0 +1,76 @@
+"""Headless Chromium, through the few WebDriver calls that the tests need."""
+
+import base64
+import json
+import os
+import shutil
+from contextlib import closing
+from http.client import HTTPConnection
+
+DRIVER_PORT = 9515
+ELEMENT = "element-6066-11e4-a52e-4f735466cecf"
+FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-proxy-server",
+    "--window-size=1320,1000",
+    # Every test name is this machine, as after a DNS rebinding, and no other name exists.
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+class Browser:
+    def __init__(self):
+        flags = FLAGS + (["--no-sandbox"] if os.geteuid() == 0 else [])
+        options = {"binary": shutil.which("chromium"), "args": flags}
+        wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}}
+        self.path = "/session"
+        self.path += "/" + self.call("", {"capabilities": {"alwaysMatch": wanted}})["sessionId"]
+
+    def call(self, path, body=None, method=None):
+        # On a busy machine, Chromium can take a minute to start.
+        with closing(HTTPConnection("127.0.0.1", DRIVER_PORT, timeout=120)) as driver:
+            text = None if body is None else json.dumps(body)
+            driver.request(method or ("POST" if text else "GET"), self.path + path, text)
+            reply = driver.getresponse()
+            value = json.load(reply)["value"]
+        if reply.status != 200:
+            raise OSError(value["message"])
+        return value
+
+    def quit(self):
+        self.call("", method="DELETE")
+
+    def open(self, url):
+        self.call("/url", {"url": url})
+
+    def run(self, script, *arguments):
+        """Gives what the script returns, or what that resolves to."""
+        return self.call("/execute/sync", {"script": script, "args": arguments})
+
+    def find(self, xpath):
+        return "/element/" + self.call("/element", {"using": "xpath", "value": xpath})[ELEMENT]
+
+    def click(self, xpath):
+        self.call(self.find(xpath) + "/click", {})
+        return True
+
+    def type(self, xpath, text):
+        field = self.find(xpath)
+        self.call(field + "/clear", {})
+        self.call(field + "/value", {"text": text})
+
+    def text(self):
+        return self.run("return document.body.innerText")
+
+    def complaints(self):
+        """What the console has been told since the last call."""
+        return [entry["message"] for entry in self.call("/se/log", {"type": "browser"})]
+
+    def screenshot(self):
+        return base64.b64decode(self.call("/screenshot"))
