@@ -2,7 +2,6 @@
 
 use super::Settings;
 use crate::{ConfigError, settings};
-use laggard_cases::command::plain_name;
 use laggard_cases::http::{self, Reply};
 use laggard_cases::outside::ActionError;
 use reqwest::header::CONTENT_TYPE;
@@ -22,8 +21,6 @@ const MAX_PAGES: usize = 1000;
 pub struct Api {
     /// Without a final slash.
     pub url: String,
-    /// The analyzer's own.
-    pub namespace: String,
     token_file: PathBuf,
     client: Client,
 }
@@ -52,8 +49,6 @@ impl Api {
                 .map_err(|error| fault(name, error.to_string()))
         };
         read("token")?;
-        let namespace = plain_name(read("namespace")?.trim()).map(String::from);
-        let namespace = namespace.map_err(|error| fault("namespace", error.to_string()))?;
         let mut builder = http::client(&url, settings::timeout("kubernetes", config.timeout_s)?);
         if url.scheme() == "https" {
             let roots = Certificate::from_pem_bundle(read("ca.crt")?.as_bytes()).ok();
@@ -63,7 +58,6 @@ impl Api {
         }
         Ok(Api {
             url: url.as_str().trim_end_matches('/').into(),
-            namespace,
             token_file: config.credentials_dir.join("token"),
             client: settings::client("kubernetes.url", builder)?,
         })

@@ -2,7 +2,6 @@
 
 mod api;
 mod gke;
-mod moves;
 mod objects;
 mod spares;
 mod workload;
@@ -13,7 +12,6 @@ use api::Api;
 use laggard_cases::command::plain_name;
 use laggard_cases::outside::{ActionError, Cordon, Migration, Placement, Scheduler, async_trait};
 use laggard_detect::result::JobKey;
-use moves::Moves;
 use objects::{Node, Pod};
 use reqwest::{Method, StatusCode};
 use serde::de::IgnoredAny;
@@ -27,15 +25,13 @@ use workload::Workload;
 const TAINT: &str = "laggard/suspect";
 const CONDITION: &str = "LaggardSuspect";
 const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
-/// Past this many counts of moves, those of jobs that have ended are dropped.
-const MOVES_KEPT: usize = 64;
 
 /// `[schedulers.kubernetes]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     url: String,
-    /// The folder with the service account's `token`, `ca.crt` and `namespace`.
+    /// The folder with the service account's `token` and `ca.crt`.
     credentials_dir: PathBuf,
     /// Whether a move waits for a free node. An autoscaler adds one only after the eviction.
     require_spare: bool,
@@ -74,8 +70,6 @@ struct Kubernetes {
 struct Plan {
     /// The UIDs of the pods to evict. A later pod of the same name has another.
     pods: BTreeSet<String>,
-    /// The job's count of moves once this one is made.
-    moves: u32,
 }
 
 fn taint(case: i64) -> Value {
@@ -122,8 +116,8 @@ impl Kubernetes {
         self.api.patch(&format!("{}/status", Node::path(host)?), &patch).await
     }
 
-    /// Says whether the pod was still there. A disruption budget makes it [`ActionError::Busy`].
-    async fn evict(&self, pod: &Pod, dry_run: bool) -> Result<bool, ActionError> {
+    /// A disruption budget makes it [`ActionError::Busy`].
+    async fn evict(&self, pod: &Pod, dry_run: bool) -> Result<(), ActionError> {
         let objects::Metadata { name, namespace, uid, .. } = &pod.metadata;
         let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction");
         let eviction = json!({
@@ -134,9 +128,9 @@ impl Kubernetes {
         });
         let reply = self.api.send(self.api.request(Method::POST, &path).json(&eviction)).await?;
         if reply.status == StatusCode::NOT_FOUND {
-            return Ok(false);
+            return Ok(());
         }
-        api::parse::<IgnoredAny>(&reply).map(|_| true)
+        api::parse::<IgnoredAny>(&reply).map(drop)
     }
 
     async fn check_spares(&self, leaving: &[&Pod], job: &[Pod]) -> Result<(), ActionError> {
@@ -150,26 +144,6 @@ impl Kubernetes {
             return Err(ActionError::NoSpare(text));
         }
         Ok(())
-    }
-
-    async fn forget_ended(&self, moves: &Moves) -> Result<(), ActionError> {
-        for job in moves.jobs().filter(|_| moves.jobs().len() > MOVES_KEPT) {
-            if self.object(&job).await.is_ok_and(|object| object.is_none()) {
-                moves::write(&self.api, &job, None).await?;
-            }
-        }
-        Ok(())
-    }
-
-    /// The planned pods that are left. If one is on its way out, the move is counted.
-    async fn left_to_evict(&self, job: &str, plan: &Plan) -> Result<Vec<Pod>, ActionError> {
-        let mut pods = self.pods(job).await?;
-        pods.retain(|pod| plan.pods.contains(&pod.metadata.uid));
-        if pods.iter().any(Pod::is_stopping) {
-            moves::write(&self.api, job, Some(plan.moves)).await?;
-        }
-        pods.retain(|pod| !pod.is_stopping());
-        Ok(pods)
     }
 }
 
@@ -192,8 +166,7 @@ impl Scheduler for Kubernetes {
             return Ok(self.object(job).await?.map_or(Placement::Ended, waiting));
         };
         pods.retain(|pod| pod.jobset_restarts() == restarts);
-        let attempt = restarts.saturating_add(Moves::read(&self.api).await?.of(job));
-        Ok(Placement::Running { attempt: Some(attempt), hosts: Vec::from_iter(hosts_of(&pods)) })
+        Ok(Placement::Running { attempt: Some(restarts), hosts: Vec::from_iter(hosts_of(&pods)) })
     }
 
     /// A pod of no job counts if it holds a device, as a model server does.
@@ -243,6 +216,9 @@ impl Scheduler for Kubernetes {
         let pods = self.pods(id).await?;
         let leaving: Vec<_> =
             pods.iter().filter(|pod| hosts.contains(&pod.spec.node_name)).collect();
+        if leaving.is_empty() {
+            return Err(ActionError::Refused(format!("job {id} has left {}", hosts.join(", "))));
+        }
         let danger = match self.object(id).await? {
             None if workload.path().is_none() => {
                 Some(format!("Laggard does not know whether a {} outlives that", workload.kind))
@@ -269,25 +245,22 @@ impl Scheduler for Kubernetes {
         if self.require_spare {
             self.check_spares(&leaving, &pods).await?;
         }
-        let moves = Moves::read(&self.api).await?;
-        self.forget_ended(&moves).await?;
-        moves::rehearse(&self.api, id).await?;
         let pods = leaving.iter().map(|pod| pod.metadata.uid.clone()).collect();
-        Ok(json!(Plan { pods, moves: moves.of(id).saturating_add(1) }))
+        Ok(json!(Plan { pods }))
     }
 
     async fn migrate(&self, migration: &Migration) -> Result<(), ActionError> {
-        let (job, plan) = (&migration.job.id, stored_plan(migration)?);
-        for pod in self.left_to_evict(job, &plan).await? {
-            if self.evict(&pod, false).await? {
-                moves::write(&self.api, job, Some(plan.moves)).await?;
+        let plan: Plan = stored_plan(migration)?;
+        for pod in self.pods(&migration.job.id).await? {
+            if plan.pods.contains(&pod.metadata.uid) && !pod.is_stopping() {
+                self.evict(&pod, false).await?;
             }
         }
         Ok(())
     }
 
-    /// An eviction holds nothing back, but one that got no answer may still have to be counted.
-    async fn restore(&self, migration: &Migration) -> Result<(), ActionError> {
-        self.left_to_evict(&migration.job.id, &stored_plan(migration)?).await.map(drop)
+    /// An eviction leaves nothing on the job.
+    async fn restore(&self, _: &Migration) -> Result<(), ActionError> {
+        Ok(())
     }
 }
