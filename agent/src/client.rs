@@ -43,9 +43,10 @@ pub fn bearer(token_file: &Path) -> Result<HeaderValue, Fault> {
         Fault::new(Reason::Refused, format!("cannot use {}: {why}", token_file.display()))
     };
     let token = std::fs::read_to_string(token_file).map_err(|error| refused(&error))?;
-    let header = HeaderValue::try_from(format!("Bearer {}", token.trim())).ok();
+    let token = token.trim_start_matches('\u{feff}').trim();
+    let header = HeaderValue::try_from(format!("Bearer {token}")).ok();
     let mut header = header
-        .filter(|_| !token.trim().is_empty())
+        .filter(|_| !token.is_empty())
         .ok_or_else(|| refused(&"it must hold one token on one line"))?;
     header.set_sensitive(true);
     Ok(header)

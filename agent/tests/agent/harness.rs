@@ -52,7 +52,7 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
 pub fn cannot_run(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "{why}");
     // Unlike `eprintln!`, this is not hidden when the test passes.
-    writeln!(std::io::stderr(), "NOT RUN: {why}").unwrap();
+    std::io::stderr().write_all(format!("NOT RUN: {why}\n").as_bytes()).unwrap();
 }
 
 /// A process that ends when this is dropped.

@@ -93,7 +93,7 @@ fn over_tls_a_new_token_is_picked_up_with_no_report_lost_and_is_never_shown() {
         host.start(&["--analyzer", &analyzer.url, "--token-file", &token, "--ca-file", &ca]);
     agent.await_value("missing source=analyzer reason=refused");
     let refused_s = analyzer.state().refused_at_s[0];
-    host.write("token", "secret-new\r\n");
+    host.write("token", "\u{feff}secret-new\r\n");
     await_count(&analyzer, 1);
     assert!(analyzer.reports()[0].end_s <= refused_s + 0.01);
     assert!(!(host.log() + &agent.get("/metrics")).contains("secret"));

@@ -288,14 +288,15 @@ static void rank(int self, int size, int slow, double step_s, double seconds, in
     }
 }
 
-/* One-second steps, of which a tenth is spent in collectives on eight channels. */
+/* One-second steps, of which a tenth is spent in collectives, in four groups and on eight channels. */
 static void steady(int self, int per_s, double seconds) {
-    void *context = init(0xabcdef, self, 8);
+    void *contexts[4];
+    for (int group = 0; group < 4; group++) contexts[group] = init(0x9e3779b97f4a7c15 * (1 + group + 4 * self), self, 8);
     double from_s = now_s();
     for (uint64_t seq = 0; seq < per_s * seconds; seq++) {
         double start_s = from_s + seq / per_s + (0.1 + 0.9 * (seq % per_s) / per_s) + 1e-5 * rand() / RAND_MAX;
         if (seq % (per_s / 20 + 1) == 0) sleep_until(start_s + 0.1);
-        run(context, all_reduce(context, seq, 8), 8, start_s * 1e9, (start_s + 0.1 / per_s) * 1e9);
+        run(contexts[seq % 4], all_reduce(contexts[seq % 4], seq / 4, 8), 8, start_s * 1e9, (start_s + 0.1 / per_s) * 1e9);
     }
 }
 
