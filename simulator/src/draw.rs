@@ -41,13 +41,12 @@ fn look_alike(noise: &mut Noise, spec: &Spec) -> LookAlike {
     }
 }
 
-fn faults(noise: &mut Noise, spec: &Spec, (least, most): (f64, f64)) -> Vec<Fault> {
-    let kind = noise.pick(&FaultKind::ALL[..]);
-    let kind = if kind == FaultKind::NvlinkErrors && spec.gpus_per_host == 1 {
-        FaultKind::LinkErrors
-    } else {
-        kind
-    };
+fn faults(
+    noise: &mut Noise,
+    spec: &Spec,
+    kind: FaultKind,
+    (least, most): (f64, f64),
+) -> Vec<Fault> {
     let one_gpu = match kind {
         FaultKind::EccStorm | FaultKind::PcieDowngrade | FaultKind::NvlinkErrors => true,
         FaultKind::CpuContention => false,
@@ -90,8 +89,10 @@ fn faults(noise: &mut Noise, spec: &Spec, (least, most): (f64, f64)) -> Vec<Faul
 pub fn draw(Draw { seed, most_hosts, fault_sizes }: Draw) -> Spec {
     let noise = &mut Noise::new(seed, 0);
     let hosts = noise.log_between(4.0, most_hosts as f64 + 1.0) as usize;
+    let kind = noise.pick(&FaultKind::ALL[..]);
+    let needs_nvlink = fault_sizes.is_some() && kind == FaultKind::NvlinkErrors;
     let mut spec = Spec {
-        gpus_per_host: noise.pick(&[8, 8, 4, 1]),
+        gpus_per_host: noise.pick(&[8, 8, 4, 1][..4 - usize::from(needs_nvlink)]),
         step_s: noise.log_between(0.4, 10.0),
         transfer_share: noise.between(0.08, 0.35),
         sensors: match noise.unit() {
@@ -130,6 +131,6 @@ pub fn draw(Draw { seed, most_hosts, fault_sizes }: Draw) -> Spec {
     if matches!(spec.shape, Shape::Pipeline { .. }) {
         spec.step_s = spec.step_s.max(noise.between(1.0, 3.0));
     }
-    spec.faults = fault_sizes.map(|sizes| faults(noise, &spec, sizes)).unwrap_or_default();
+    spec.faults = fault_sizes.map(|sizes| faults(noise, &spec, kind, sizes)).unwrap_or_default();
     spec
 }

@@ -174,7 +174,7 @@ impl Agent {
                     summariser.port(PORT_NAMES[port], sample);
                 }
             });
-            if self.ticks % HEALTH_EVERY == 0 {
+            if self.ticks.is_multiple_of(HEALTH_EVERY) {
                 let since = (times.0 - std::mem::replace(&mut self.health_s, times.0), times.1);
                 (0..).zip(&mut self.gpus).for_each(|(index, (_, gpu))| {
                     summariser.gpu_health(index, &gpu.health(spec, since, &active))

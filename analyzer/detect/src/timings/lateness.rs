@@ -81,15 +81,20 @@ impl Background {
 
     /// The strongest episode at each level that has at least `least_evidence`.
     pub fn episodes(&self, seat: usize, excess: &[f32], least_evidence: f32) -> Vec<Episode> {
-        let mut episodes = Vec::new();
+        let mut episodes: Vec<Episode> = Vec::new();
         for (level, &limit) in self.limits.iter().enumerate() {
             if excess.iter().filter(|&&x| x > limit).count() < MIN_COLUMNS {
                 break;
             }
-            episodes.extend(
-                self.episode(seat, excess, level)
-                    .filter(|episode| episode.evidence >= least_evidence),
-            );
+            let episode = self.episode(seat, excess, level);
+            let Some(mut episode) = episode.filter(|episode| episode.evidence >= least_evidence)
+            else {
+                continue;
+            };
+            // A rank that is no longer a little late is not very late either, however rarely it was.
+            let ends = episodes.iter().map(|milder| milder.end).filter(|&end| end > episode.onset);
+            episode.end = ends.fold(episode.end, usize::min);
+            episodes.push(episode);
         }
         episodes
     }

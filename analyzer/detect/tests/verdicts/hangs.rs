@@ -1,0 +1,82 @@
+use crate::{Run, judge};
+use laggard_detect::result::Verdict;
+use laggard_telemetry::Summariser;
+use laggard_telemetry::report::{Batch, Host};
+use laggard_telemetry::sample::{Call, JobRef, Op, Process, ProcessId, Timing};
+
+const STOP_S: f64 = 100.0;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Then {
+    /// Rank 2 does not arrive for this many seconds.
+    OneIsLate(f64),
+    AllExit,
+    AgentsDie,
+}
+
+/// Four ranks with one-second steps, until [`STOP_S`].
+fn run(then: Then) -> Run {
+    let mut agents: Vec<Summariser> = (0..4).map(|_| Summariser::default()).collect();
+    let pause_s = if let Then::OneIsLate(pause_s) = then { pause_s } else { f64::INFINITY };
+    judge(500, |now_s| {
+        let batch = |(rank, agent): (u32, &mut Summariser)| {
+            let process = Process { job: JobRef::default(), id: ProcessId::Rank(rank) };
+            for end_s in (0..5).rev().map(|ago| now_s - f64::from(ago)) {
+                let seq = if end_s < STOP_S { end_s } else { (end_s - pause_s).max(STOP_S) };
+                let waits = end_s == STOP_S + pause_s && rank != 2;
+                let duration_s = if waits { pause_s + 0.2 } else { 0.2 };
+                let timing = match end_s {
+                    _ if end_s < STOP_S || end_s >= STOP_S + pause_s => {
+                        Timing::Finished { start_s: end_s - duration_s, duration_s }
+                    }
+                    STOP_S if then == Then::AllExit => {
+                        agent.end_process(&process);
+                        continue;
+                    }
+                    STOP_S if rank != 2 => Timing::Entered { start_s: end_s - 0.2 },
+                    _ => continue,
+                };
+                let (group, op, seq, bytes) = (1, Op::AllReduce, seq as u64, Some(1 << 20));
+                agent.call(
+                    &process,
+                    &Call {
+                        group,
+                        op,
+                        seq,
+                        bytes,
+                        peer: None,
+                        group_rank: None,
+                        group_size: None,
+                        timing,
+                    },
+                );
+            }
+            let host = Host { name: format!("node-{rank}"), ..Host::default() };
+            Batch { host, sent_s: now_s, reports: vec![agent.cut(now_s)] }
+        };
+        let alive = then != Then::AgentsDie || now_s <= STOP_S;
+        (0..).zip(&mut agents).map(batch).filter(|_| alive).collect()
+    })
+}
+
+#[test]
+fn the_rank_that_never_arrives_is_named_and_not_accused() {
+    let run = run(Then::OneIsLate(f64::INFINITY));
+    run.keeps(Verdict::Hung, 230.0, 500.0);
+    let missing: Vec<_> =
+        run.last().missing_ranks.iter().map(|m| (m.host.as_str(), m.rank)).collect();
+    assert_eq!((missing, run.accused()), (vec![("node-2", Some(2))], vec![]));
+}
+
+#[test]
+fn a_long_checkpoint_a_finished_job_and_dead_agents_are_no_hang() {
+    for then in [Then::OneIsLate(108.0), Then::AllExit, Then::AgentsDie] {
+        let run = run(then);
+        run.keeps(Verdict::Healthy, 30.0, 90.0);
+        assert!(
+            run.results
+                .iter()
+                .all(|(_, job)| job.verdict != Verdict::Hung && job.suspects.is_empty())
+        );
+    }
+}

@@ -1,0 +1,62 @@
+//! The detector's verdicts on whole jobs, on an injected clock.
+
+mod counters;
+mod delivery;
+mod hangs;
+mod timings;
+
+use laggard_detect::result::{JobResult, Verdict};
+use laggard_detect::{Config, Engine};
+use laggard_simulator::{Fault, Job, Spec};
+use laggard_telemetry::report::Batch;
+
+/// Each evaluation of a job, with its time.
+struct Run {
+    results: Vec<(f64, JobResult)>,
+    engine: Engine,
+}
+
+/// A data-parallel job on hosts `node-0` and up, of two GPUs each.
+fn job(hosts: usize, faults: &[Fault]) -> Spec {
+    Spec { gpus_per_host: 2, faults: faults.into(), ..Spec::new("4711", "node", hosts) }
+}
+
+/// Judges every 10 s what `batches` gives every 5 s.
+fn judge(for_s: u32, mut batches: impl FnMut(f64) -> Vec<Batch>) -> Run {
+    let (mut engine, mut results) = (Engine::new(Config::default()), Vec::new());
+    for now_s in (5..=for_s).step_by(5).map(f64::from) {
+        batches(now_s).iter().for_each(|batch| engine.ingest(batch, now_s).unwrap());
+        if now_s % 10.0 == 0.0 {
+            results.extend(engine.evaluate(now_s).jobs.into_iter().map(|job| (now_s, job)));
+        }
+    }
+    Run { results, engine }
+}
+
+fn play(spec: Spec, for_s: u32) -> Run {
+    let mut job = Job::new(spec);
+    judge(for_s, |now_s| job.advance(now_s))
+}
+
+impl Run {
+    fn last(&self) -> &JobResult {
+        &self.results.last().unwrap().1
+    }
+
+    /// Every host that was ever a suspect.
+    fn accused(&self) -> Vec<&str> {
+        let suspects = self.results.iter().flat_map(|(_, job)| &job.suspects);
+        let mut hosts: Vec<&str> = suspects.map(|suspect| suspect.host.as_str()).collect();
+        hosts.sort_unstable();
+        hosts.dedup();
+        hosts
+    }
+
+    #[track_caller]
+    fn keeps(&self, verdict: Verdict, from_s: f64, to_s: f64) {
+        let during = || self.results.iter().filter(|(time_s, _)| (from_s..=to_s).contains(time_s));
+        assert!(during().count() > 0);
+        during()
+            .for_each(|(time_s, job)| assert_eq!(job.verdict, verdict, "at {time_s} s: {job:#?}"));
+    }
+}
