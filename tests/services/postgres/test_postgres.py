@@ -1,0 +1,131 @@
+"""Analyzers that share a real PostgreSQL."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from harness import ROOT, ServiceTest
+from slurm.compute import Compute
+from slurm.rig import Analyzer, Fleet, report_is
+
+PROGRAMS = max(Path("/usr/lib/postgresql").glob("*/bin/postgres"), key=lambda path: float(path.parts[-3])).parent
+SERVER = "postgres://postgres@127.0.0.1:15432"
+AS_POSTGRES = {"user": "postgres", "group": "postgres", "cwd": "/"}
+
+
+class Postgres(ServiceTest):
+    def setUp(self):
+        super().setUp()
+        self.data = self.dir / "postgres"
+        self.data.mkdir()
+        subprocess.run(["chown", "postgres:", self.data], check=True)
+        initdb = [PROGRAMS / "initdb", "--auth=trust", "--no-sync", "--encoding=UTF8", "--no-locale", self.data]
+        subprocess.run(initdb, check=True, capture_output=True, **AS_POSTGRES)
+        self.url_file = self.dir / "database.url"
+        self.url_file.write_text(f"{SERVER}/postgres\n")
+
+    def start_database(self, *settings):
+        settings = ["listen_addresses=127.0.0.1", "port=15432", "unix_socket_directories=", *settings]
+        options = [f"--{setting}" for setting in settings]
+        self.database = self.start("postgres", PROGRAMS / "postgres", "-D", self.data, *options, **AS_POSTGRES)
+        self.addCleanup(self.crash_database)
+        ready = [PROGRAMS / "pg_isready", "--host=127.0.0.1", "--port=15432"]
+        self.wait_for("PostgreSQL", lambda: subprocess.check_output(ready))
+
+    def crash_database(self):
+        """An immediate shutdown writes nothing more, so the next start recovers as from a crash."""
+        self.database.send_signal(signal.SIGQUIT)
+        self.database.wait()
+
+    def replicas(self, hosts, **settings):
+        """Two analyzers that hear the same agents, the acting one first, once there is a case for each host."""
+        self.compute = Compute(self)
+        self.addCleanup(lambda: self.assertEqual(self.compute.mistakes, []))
+        settings = {"mode": "approve", "database_url_file": self.url_file, **settings}
+        pair = [Analyzer(self, name, self.compute, **settings).start() for name in ["one", "two"]]
+        Fleet(self, hosts, pair)
+        pair[0].case(hosts, lambda case: case["instance"])
+        self.wait_for("one to act", lambda: sum(len(it.get("automation")["acting_on"]) for it in pair) == 1)
+        return sorted(pair, key=lambda analyzer: not analyzer.get("automation")["acting_on"])
+
+    def assert_filed_once(self, analyzer):
+        case = analyzer.case(1, report_is("done"))
+        self.assertEqual(self.compute.reported, [case["host"]])
+        self.assertEqual(set(self.compute.request_ids), {case["report"]["request_id"]})
+
+    def test_the_stores_own_tests_pass(self):
+        self.start_database("fsync=off")
+        command = ["cargo", "test", "--workspace", "--lib", "--offline", "--locked", "stories::"]
+        env = {**os.environ, "LAGGARD_TEST_POSTGRES": SERVER}
+        done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
+        self.assertEqual(done.returncode, 0, done.stdout[-6000:] + done.stderr[-2000:])
+        query = [PROGRAMS / "psql", f"{SERVER}/postgres", "-Atc", "SELECT COUNT(*) FROM pg_database"]
+        self.assertGreater(int(subprocess.check_output(query)), 60, "the tests did not use PostgreSQL")
+
+    def test_the_other_analyzer_finishes_a_killed_ones_report_within_30_s(self):
+        self.start_database()
+        acting, standby = self.replicas(1)
+        entries = standby.until("logs?kind=verdict&host=bad-0", lambda it: it["entries"])["entries"]
+        self.assertEqual(len(entries), 1, "only the acting analyzer stores verdicts")
+        killed = self.compute.once("send", "acted", acting.kill)
+        standby.command("cases", "approve", 1, "--unconfirmed")
+        self.wait_for("the report", killed.is_set)
+        killed_s = time.monotonic()
+        self.assert_filed_once(standby)
+        taken_s = time.monotonic() - killed_s
+        print(f"finished {taken_s:.1f} s after the kill", file=sys.stderr)
+        self.assertLess(taken_s, 30)
+        self.assertEqual(len(standby.cases()), 1)
+
+    def test_an_analyzer_that_wakes_after_losing_its_lease_sends_nothing(self):
+        self.start_database()
+        acting, standby = self.replicas(1, lease_s=4)
+        self.addCleanup(acting.process.send_signal, signal.SIGCONT)
+        frozen = self.compute.once("instance", "acted", lambda: acting.process.send_signal(signal.SIGSTOP))
+        standby.command("cases", "approve", 1, "--unconfirmed")
+        self.wait_for("the last check before sending", frozen.is_set)
+        self.assert_filed_once(standby)
+        acting.process.send_signal(signal.SIGCONT)
+        acting.until("automation", lambda status: status["reports"]["done"] == 1 and not status["acting_on"])
+        self.assertEqual(len(self.compute.request_ids), 1)
+
+    def test_a_crash_of_the_database_in_the_middle_of_filing_loses_nothing(self):
+        self.start_database("synchronous_commit=off", "wal_writer_delay=10s")
+        acting, standby = self.replicas(3, max_reports_per_day=1)
+        standby.command("hold", standby.case(3)["host"], "--by", "oncall")
+        crashed = self.compute.once("send", "acted", self.crash_database)
+        standby.command("cases", "approve", 1, "--unconfirmed")
+        self.wait_for("the report", crashed.is_set)
+        for analyzer in [acting, standby]:
+            analyzer.until("automation", lambda status: status["store_error"] and not status["acting_on"])
+            self.assertEqual([job["verdict"] for job in analyzer.get("jobs")["jobs"]], ["straggler"] * 3)
+
+        self.start_database()
+        self.assert_filed_once(standby)
+        for analyzer in [acting, standby]:
+            analyzer.until("automation", lambda status: not status["store_error"])
+        self.assertIn("oncall holds", acting.try_command("cases", "approve", 3, "--unconfirmed").stderr)
+        self.assertIn("the cap of 1 reports", acting.command("cases", "approve", 2, "--unconfirmed")["next_step"])
+        self.assertEqual(len(acting.cases()), 3)
+
+    def test_a_sqlite_store_is_copied_and_its_report_finished_from_there(self):
+        self.start_database()
+        analyzer = Analyzer(self, "analyzer", mode="approve").start()
+        self.compute = analyzer.compute
+        Fleet(self, 1, [analyzer])
+        analyzer.case(1, lambda case: case["instance"])
+        copy = ["copy-store", "--data-dir", analyzer.data, "--database-url-file", self.url_file]
+        self.assertIn("another analyzer is using it", analyzer.try_command(*copy).stderr)
+        analyzer.command("hold", "spare")
+        killed = self.compute.once("send", "acted", analyzer.kill)
+        analyzer.try_command("cases", "approve", 1, "--unconfirmed")
+        self.wait_for("the report", killed.is_set)
+
+        self.assertEqual(analyzer.command(*copy)["rows"]["cases"], 1)
+        self.assertIn("copy into an empty database", analyzer.try_command(*copy).stderr)
+        analyzer.cases_settings["database_url_file"] = self.url_file
+        self.assert_filed_once(analyzer.start())
+        self.assertEqual([hold["host"] for hold in analyzer.get("automation")["holds"]], ["spare"])
