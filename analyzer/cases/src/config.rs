@@ -262,3 +262,27 @@ pub(crate) fn read_secret(key: &str, path: &Path) -> Result<String, ConfigError>
     let text = text.map_err(|error| ConfigError(format!("{key}: {}: {error}", path.display())))?;
     Ok(text.trim().into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::{Value, json};
+
+    #[test]
+    fn every_setting_is_documented_with_its_default() {
+        let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
+        let tables =
+            [("cases.md", json!(Config::default())), ("slurm.md", json!(SlurmConfig::default()))];
+        for (page, table) in tables {
+            let page = std::fs::read_to_string(docs.join(page)).unwrap();
+            for (key, default) in table.as_object().unwrap() {
+                let row =
+                    page.lines().rev().find_map(|line| line.strip_prefix(&format!("| `{key}` |")));
+                let cell = row.and_then(|row| row.split('|').next()).expect(key);
+                let given = cell.trim_matches([' ', '`']).parse().unwrap_or(Value::Null);
+                let same_number = given.is_number() && given.as_f64() == default.as_f64();
+                assert!(given == *default || same_number, "the default of {key} is {default}");
+            }
+        }
+    }
+}

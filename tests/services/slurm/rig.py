@@ -36,7 +36,7 @@ def report_is(status):
 class Analyzer:
     """`laggard serve`, which files at a mock. The keywords are settings of `[cases]`."""
 
-    def __init__(self, test, name, compute=None, /, env=None, google=None, **cases):
+    def __init__(self, test, name, compute=None, /, env=None, google=None, detect=None, **cases):
         self.test, self.name, self.compute = test, name, compute or Compute(test)
         self.data, self.config = test.dir / name, test.dir / f"{name}.toml"
         self.url = f"http://127.0.0.1:{next(_ports)}"
@@ -44,10 +44,11 @@ class Analyzer:
         endpoint = f"http://{self.compute.address}"
         place = {"project": "test-project", "zones": ["test-zone"], "endpoint": endpoint}
         google = {**place, "credentials": {"metadata-server": endpoint}, **(google or {})}
+        self.detect_settings = {**DETECT, **(detect or {})}
         self.cases_settings = {**CASES, "compute_engine": google, **cases}
 
     def launch(self, *wrapper):
-        self.config.write_text(f"detect = {toml(DETECT)}\ncases = {toml(self.cases_settings)}\n")
+        self.config.write_text(f"detect = {toml(self.detect_settings)}\ncases = {toml(self.cases_settings)}\n")
         options = ["--config", self.config, "--data-dir", self.data, "--listen", self.url.removeprefix("http://")]
         self.process = self.test.start(self.name, *wrapper, BIN / "laggard", "serve", *options, env=self.env)
 
@@ -98,7 +99,8 @@ class Analyzer:
 def start_agents(test, hosts, analyzers, nvml="/dev/null"):
     """Each has the socket HOST.sock, and plays the script HOST.nvml if it is given the fake NVML."""
     (test.dir / "sysfs").mkdir(exist_ok=True)
-    common = ["--analyzer", ",".join(analyzer.url for analyzer in analyzers), "--report-interval", 1]
+    interval_s = analyzers[0].detect_settings["interval_s"]
+    common = ["--analyzer", ",".join(analyzer.url for analyzer in analyzers), "--report-interval", interval_s]
     common += ["--listen", "127.0.0.1:0", "--sysfs", test.dir / "sysfs", "--nvml-library", nvml]
     for host in hosts:
         own = ["--host", host, "--timings-socket", test.dir / f"{host}.sock"]

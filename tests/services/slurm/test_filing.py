@@ -34,11 +34,11 @@ class Filing(ServiceTest):
         rig = ServiceTest()
         rig.setUp()
         try:
-            analyzer = Analyzer(rig, "first", mode="approve", measure_s=4).start()
+            analyzer = Analyzer(rig, "first", detect={"interval_s": 3}, mode="approve", measure_s=4).start()
             fleet = Fleet(rig, HOSTS, [analyzer])
             analyzer.until("automation", lambda status: status["cases"].get("suspected") == HOSTS)
             fleet.move_by_hand()
-            status = analyzer.until("automation", lambda status: status["reports"]["proposed"] == HOSTS)
+            status = analyzer.until("automation", lambda status: status["reports"]["proposed"] == HOSTS, 300)
             rig.assertEqual(status["cases"]["confirmed"], HOSTS)
             cls.host = analyzer.case(1)["host"]
             analyzer.stop()

@@ -148,20 +148,6 @@ impl From<OrderArgs> for Order {
 }
 
 impl Command {
-    /// Whether it needs the operator's token.
-    pub fn is_action(&self) -> bool {
-        use CaseCommand::{Approve, Dismiss, Test};
-        use Command::{Cases, Hold, Pause, Release, Resume};
-        matches!(
-            self,
-            Cases(Test(_) | Approve { .. } | Dismiss(_))
-                | Hold(_)
-                | Release(_)
-                | Pause(_)
-                | Resume(_)
-        )
-    }
-
     /// Runs it and prints the result. `connect` gives a client that sends the token, and the
     /// analyzer's URL; commands that work offline do not call it.
     pub async fn run(
