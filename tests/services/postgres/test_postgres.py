@@ -1,6 +1,6 @@
 """Analyzers that share a real PostgreSQL."""
 
-import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,36 +9,51 @@ from pathlib import Path
 
 from harness import ROOT, ServiceTest
 from slurm.compute import Compute
-from slurm.rig import Analyzer, Fleet, report_is
+from slurm.rig import Analyzer, Fleet, report_is, shared
 
 PROGRAMS = max(Path("/usr/lib/postgresql").glob("*/bin/postgres"), key=lambda path: float(path.parts[-3])).parent
-SERVER = "postgres://postgres@127.0.0.1:15432"
 AS_POSTGRES = {"user": "postgres", "group": "postgres", "cwd": "/"}
 
 
-class Postgres(ServiceTest):
-    def setUp(self):
-        super().setUp()
-        self.data = self.dir / "postgres"
+class Database:
+    def __init__(self, test, port):
+        self.test, self.port, self.data = test, port, test.dir / "postgres"
+        self.server = f"postgres://postgres@127.0.0.1:{port}"
         self.data.mkdir()
-        subprocess.run(["chown", "postgres:", self.data], check=True)
+        shutil.chown(self.data, "postgres")
         initdb = [PROGRAMS / "initdb", "--auth=trust", "--no-sync", "--encoding=UTF8", "--no-locale", self.data]
         subprocess.run(initdb, check=True, capture_output=True, **AS_POSTGRES)
-        self.url_file = self.dir / "database.url"
-        self.url_file.write_text(f"{SERVER}/postgres\n")
 
-    def start_database(self, *settings):
-        settings = ["listen_addresses=127.0.0.1", "port=15432", "unix_socket_directories=", *settings]
+    def start(self, *settings):
+        settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories=", *settings]
         options = [f"--{setting}" for setting in settings]
-        self.database = self.start("postgres", PROGRAMS / "postgres", "-D", self.data, *options, **AS_POSTGRES)
-        self.addCleanup(self.crash_database)
-        ready = [PROGRAMS / "pg_isready", "--host=127.0.0.1", "--port=15432"]
-        self.wait_for("PostgreSQL", lambda: subprocess.check_output(ready))
+        self.process = self.test.start("postgres", PROGRAMS / "postgres", "-D", self.data, *options, **AS_POSTGRES)
+        self.test.addCleanup(self.crash)
+        self.test.wait_for("PostgreSQL", lambda: self.ask("SELECT 1"))
+        return self
 
-    def crash_database(self):
+    def ask(self, query):
+        return subprocess.check_output([PROGRAMS / "psql", self.server, "-Atc", query], stderr=subprocess.DEVNULL)
+
+    def crash(self):
         """An immediate shutdown writes nothing more, so the next start recovers as from a crash."""
-        self.database.send_signal(signal.SIGQUIT)
-        self.database.wait()
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+
+
+class Postgres(ServiceTest):
+    @classmethod
+    def setUpClass(cls):
+        """The store's own tests run meanwhile, on a server of their own."""
+        cls.rig = shared(cls)
+        cls.second = Database(cls.rig, 15433).start("fsync=off")
+        command = ["cargo", "test", "--workspace", "--lib", "--offline", "--locked", "stories::"]
+        cls.stories = cls.rig.start("stories", *command, cwd=ROOT, env={"LAGGARD_TEST_POSTGRES": cls.second.server})
+
+    def setUp(self):
+        super().setUp()
+        self.database, self.url_file = Database(self, 15432), self.dir / "database.url"
+        self.url_file.write_text(f"{self.database.server}/postgres\n")
 
     def replicas(self, hosts, **settings):
         """Two analyzers that hear the same agents, the acting one first, once there is a case for each host."""
@@ -57,16 +72,12 @@ class Postgres(ServiceTest):
         self.assertEqual(set(self.compute.request_ids), {case["report"]["request_id"]})
 
     def test_the_stores_own_tests_pass(self):
-        self.start_database("fsync=off")
-        command = ["cargo", "test", "--workspace", "--lib", "--offline", "--locked", "stories::"]
-        env = {**os.environ, "LAGGARD_TEST_POSTGRES": SERVER}
-        done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
-        self.assertEqual(done.returncode, 0, done.stdout[-6000:] + done.stderr[-2000:])
-        query = [PROGRAMS / "psql", f"{SERVER}/postgres", "-Atc", "SELECT COUNT(*) FROM pg_database"]
-        self.assertGreater(int(subprocess.check_output(query)), 60, "the tests did not use PostgreSQL")
+        self.assertEqual(self.stories.wait(900), 0, (self.rig.dir / "stories.log").read_text()[-8000:])
+        databases = int(self.second.ask("SELECT COUNT(*) FROM pg_database"))
+        self.assertGreater(databases, 60, "the tests did not use PostgreSQL")
 
     def test_the_other_analyzer_finishes_a_killed_ones_report_within_30_s(self):
-        self.start_database()
+        self.database.start()
         acting, standby = self.replicas(1)
         entries = standby.until("logs?kind=verdict&host=bad-0", lambda it: it["entries"])["entries"]
         self.assertEqual(len(entries), 1, "only the acting analyzer stores verdicts")
@@ -81,7 +92,7 @@ class Postgres(ServiceTest):
         self.assertEqual(len(standby.cases()), 1)
 
     def test_an_analyzer_that_wakes_after_losing_its_lease_sends_nothing(self):
-        self.start_database()
+        self.database.start()
         acting, standby = self.replicas(1, lease_s=4)
         self.addCleanup(acting.process.send_signal, signal.SIGCONT)
         frozen = self.compute.once("instance", "acted", lambda: acting.process.send_signal(signal.SIGSTOP))
@@ -93,17 +104,17 @@ class Postgres(ServiceTest):
         self.assertEqual(len(self.compute.request_ids), 1)
 
     def test_a_crash_of_the_database_in_the_middle_of_filing_loses_nothing(self):
-        self.start_database("synchronous_commit=off", "wal_writer_delay=10s")
+        self.database.start("synchronous_commit=off", "wal_writer_delay=10s")
         acting, standby = self.replicas(3, max_reports_per_day=1)
         standby.command("hold", standby.case(3)["host"], "--by", "oncall")
-        crashed = self.compute.once("send", "acted", self.crash_database)
+        crashed = self.compute.once("send", "acted", self.database.crash)
         standby.command("cases", "approve", 1, "--unconfirmed")
         self.wait_for("the report", crashed.is_set)
         for analyzer in [acting, standby]:
             analyzer.until("automation", lambda status: status["store_error"] and not status["acting_on"])
             self.assertEqual([job["verdict"] for job in analyzer.get("jobs")["jobs"]], ["straggler"] * 3)
 
-        self.start_database()
+        self.database.start()
         self.assert_filed_once(standby)
         for analyzer in [acting, standby]:
             analyzer.until("automation", lambda status: not status["store_error"])
@@ -112,7 +123,7 @@ class Postgres(ServiceTest):
         self.assertEqual(len(acting.cases()), 3)
 
     def test_a_sqlite_store_is_copied_and_its_report_finished_from_there(self):
-        self.start_database()
+        self.database.start()
         analyzer = Analyzer(self, "analyzer", mode="approve").start()
         self.compute = analyzer.compute
         Fleet(self, 1, [analyzer])

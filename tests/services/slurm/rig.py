@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 from harness import BIN, ServiceTest, fetch, fetch_json
-
 from slurm.compute import Compute
 
 DETECT = {"window_s": 90, "interval_s": 1, "stale_after_s": 8, "min_evidence_s": 4, "recovery_s": 5}

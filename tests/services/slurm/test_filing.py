@@ -13,7 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from harness import ServiceTest
-
 from slurm.compute import MOMENTS, STEPS
 from slurm.rig import Analyzer, Fleet, report_is, shared
 
@@ -38,7 +37,7 @@ class Filing(ServiceTest):
             fleet = Fleet(rig, HOSTS, [analyzer])
             analyzer.until("automation", lambda status: status["cases"].get("suspected") == HOSTS)
             fleet.move_by_hand()
-            status = analyzer.until("automation", lambda status: status["reports"]["proposed"] == HOSTS, 300)
+            status = analyzer.until("automation", lambda status: status["reports"].get("proposed") == HOSTS, 300)
             rig.assertEqual(status["cases"]["confirmed"], HOSTS)
             cls.host = analyzer.case(1)["host"]
             analyzer.stop()
@@ -101,7 +100,7 @@ class Filing(ServiceTest):
         killed = analyzer.compute.once("send", "acted", analyzer.kill)
         analyzer.try_command("resume")
         self.wait_for("the first report", killed.is_set)
-        analyzer.start().until("automation", lambda status: status["reports"]["done"] == 2)
+        analyzer.start().until("automation", lambda status: status["reports"].get("done") == 2)
         analyzer.kill()
         analyzer.start().command("resume")
         time.sleep(2)
@@ -139,7 +138,10 @@ class Filing(ServiceTest):
 
         def is_token(token):
             claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-            return (claims["iss"], claims["scope"]) == (account["client_email"], "https://www.googleapis.com/auth/compute")
+            return (claims["iss"], claims["scope"]) == (
+                account["client_email"],
+                "https://www.googleapis.com/auth/compute",
+            )
 
         analyzer.compute.is_token = is_token
         analyzer.command("cases", "approve", 1)

@@ -12,7 +12,6 @@ import unittest
 from pathlib import Path
 
 from harness import ROOT
-
 from slurm.cluster import Cluster
 from slurm.rig import Analyzer, report_is, shared, start_agents
 
