@@ -104,7 +104,9 @@ class Packages(ServiceTest):
         self.assertLessEqual(set(variables), set(known))
 
         text = re.sub(r"^#(?=\S)", "", machine.path(CONFIG).read_text(), flags=re.MULTILINE)
-        machine.path(CONFIG).write_text(text.replace('"application-default"', '{metadata-server = "http://127.0.0.1:9"}'))
+        machine.path(CONFIG).write_text(
+            text.replace('"application-default"', '{metadata-server = "http://127.0.0.1:9"}')
+        )
         for tokens in re.findall(r'"(\S+\.tokens)"', text):
             machine.path(tokens).write_text(secrets.token_hex(16))
         machine.path("/etc/laggard/database.url").write_text("postgres://127.0.0.1:9/laggard")
