@@ -61,8 +61,10 @@ fn examine(scene: &Scene, signs: &[Sign], timings: &mut Timings) -> Found {
     if !compared {
         let rhythm = waveform::job_rhythm(scene);
         let step_s = step_s.or(rhythm.step_s);
-        let (by_calls, by_counters) =
-            (durations::examine(scene), activity::examine(scene, signs, step_s, &rhythm));
+        let (by_calls, by_counters) = (
+            durations::examine(scene),
+            activity::examine(scene, signs, rhythm.step_s.or(step_s), &rhythm),
+        );
         found = Found {
             compared: by_calls.compared || by_counters.compared,
             slow: if by_calls.compared { by_calls.slow } else { by_counters.slow },
@@ -72,7 +74,13 @@ fn examine(scene: &Scene, signs: &[Sign], timings: &mut Timings) -> Found {
             rhythm: Some(rhythm),
         };
     }
-    let by_signs = cost::examine(scene, signs, &found.pace, &found.slow, found.compared);
+    let by_signs = cost::examine(
+        scene,
+        signs,
+        &found.pace,
+        &found.slow,
+        (found.compared, found.step_s.is_some()),
+    );
     found.slow.extend(by_signs);
     found.slow = scene::by_host(found.slow);
     found

@@ -23,13 +23,16 @@ pub fn examine(
     signs: &[Sign],
     pace: &Pace,
     late: &[Slow],
-    compared: bool,
+    (compared, has_steps): (bool, bool),
 ) -> Vec<Slow> {
     let signs = || {
         signs.iter().filter(|sign| !sign.kind.slows_work() || (late.is_empty() && !sign.is_mild))
     };
-    let cost = |sign: &Sign| {
-        cost(scene, sign, pace, late).or_else(|| by_clock_alone(scene, sign).filter(|_| !compared))
+    // With no steps or no other host to see, a steady pace does not acquit a slow clock.
+    let acquits = has_steps && scene.live.len() > 1;
+    let cost = |sign: &Sign| match cost(scene, sign, pace, late) {
+        Some(slow) if slow.certain || acquits => Some(slow),
+        harmless => by_clock_alone(scene, sign).filter(|_| !compared).or(harmless),
     };
     let costs: Vec<Option<Slow>> = signs().map(cost).collect();
     let costly: Vec<_> = signs()

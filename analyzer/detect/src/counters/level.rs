@@ -50,13 +50,13 @@ fn limit(scene: &Scene, roles: &[&[Level]]) -> f32 {
     )
 }
 
-/// Whether every role has replicas, as far as the hosts' traffic tells: a pipeline's ends send less.
-fn traffic_shows_replicas(scene: &Scene, buckets: &Range<i64>) -> Option<bool> {
+/// The size of the smallest set of hosts that send alike: a pipeline's ends send less.
+fn fewest_alike(scene: &Scene, buckets: &Range<i64>) -> Option<usize> {
     let sent = |host| mean(buckets.clone().map(|bucket| signs::traffic(host, bucket))).ln();
     let mut sent: Vec<f32> =
         scene.members().map(|(_, host)| sent(host)).filter(|x| x.is_finite()).collect();
     sent.sort_by(f32::total_cmp);
-    sent.chunk_by(|a, b| b - a <= 0.04).map(<[f32]>::len).min().map(|fewest| fewest >= 3)
+    sent.chunk_by(|a, b| b - a <= 0.04).map(<[f32]>::len).min()
 }
 
 /// `rests` is how often in a step the GPUs wait.
@@ -142,7 +142,9 @@ pub fn outliers(
     }
 
     // Otherwise it must stand alone above everyone, in a job where every role has replicas.
-    let by_traffic = traffic_shows_replicas(scene, buckets);
+    let alike = fewest_alike(scene, buckets);
+    let by_traffic = alike.map(|fewest| fewest >= 3);
+    let waits_once = rests.is_some_and(|n| n < 1.3);
     let gap = scene.min_excess().max(4.0 * error);
     let stacks: Vec<Vec<&[Level]>> =
         places.values_mut().map(|place| clusters(place, |l| l.busy, gap)).collect();
@@ -153,17 +155,19 @@ pub fn outliers(
         let tops = stack.iter().rev().take_while(all_signed).count().max(1);
         let (rest, tops) = stack.split_at(stack.len() - tops);
         let Some(next) = rest.last() else { continue };
-        let by_shape = rest.iter().all(|role| role.len() >= 3)
-            && (rest.len() > 1 || rests.is_some_and(|n| n < 1.3));
+        let by_shape = rest.iter().all(|role| role.len() >= 3) && (rest.len() > 1 || waits_once);
         let unknown_work = tops[0][0].work.is_nan()
             && rests.is_none()
             && by_traffic == Some(true)
             && next.len() >= 3;
         let replicated = !few_hosts && by_traffic != Some(false) && (by_shape || unknown_work);
+        // Two that stand out alike are the replicas of a heavy stage, unless there are no stages.
+        let one_role =
+            rest.len() == 1 && waits_once && alike.is_none_or(|fewest| fewest == scene.live.len());
+        let most = if one_role { scene.config.widespread_hosts } else { 1 };
         for level in tops.iter().copied().flatten() {
             if signed(&subjects[level.subject])
-                || (replicated
-                    && tops[0].len() <= scene.config.widespread_hosts.min(next.len() / 3))
+                || (replicated && tops[0].len() <= most.min(next.len() / 3))
             {
                 consider(level, usual(next), lone_limit);
             }

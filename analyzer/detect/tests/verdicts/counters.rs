@@ -1,6 +1,6 @@
 use crate::{Run, job, judge, play};
 use laggard_detect::result::{Cause, Verdict};
-use laggard_simulator::{Fault, FaultKind, LookAlike, Sensors, Spec};
+use laggard_simulator::{Fault, FaultKind, LookAlike, Sensors, Shape, Spec};
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
 use laggard_telemetry::sample::{GpuSample, JobRef, throttle};
@@ -114,4 +114,30 @@ fn a_lone_host_is_unknown_unless_its_own_gpus_show_a_fault() {
         (run.last().suspects[0].cause, &run.last().suspects[0].gpus[..]),
         (Cause::Gpu, &[3][..])
     );
+}
+
+#[test]
+fn a_clock_that_falls_is_named_where_the_samples_show_no_steps() {
+    let flat = |host, gpu, time_s| {
+        let hot = (host, gpu) == (2, 5) && time_s > 100.0;
+        GpuSample {
+            sm_clock_mhz: Some(if hot { 1380.0 } else { 1930.0 }),
+            throttle_reasons: Some(if hot { throttle::SOFTWARE_THERMAL } else { 0 }),
+            ..healthy_h100(0, 1, 1.0)
+        }
+    };
+    let run = sampled(4, flat);
+    run.keeps(Verdict::Straggler, 130.0, 400.0);
+    assert_eq!(run.accused(), ["node-2"]);
+}
+
+#[test]
+fn the_two_replicas_of_a_heavy_stage_are_not_accused() {
+    for seed in 0..6 {
+        let (shape, look_alikes) =
+            (Shape::Pipeline { stages: 8 }, vec![LookAlike::HeavyLastStage(1.8, 1.3)]);
+        let spec =
+            Spec { shape, look_alikes, seed, step_s: 1.5 + 1.5 * seed as f64, ..job(16, &[]) };
+        assert!(without_timings(spec, 200).accused().is_empty(), "{seed}");
+    }
 }

@@ -15,8 +15,8 @@ pub struct Args {
     /// Draws the jobs, which are the same for every size.
     #[arg(long, default_value_t = 1)]
     seed: u32,
-    /// How many jobs of 4 to 64 hosts to play for each size.
-    #[arg(long, default_value_t = 150, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    /// How many jobs of 4 to 32 hosts to play for each size.
+    #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     jobs: u32,
     /// Write the plot to this SVG file.
     #[arg(long, value_name = "FILE")]
@@ -80,7 +80,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             let seeds =
                 (0..256).map(|again| u64::from(args.seed) << 32 | u64::from(number) << 8 | again);
             let mut specs = seeds
-                .map(|seed| draw(Draw { seed, most_hosts: 64, fault_sizes: Some((size, size)) }));
+                .map(|seed| draw(Draw { seed, most_hosts: 32, fault_sizes: Some((size, size)) }));
             specs.find(|spec| !spec.faults[0].kind.is_discrete()).expect("most kinds have any size")
         };
         let trials = super::trials(args.jobs, spec);
