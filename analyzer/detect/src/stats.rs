@@ -23,6 +23,20 @@ pub fn mean(values: impl IntoIterator<Item = f32>) -> f32 {
     (sum / f64::from(count)) as f32
 }
 
+/// The same, in several sums at once, for the loop over every rank's every step.
+pub fn mean_of(values: &[f32]) -> f32 {
+    let (mut sums, mut counts) = ([0.0_f32; 16], [0_u32; 16]);
+    let (blocks, rest) = values.as_chunks::<16>();
+    let last = std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(f32::NAN));
+    for block in blocks.iter().chain([&last]) {
+        for ((sum, count), &x) in sums.iter_mut().zip(&mut counts).zip(block) {
+            *sum += if x.is_nan() { 0.0 } else { x };
+            *count += u32::from(!x.is_nan());
+        }
+    }
+    sums.iter().sum::<f32>() / counts.iter().sum::<u32>() as f32
+}
+
 /// The mean with its standard error.
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {

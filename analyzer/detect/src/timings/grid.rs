@@ -2,6 +2,7 @@
 
 use super::peers::{Cohort, Seat};
 use crate::stats::{self, median, quantile};
+use crate::window::rows::Stretch;
 
 const MAX_COLUMNS: i64 = 4096;
 /// What is usual is taken from this many ranks at most.
@@ -20,6 +21,27 @@ pub struct Line {
     pub ready_s: Vec<f32>,
     wall_s: Vec<f32>,
     calls: Vec<f32>,
+}
+
+impl Line {
+    fn put(&mut self, column: usize, [own_s, ready_s, wall_s, calls]: [f32; 4]) {
+        if column < self.own_s.len() {
+            (self.own_s[column], self.ready_s[column]) = (own_s, ready_s);
+            (self.wall_s[column], self.calls[column]) = (wall_s, calls);
+        }
+    }
+
+    /// Takes rows that are one column each, as nearly all are. Some may lie outside the grid.
+    fn copy(&mut self, first_column: i64, stretch: Stretch) {
+        let from = (first_column.max(0) as usize).min(self.own_s.len());
+        let times = self.own_s[from..].iter_mut().zip(&mut self.ready_s[from..]);
+        let columns = times.zip(self.wall_s[from..].iter_mut().zip(&mut self.calls[from..]));
+        let rows = stretch.after(first_column.min(0).unsigned_abs() as usize).rows();
+        for (((own_s, ready_s), (wall_s, calls)), row) in columns.zip(rows) {
+            (*own_s, *ready_s) = (row.own_s(), row.ready_s());
+            (*wall_s, *calls) = (row.wall_s, f32::from(row.calls));
+        }
+    }
 }
 
 /// Columns of one step or a few, oldest first.
@@ -167,39 +189,33 @@ impl Grid {
             .last_seq
             .wrapping_sub(seat.track.base_seq as i64)
             .wrapping_sub(columns as i64 * self.stride);
-        let mut put = |column: usize, [own_s, ready_s, wall_s, calls]: [f32; 4]| {
-            if column < columns {
-                (line.own_s[column], line.ready_s[column]) = (own_s, ready_s);
-                (line.wall_s[column], line.calls[column]) = (wall_s, calls);
-            }
-        };
         // Rows are gathered until they end on a column's edge.
-        let (mut sums, mut from, mut to, mut column) = ([0.0; 4], i64::MIN, i64::MIN, 0);
-        for row in &seat.track.rows {
-            let (end, span) = (i64::from(row.seq).wrapping_sub(origin), i64::from(row.span));
-            let values = [row.own_s(), row.ready_s(), row.wall_s, f32::from(row.calls)];
-            if from == to && end == to.wrapping_add(self.stride) && span == self.stride {
-                put(column as usize, values);
-                (from, to, column) = (end, end, column + 1);
+        let (mut sums, mut from, mut to) = ([0.0; 4], i64::MIN, i64::MIN);
+        for stretch in seat.track.rows.stretches() {
+            let first_end = i64::from(stretch.first_seq).wrapping_sub(origin);
+            if i64::from(stretch.span) == self.stride && first_end % self.stride == 0 {
+                line.copy((first_end / self.stride).saturating_sub(1), stretch);
+                from = to;
                 continue;
             }
-            let start = end.wrapping_sub(span);
-            if from == to || start != to || start % self.stride == 0 {
-                (sums, from) = ([0.0; 4], start);
-            }
-            (sums, to) = (std::array::from_fn(|i| sums[i] + values[i]), end);
-            if end % self.stride == 0 {
-                column = end / self.stride;
-                let covered = to.wrapping_sub(from) / self.stride;
-                if from % self.stride == 0 && (1..=MAX_SPREAD).contains(&covered) {
-                    (1..=covered).for_each(|back| {
-                        put(
-                            column.wrapping_sub(back) as usize,
-                            sums.map(|sum| sum / covered as f32),
-                        )
-                    });
+            for row in stretch.rows() {
+                let end = i64::from(row.seq).wrapping_sub(origin);
+                let start = end.wrapping_sub(row.span.into());
+                if from == to || start != to || start % self.stride == 0 {
+                    (sums, from) = ([0.0; 4], start);
                 }
-                from = to;
+                let values = [row.own_s(), row.ready_s(), row.wall_s, f32::from(row.calls)];
+                (sums, to) = (std::array::from_fn(|i| sums[i] + values[i]), end);
+                if end % self.stride == 0 {
+                    let covered = to.wrapping_sub(from) / self.stride;
+                    if from % self.stride == 0 && (1..=MAX_SPREAD).contains(&covered) {
+                        for back in 1..=covered {
+                            let column = (end / self.stride).wrapping_sub(back) as usize;
+                            line.put(column, sums.map(|sum| sum / covered as f32));
+                        }
+                    }
+                    from = to;
+                }
             }
         }
     }
@@ -253,18 +269,6 @@ fn across(
     quorum: usize,
     share: f32,
 ) -> Vec<f32> {
-    let parts: Vec<_> = lines.iter().map(|(_, line)| part(line)).collect();
-    let mut values = Vec::with_capacity(parts.len());
-    let column = |column: usize| {
-        values.clear();
-        values.extend(parts.iter().map(|part| part[column]).filter(|x| !x.is_nan()));
-        if values.len() < quorum.max(1) {
-            return f32::NAN;
-        }
-        let place = (values.len() - 1) as f32 * share;
-        let place = if share > 0.5 { place.ceil() } else { place } as usize;
-        // Times and counts are never negative, so their bits sort as they do.
-        *values.select_nth_unstable_by_key(place, |x| x.to_bits()).1
-    };
-    (0..parts.first().map_or(0, |part| part.len())).map(column).collect()
+    let parts: Vec<&[f32]> = lines.iter().map(|(_, line)| part(line).as_slice()).collect();
+    super::quantiles::of_columns(&parts, quorum, share)
 }

@@ -93,7 +93,7 @@ impl<'a> Study<'a> {
                     &scratch
                 });
             let usual = measure(seat, line, &mut excess);
-            mean_excesses.push(mean(excess.iter().copied()));
+            mean_excesses.push(stats::mean_of(&excess));
             let episodes = background.episodes(number, &excess, evidence_needed / 2.0);
             if episodes.is_empty() {
                 raise(&mut top_own_s, &line.own_s);

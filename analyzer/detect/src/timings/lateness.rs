@@ -55,24 +55,34 @@ impl Background {
             ),
             independence: 1.0 - 1.0 / sample.len().max(2) as f32,
         };
+        let mut all_trials = vec![0.0; columns];
+        for (_, excess) in sample {
+            tally(&mut all_trials, excess, |x| f32::from(!x.is_nan()));
+        }
+        let mut counts = vec![usize::MAX; sample.len()];
         for (level, limit) in limits.into_iter().enumerate() {
-            let counts: Vec<f32> = sample
-                .iter()
-                .map(|(_, x)| x.iter().filter(|&&x| x > limit).count() as f32)
-                .collect();
+            // A seat that is never late at one level is never late at the next.
+            for (count, (_, excess)) in counts.iter_mut().zip(sample).filter(|(n, _)| **n > 0) {
+                *count = count_late(excess, limit);
+            }
             // Other stragglers are no part of the background.
-            let most = 3.0 * median(counts.iter().copied()) + 3.0;
-            let (mut hits, mut trials) = (vec![0.0; columns], vec![0.0; columns]);
-            for ((seat, excess), _) in sample.iter().zip(counts).filter(|(_, count)| *count <= most)
-            {
+            let most = 3.0 * median(counts.iter().map(|&count| count as f32)) + 3.0;
+            let (mut hits, mut trials) = (vec![0.0; columns], all_trials.clone());
+            for ((seat, excess), &count) in sample.iter().zip(&counts) {
+                if count as f32 > most {
+                    tally(&mut trials, excess, |x| -f32::from(!x.is_nan()));
+                    continue;
+                }
                 background.counted[level].push(*seat);
-                for ((hits, trials), &x) in hits.iter_mut().zip(&mut trials).zip(excess) {
-                    *hits += f32::from(x > limit);
-                    *trials += f32::from(!x.is_nan());
+                if count > 0 {
+                    tally(&mut hits, excess, |x| f32::from(x > limit));
                 }
             }
             for totals in [&mut hits, &mut trials] {
-                (1..columns).rev().for_each(|column| totals[column - 1] += totals[column]);
+                totals.iter_mut().rev().fold(0.0, |later, total| {
+                    *total += later;
+                    *total
+                });
             }
             (background.hits[level], background.trials[level]) = (hits, trials);
         }
@@ -83,7 +93,7 @@ impl Background {
     pub fn episodes(&self, seat: usize, excess: &[f32], least_evidence: f32) -> Vec<Episode> {
         let mut episodes: Vec<Episode> = Vec::new();
         for (level, &limit) in self.limits.iter().enumerate() {
-            if excess.iter().filter(|&&x| x > limit).count() < MIN_COLUMNS {
+            if count_late(excess, limit) < MIN_COLUMNS {
                 break;
             }
             let episode = self.episode(seat, excess, level);
@@ -148,8 +158,16 @@ impl Background {
     }
 }
 
+fn tally(totals: &mut [f32], excess: &[f32], weight: impl Fn(f32) -> f32) {
+    totals.iter_mut().zip(excess).for_each(|(total, &x)| *total += weight(x));
+}
+
+fn count_late(excess: &[f32], limit: f32) -> usize {
+    excess.iter().map(|&x| u32::from(x > limit)).sum::<u32>() as usize
+}
+
 fn count(excess: &[f32], limit: f32) -> (usize, usize) {
-    (excess.iter().filter(|&&x| x > limit).count(), excess.iter().filter(|x| !x.is_nan()).count())
+    (count_late(excess, limit), excess.iter().filter(|x| !x.is_nan()).count())
 }
 
 /// The column from which on `rate` best explains the late steps rather than `other_rate`, and the

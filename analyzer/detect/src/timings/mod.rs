@@ -6,6 +6,7 @@ pub mod hang;
 mod late_ranks;
 mod lateness;
 pub mod peers;
+mod quantiles;
 
 use crate::pace::{Pace, Point};
 use crate::scene::{Scene, Slow};

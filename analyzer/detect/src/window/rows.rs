@@ -186,15 +186,6 @@ impl Rows {
     }
 }
 
-impl<'a> IntoIterator for &'a Rows {
-    type Item = Row;
-    type IntoIter = Box<dyn Iterator<Item = Row> + 'a>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        Box::new(self.iter())
-    }
-}
-
 /// A run, or a part of one, that lies together in memory.
 #[derive(Clone, Copy)]
 pub struct Stretch<'a> {
@@ -207,6 +198,13 @@ impl Stretch<'_> {
     pub fn rows(self) -> impl DoubleEndedIterator<Item = Row> + ExactSizeIterator {
         let seq = move |row| self.first_seq.wrapping_add((row * usize::from(self.span)) as i32);
         self.cells.iter().enumerate().map(move |(row, cell)| cell.row(seq(row), self.span))
+    }
+
+    /// What is left without the first `rows`.
+    pub fn after(self, rows: usize) -> Self {
+        let rows = rows.min(self.cells.len());
+        let first_seq = self.first_seq.wrapping_add((rows * usize::from(self.span)) as i32);
+        Stretch { first_seq, span: self.span, cells: &self.cells[rows..] }
     }
 }
 
