@@ -38,7 +38,7 @@ impl Noise {
         let own = median(sample().map(|subject| level(&subject.own)));
         let (step_s, bucket_s) = (step_s.unwrap_or(BUCKET_S) as f32, BUCKET_S as f32);
         let wait = ((1.0 - own) * step_s).clamp(0.0, REPORT_S) / (own * bucket_s);
-        let uncut = (lasting.powi(2) - (0.6 * wait).powi(2) / run as f32).max(0.0).sqrt();
+        let uncut = (lasting.powi(2) - (0.35 * wait).powi(2) / run as f32).max(0.0).sqrt();
         let quantum = rhythm.instants_s.map_or(0.0, |interval_s| interval_s / (own * step_s));
         Noise {
             single,
