@@ -35,7 +35,9 @@ impl Memory {
     }
 
     fn map(file: BorrowedFd, access: ProtFlags) -> Result<Self, RingError> {
-        let flags = MapFlags::SHARED | MapFlags::POPULATE;
+        // A callback must take no page fault. A reader maps only the pages that come into use.
+        let mut flags = MapFlags::SHARED;
+        flags.set(MapFlags::POPULATE, access.contains(ProtFlags::WRITE));
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let address = unsafe { mm::mmap(std::ptr::null_mut(), BYTES, access, flags, file, 0)? };
         Ok(Memory(address.cast()))
