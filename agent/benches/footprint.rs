@@ -10,8 +10,10 @@ mod analyzer;
 mod harness;
 
 use analyzer::Analyzer;
-use harness::{Agent, FAKE_NCCL, Host, Process, now_s};
-use std::fs::read_to_string;
+use harness::{Agent, FAKE_NCCL, Host, Process, now_s, wait_for};
+use std::collections::HashSet;
+use std::fs::{File, read_to_string};
+use std::os::unix::fs::FileExt;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -47,6 +49,23 @@ fn full_host() -> Host {
     host
 }
 
+/// Sends uneven traffic through every port for `time`, so that reports compress as real ones do.
+fn carry_traffic(host: &Host, time: Duration) {
+    let open = |index: u32| {
+        let name = ["port_xmit_data", "port_rcv_data"][index as usize % 2];
+        let path = format!("sys/class/infiniband/mlx5_{}/ports/1/counters/{name}", index / 2);
+        File::options().write(true).open(host.path(&path)).unwrap()
+    };
+    let (files, until_s) = (Vec::from_iter((0..16).map(open)), now_s() + time.as_secs_f64());
+    while now_s() < until_s {
+        for file in &files {
+            let words = (now_s() * 1e6) as u64 * 100 + rand::random_range(0..4_000_000);
+            file.write_all_at(words.to_string().as_bytes(), 0).unwrap();
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
 fn cpu_s(agent: &Agent) -> f64 {
     let threads = std::fs::read_dir(format!("/proc/{}/task", agent.process.0.id())).unwrap();
     let times =
@@ -67,14 +86,14 @@ fn measure(ranks: u32, per_s: u32) -> [f64; 3] {
     let start =
         |rank| Process::start(&mut host.nccl(&*FAKE_NCCL, &format!("5 load {rank} {per_s} 200")));
     let _ranks: Vec<_> = (0..ranks).map(start).collect();
-    std::thread::sleep(WARM_UP);
+    carry_traffic(&host, WARM_UP);
     let totals = || {
         let sum = |query| agent.values(query).iter().sum::<f64>();
         [sum("pushed_bytes_total"), sum("calls_total"), now_s(), cpu_s(&agent)]
     };
     let before = totals();
     for _ in 0..SCRAPES {
-        std::thread::sleep(SCRAPE_EVERY);
+        carry_traffic(&host, SCRAPE_EVERY);
         agent.get("/metrics");
     }
     let after = totals();
@@ -120,25 +139,29 @@ fn timings() -> Vec<Figure> {
 /// Each job is a real process with the plugin in it.
 fn jobs() -> Vec<Figure> {
     const JOBS: u32 = 10_000;
-    const AT_ONCE: u32 = 25;
+    const AT_ONCE: u32 = 50;
     let (host, analyzer) = (full_host(), Analyzer::start(None));
     let agent = host.start(&["--analyzer", &analyzer.url, "--report-interval", "1"]);
-    let mut levels = Vec::new();
+    let (mut levels, mut seen) = (Vec::new(), HashSet::new());
     for first in (0..JOBS).step_by(AT_ONCE as usize) {
         let start = |job: u32| {
             let mut command = host.nccl(&*FAKE_NCCL, &format!("5 rank 0 1 -1 {} 60 -1", now_s()));
             Process::start(command.env("SLURM_JOB_ID", job.to_string()))
         };
-        let _running: Vec<_> = (first..first + AT_ONCE).map(start).collect();
-        std::thread::sleep(Duration::from_millis(1200));
+        let running: Vec<_> = (first..first + AT_ONCE).map(start).collect();
+        wait_for("every job to be reported", || {
+            let reports = std::mem::take(&mut analyzer.state().batches).into_iter();
+            let jobs = reports.flat_map(|(batch, _)| batch.reports).flat_map(|report| report.jobs);
+            seen.extend(jobs.map(|job| job.id));
+            (seen.len() == (first + AT_ONCE) as usize).then_some(())
+        });
+        drop(running);
         if [JOBS / 10, JOBS].contains(&(first + AT_ONCE)) {
+            wait_for("the jobs to end", || agent.values("processes").is_empty().then_some(()));
             levels.push((peak_mib(&agent), agent.get("/metrics").lines().count() as f64));
         }
     }
-    let jobs = analyzer.reports().into_iter().flat_map(|report| report.jobs);
-    let seen: std::collections::HashSet<_> = jobs.map(|job| job.id).collect();
     vec![
-        ("jobs that went unseen".into(), f64::from(JOBS) - seen.len() as f64, 0.0),
         ("MiB after 1,000 jobs".into(), levels[0].0, 25.0),
         ("MiB after 10,000 jobs".into(), levels[1].0, 25.0),
         ("series after 10,000 jobs, over after 1,000".into(), levels[1].1 / levels[0].1, 1.1),
