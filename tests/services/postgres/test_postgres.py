@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,9 +18,12 @@ AS_POSTGRES = {"user": "postgres", "group": "postgres", "cwd": "/"}
 
 class Database:
     def __init__(self, test, port):
-        self.test, self.port, self.data = test, port, test.dir / "postgres"
+        # Each of the store's tests makes a database of hundreds of files, which is slow on a disk.
+        in_memory = shutil.disk_usage("/dev/shm").free > 4 << 30
+        self.data = Path(tempfile.mkdtemp(prefix="laggard-", dir="/dev/shm" if in_memory else test.dir))
+        test.addCleanup(shutil.rmtree, self.data)
+        self.test, self.port = test, port
         self.server = f"postgres://postgres@127.0.0.1:{port}"
-        self.data.mkdir()
         shutil.chown(self.data, "postgres")
         initdb = [PROGRAMS / "initdb", "--auth=trust", "--no-sync", "--encoding=UTF8", "--no-locale", self.data]
         subprocess.run(initdb, check=True, capture_output=True, **AS_POSTGRES)
