@@ -134,7 +134,9 @@ def fleet() -> Json:
         stat("Since the last evaluation", "time() - max(laggard_last_evaluation_timestamp_seconds)", "s", 120),
         suspects(CLUSTER),
         table(
-            "Jobs", f"topk(100, {lost} * on (cluster, job_id) group_right ({verdicts} == 1))", "GPU-hours lost an hour"
+            "Jobs",
+            f"topk(100, {lost} * on (cluster, job_id) group_right () ({verdicts} == 1))",
+            "GPU-hours lost an hour",
         ),
         graph("GPU-hours lost an hour", "short", {"{{job_id}}": f"topk(10, {lost})"}),
         graph("Jobs by verdict", "short", {"{{verdict}}": f"sum by (verdict) ({verdicts})"}, 8),

@@ -2,11 +2,10 @@
 
 import json
 import os
-import signal
 import subprocess
 from pathlib import Path
 
-from browser.webdriver import DRIVER_PORT, Browser
+from browser.webdriver import BrowserTest
 from harness import BIN, fetch, fetch_json
 from prometheus.fleet import ANALYZER, JOB, FleetTest
 
@@ -15,16 +14,7 @@ HOSTS = ["node-0", HOSTILE, "node-2", "node-3"]
 READER = "reader-0123456789"
 
 
-class PageTest(FleetTest):
-    def setUp(self):
-        super().setUp()
-        folders = {"HOME": str(self.dir), "TMPDIR": str(self.dir)}
-        driver = self.start("driver", "chromedriver", f"--port={DRIVER_PORT}", env=folders, start_new_session=True)
-        self.addCleanup(os.killpg, driver.pid, signal.SIGKILL)
-        self.wait_for("the driver", lambda: fetch(f"http://127.0.0.1:{DRIVER_PORT}/status"))
-        self.browser = Browser()
-        self.addCleanup(self.browser.quit)
-
+class PageTest(BrowserTest, FleetTest):
     def see(self, text, picture=None):
         self.wait_for(f"{text!r} on the page", lambda: text in self.browser.text())
         if picture and (folder := os.environ.get("LAGGARD_SCREENSHOTS")):

@@ -4,8 +4,11 @@ import base64
 import json
 import os
 import shutil
+import signal
 from contextlib import closing
 from http.client import HTTPConnection
+
+from harness import ServiceTest, fetch
 
 DRIVER_PORT = 9515
 ELEMENT = "element-6066-11e4-a52e-4f735466cecf"
@@ -74,3 +77,16 @@ class Browser:
 
     def screenshot(self):
         return base64.b64decode(self.call("/screenshot"))
+
+
+class BrowserTest(ServiceTest):
+    """Gives each test a browser of its own, `self.browser`."""
+
+    def setUp(self):
+        super().setUp()
+        folders = {"HOME": str(self.dir), "TMPDIR": str(self.dir)}
+        driver = self.start("driver", "chromedriver", f"--port={DRIVER_PORT}", env=folders, start_new_session=True)
+        self.addCleanup(os.killpg, driver.pid, signal.SIGKILL)
+        self.wait_for("the driver", lambda: fetch(f"http://127.0.0.1:{DRIVER_PORT}/status"))
+        self.browser = Browser()
+        self.addCleanup(self.browser.quit)

@@ -30,7 +30,7 @@ class FleetTest(ServiceTest):
         self.wait_for("the analyzer", lambda: fetch(f"{ANALYZER}/healthz"))
         return process
 
-    def start_agents(self, hosts, analyzer=ANALYZER, more=()):
+    def start_agents(self, hosts, analyzer=ANALYZER, more=(), gpu_pids=""):
         """One agent for each host, with two GPUs and a port, serving metrics from port 9500 up."""
         nvml = self.dir / "nvml.so"
         subprocess.run(
@@ -42,7 +42,7 @@ class FleetTest(ServiceTest):
             path.write_text(text)
         for rank, host in enumerate(hosts):
             script = self.dir / f"{rank}.nvml"
-            script.write_text(f"* count 2\n* uuid GPU-{rank}\n1 temperature error 3\n")
+            script.write_text(f"* count 2\n* uuid GPU-{rank}\n* pids {gpu_pids}\n1 temperature error 3\n")
             flags = {
                 "analyzer": analyzer,
                 "host": host,

@@ -1,6 +1,7 @@
 """The shipped configuration, rules and dashboards, on Debian's Prometheus and Alertmanager."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -60,9 +61,13 @@ class Files(unittest.TestCase):
 
 
 class Live(FleetTest):
+    def series(self, expr):
+        """Waits for data, since a scrape that times out on a busy machine leaves a gap."""
+        return self.wait_for(f"data for {expr}", lambda: query(expr))
+
     def start_monitoring(self):
         config = (
-            (RULES / "prometheus.yml").read_text().replace("15s", "1s").replace("alerts.yml", str(RULES / "alerts.yml"))
+            (RULES / "prometheus.yml").read_text().replace("15s", "3s").replace("alerts.yml", str(RULES / "alerts.yml"))
         )
         (self.dir / "prometheus.yml").write_text(config)
         (self.dir / "alertmanager.yml").write_text(ALERTMANAGER)
@@ -77,7 +82,7 @@ class Live(FleetTest):
     def test_a_planted_straggler_reaches_a_webhook_and_every_query_has_data(self):
         notifications = self.start_receiver(9099)
         self.start_analyzer()
-        self.start_agents(HOSTS)
+        self.start_agents(HOSTS, gpu_pids=os.getpid())
         self.start_job(len(HOSTS), slow_rank=2)
         self.start_monitoring()
 
@@ -87,19 +92,19 @@ class Live(FleetTest):
             [(it["alertname"], it["job_id"], it["host"]) for it in alerts], [("LaggardStraggler", JOB, "node-2")]
         )
         self.wait_for("discovery", lambda: len(query('up{job="laggard-agents"} == 1')) == len(HOSTS))
-        status = {it["metric"]["host"]: it["value"][1] for it in query("laggard_host_straggler")}
+        status = {it["metric"]["host"]: it["value"][1] for it in self.series("laggard_host_straggler")}
         self.assertEqual(status, {"node-0": "0", "node-1": "0", "node-2": "1", "node-3": "0"})
 
         for url in (ANALYZER, "http://127.0.0.1:9502"):
             run("promtool", "check", "metrics", input=fetch(f"{url}/metrics"))
         for dashboard in DASHBOARDS:
             for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
-                self.wait_for(target["expr"], lambda target=target: query(target["expr"]), 15)
+                self.series(target["expr"])
             for variable in dashboard["templating"]["list"][1:]:
                 series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
-                self.assertIn(VARIABLES[f"${label}"], [it["metric"][label] for it in query(series)])
+                self.assertIn(VARIABLES[f"${label}"], [it["metric"][label] for it in self.series(series)])
         for name in set(re.findall(r"laggard_\w+", (RULES / "alerts.yml").read_text())):
-            self.assertTrue(query(name), f"an alert reads {name}, which nothing exports")
+            self.series(name)
 
         # The manual's queries, on the real log.
         examples = re.findall(r"^jq .*", (ROOT / "docs/logs.md").read_text(), re.MULTILINE)
