@@ -12,8 +12,10 @@ use utoipa::ToSchema;
 
 /// The most jobs in a [`Fleet`].
 const MAX_JOBS: usize = 2000;
-/// The most suspects in a [`JobView`] that come with comparisons.
-const MAX_COMPARED: usize = 8;
+/// The most suspects in a [`JobView`] that come with a [`HostView`].
+const MAX_DESCRIBED: usize = 8;
+/// Each comparison reads the whole job, so their number times its hosts is kept to about this.
+const COMPARISON_BUDGET_HOSTS: usize = 2048;
 const COLUMNS: usize = 60;
 
 /// The whole fleet at a glance.
@@ -116,7 +118,8 @@ pub struct JobView {
 #[derive(Debug, Serialize, ToSchema)]
 pub struct HostView {
     pub host: String,
-    pub comparisons: Vec<Comparison>,
+    /// `null` for the later suspects of a large job: ask for those by `host`.
+    pub comparisons: Option<Vec<Comparison>>,
     /// The `gcloud` command that would report it, if it is a suspect.
     pub report_command: Option<String>,
 }
@@ -130,13 +133,15 @@ impl JobView {
     ) -> JobView {
         let suspects = job.as_ref().map_or(&[][..], |job| &job.suspects);
         let others = suspects.iter().map(|it| &*it.host).filter(|&host| Some(host) != asked);
-        let hosts = asked.into_iter().chain(others.take(MAX_COMPARED)).map(|host| {
+        let compared = COMPARISON_BUDGET_HOSTS / job.as_ref().map_or(1, |it| it.host_count.max(1));
+        let hosts = asked.into_iter().chain(others.take(MAX_DESCRIBED)).enumerate();
+        let hosts = hosts.map(|(index, host)| {
             let identity = engine.host(&key.cluster, host).map(|info| &info.identity);
             let (project, zone) = identity.map_or(("", ""), |it| (&it.project, &it.zone));
             let suspect = suspects.iter().find(|it| it.host == host);
             HostView {
                 host: host.into(),
-                comparisons: engine.compare(&key, host, COLUMNS),
+                comparisons: (index < compared.max(1)).then(|| engine.compare(&key, host, COLUMNS)),
                 report_command: suspect.and_then(|it| report_command(it, project, zone)),
             }
         });
