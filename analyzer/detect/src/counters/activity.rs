@@ -186,11 +186,23 @@ fn describe(
     let onset_s = (scene.buckets.start + found.onset as i64) as f64 * BUCKET_S;
     let past = pace.mean_step(|end_s| end_s < onset_s);
     let step = scene.step_before(subject.member, false).or((past.count >= 2).then_some(past.mean));
+    let range = scene.buckets.start + found.onset as i64..scene.buckets.end;
+    let idle_of =
+        |subject: &Subject| 1.0 - median(subject.gpu.series.column(&range, gpu::UTILIZATION));
+    let idle =
+        idle_of(subject) - median(stats::spread_over(others, 31).map(|other| idle_of(other)));
+    let (index, starved) = (subject.gpu.index, idle >= 0.5 * delay);
     let slowdown = match step {
         // A GPU that is far from the busiest is not what the job waits for.
         Some(_) if own < 0.85 * busiest => 0.0,
-        Some(step) => (pace.mean_step(|end_s| end_s > onset_s).mean / step - 1.0)
-            .min(1.2 * delay / (1.0 - delay)),
+        Some(step) => {
+            let since = pace.mean_step(|end_s| end_s > onset_s);
+            let is_new = scene.suspected(subject.member).is_none();
+            let doubt = if is_new { since.error.hypot(past.error.max(0.0)).max(0.0) } else { 0.0 };
+            ((since.mean - 1.5 * doubt) / step - 1.0).min(1.2 * delay / (1.0 - delay))
+        }
+        // Where even this GPU waits so much, it may only idle while it would have waited.
+        None if starved && own < 0.6 => 0.0,
         None => {
             // Even without it, each step would wait for the unluckiest of the others.
             let unlucky = (0.7 * (jitter - 0.01)).max(0.005)
@@ -199,12 +211,6 @@ fn describe(
             delay / (1.0 - delay)
         }
     };
-    let range = scene.buckets.start + found.onset as i64..scene.buckets.end;
-    let idle_of =
-        |subject: &Subject| 1.0 - median(subject.gpu.series.column(&range, gpu::UTILIZATION));
-    let idle =
-        idle_of(subject) - median(stats::spread_over(others, 31).map(|other| idle_of(other)));
-    let (index, starved) = (subject.gpu.index, idle >= 0.5 * delay);
     let what =
         if starved { "sits idle within each step, as if starved of input," } else { "computes" };
     let host = &scene.job.members[subject.member];

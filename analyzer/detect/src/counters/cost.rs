@@ -114,12 +114,26 @@ fn cost(scene: &Scene, sign: &Sign, pace: &Pace, late: &[Slow]) -> Option<Slow> 
     let since = late.iter().filter(|slow| slow.onset_s > onset_s - BEFORE.0);
     let least = scene.config.min_job_slowdown as f32
         + 1.5 * since.filter_map(|slow| slow.slowdown).fold(0.0, f32::max);
-    match pace.level(well) {
+    // A job that slowed shortly before the sign came did not slow because of it.
+    let just_before =
+        pace.level(|end_s| well(end_s) && end_s > onset_s - 4.0 * pace.span_s.max(BUCKET_S));
+    let slower = |level: Level| {
+        just_before
+            .filter(|last| last.slowdown(level, 0.02).is_some() || last.step > 1.05 * level.step)
+            .unwrap_or(level)
+    };
+    let from_start = sign.history.iter().filter(|x| !x.is_nan()).take(3).all(|&x| x > 0.0);
+    match pace.level(well).map(slower) {
         Some(before) if slowed_with(scene, sign, pace, (before, least), after_s) => {
-            measured(step.mean)
+            measured(step.mean.max(before.step * 0.98))
         }
         Some(_) => Some(harmless(remembered.unwrap_or(step.mean))),
         None if remembered.is_some() => remembered.map(harmless),
+        None if !from_start
+            && matches!(sign.kind, Kind::PortErrors | Kind::NvlinkErrors | Kind::Congestion) =>
+        {
+            None
+        }
         None => {
             let (slowdown, why) = from_traffic(scene, sign, pace)?;
             Some(Slow { slowdown, evidence: vec![why], ..slow })
@@ -203,8 +217,11 @@ fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f32>,
                 "While it transfers, the job gets only {} of the link's rate.",
                 percent(achieved)
             );
+            // A stage's transfers may hide behind the work of other stages.
+            let most =
+                if host.ranks.iter().any(|rank| !rank.neighbours.is_empty()) { 0.5 } else { 0.7 };
             // A job that hardly uses the link is not held up by it.
-            return (storm && waits && (0.05..=0.5 / ease).contains(&achieved))
+            return (storm && waits && (0.05..=most / ease).contains(&achieved))
                 .then_some((None, why));
         }
         _ => return None,
