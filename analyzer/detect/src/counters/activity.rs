@@ -184,7 +184,12 @@ fn describe(
     let busiest = quantile(stats::spread_over(others, SAMPLE).map(|other| since(&other.own)), 0.97);
     let delay = (own * (1.0 - (-found.rise).exp())).min(0.9);
     let onset_s = (scene.buckets.start + found.onset as i64) as f64 * BUCKET_S;
-    let past = pace.mean_step(|end_s| end_s < onset_s);
+    // The job may have slowed for some other reason before.
+    let (all, last) = (
+        pace.mean_step(|end_s| end_s < onset_s),
+        pace.mean_step(|end_s| (onset_s - 70.0..onset_s).contains(&end_s)),
+    );
+    let past = if last.count >= 2 && last.mean > all.mean + all.error { last } else { all };
     let step = scene.step_before(subject.member, false).or((past.count >= 2).then_some(past.mean));
     let range = scene.buckets.start + found.onset as i64..scene.buckets.end;
     let idle_of =
