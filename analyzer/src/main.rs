@@ -18,6 +18,10 @@ mod views;
 
 use std::process::ExitCode;
 
+/// Reports are many small allocations, and glibc's allocator doubles what ingest costs.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     // Fails only if a provider is installed already.
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, and needs no CMake")]

@@ -1,6 +1,6 @@
 use crate::harness::{Serving, batch, folder, slow_job, status, wait_for};
 use laggard_telemetry::report::Job;
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
 use serde_json::Value;
 
 const QUICK: &str = "[detect]\ninterval_s = 0.2\nstale_after_s = 300\n";
@@ -38,9 +38,6 @@ fn a_corrupt_store_is_named_and_left_alone_and_detection_goes_on() {
 #[test]
 fn floods_of_new_names_are_shed_under_a_memory_cap_and_a_known_job_is_still_judged() {
     let server = Serving::start(&format!("{QUICK}max_hosts = 64\nmax_jobs = 64"));
-    let cap = Some(96 << 20);
-    let pid = Some(Pid::from_child(&server.process));
-    prlimit(pid, Resource::Data, Rlimit { current: cap, maximum: cap }).unwrap();
     let known = slow_job(90.0);
     for batch in &known {
         let mut first = batch.clone();
@@ -68,4 +65,10 @@ fn floods_of_new_names_are_shed_under_a_memory_cap_and_a_known_job_is_still_judg
     assert!(fleet["job_count"].as_u64().unwrap() <= 64);
     let is_refusal = |entry: &&Value| entry["reason"] == "over_limit";
     assert_eq!(server.log().iter().filter(is_refusal).count(), 12);
+
+    // The allocator reserves far more than it touches, so the cap is on what was ever resident.
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")).unwrap();
+    assert!(peak.trim().parse::<u64>().unwrap() <= 96 << 10, "{peak} KiB");
 }

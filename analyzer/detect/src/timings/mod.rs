@@ -125,8 +125,10 @@ fn shape(studies: &[Study]) -> Shape {
     let has_roles = sound().any(|study| study.exchanges);
     let heavy_role = sound().map(heaviest).fold(0.0, f32::max)
         - mean(sound().map(|study| share(study, own_s(study))));
+    // In a job's first seconds, the longest part of a step looks like a stall.
+    let is_young = main.grid.wall_s.iter().filter(|wall_s| !wall_s.is_nan()).sum::<f32>() < 25.0;
     Shape {
-        stalls: if main.grid.may_be_within_steps() {
+        stalls: if is_young || main.grid.may_be_within_steps() {
             0.0
         } else {
             share(main, mean(main.grid.stall_s.iter().copied())).max(0.0)
