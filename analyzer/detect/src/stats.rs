@@ -94,7 +94,7 @@ pub fn rate_evidence((hits, trials): (f32, f32), (other_hits, other_trials): (f3
 /// How plausible a fleet's spread is before it is seen, on a logarithmic scale. Healthy GPUs differ
 /// by 0.3% in new fleets and by up to 3% in old ones, and overlapping calls magnify that.
 fn plausibility(spread: f64) -> f64 {
-    (0.008 / spread).min(1.0) * (0.03 / spread).min(1.0).powi(3)
+    (0.008 / spread).min(1.0) * (0.03 / spread).min(1.0).powi(5)
 }
 
 /// The chance that a job's slowest healthy rank lies beyond [`healthy_limit`].

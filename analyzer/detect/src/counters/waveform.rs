@@ -23,6 +23,16 @@ pub struct Rhythm {
     pub rests: f32,
 }
 
+#[derive(Clone, Copy, PartialEq, Debug)]
+enum Source {
+    /// Means of a GPU's activity, which is high for much of a step.
+    Activity,
+    /// Means of a port's traffic, which may be one short burst.
+    Bytes,
+    /// Readings at an instant.
+    Instants,
+}
+
 /// Each sample's end, length and level.
 type Samples = [(f64, f32, f32)];
 
@@ -50,10 +60,12 @@ pub fn job_rhythm(scene: &Scene) -> JobRhythm {
 
 fn search(scene: &Scene) -> JobRhythm {
     let hosts = || scene.members().take(crate::window::WAVE_HOSTS).map(|(_, host)| host);
-    let gpus: Vec<Rhythm> =
-        hosts().filter_map(|host| rhythm(&host.gpu_wave, scene.job.last_data_s)).collect();
-    let ports: Vec<Rhythm> =
-        hosts().filter_map(|host| rhythm(&host.port_wave, scene.job.last_data_s)).collect();
+    let gpus: Vec<Rhythm> = hosts()
+        .filter_map(|host| rhythm(&host.gpu_wave, Source::Activity, scene.job.last_data_s))
+        .collect();
+    let ports: Vec<Rhythm> = hosts()
+        .filter_map(|host| rhythm(&host.port_wave, Source::Bytes, scene.job.last_data_s))
+        .collect();
     let steps = || gpus.iter().chain(&ports).map(|rhythm| rhythm.step_s as f32);
     // A wave that repeats within the step gives a whole fraction of it, and so agrees.
     let divides =
@@ -82,16 +94,14 @@ fn search(scene: &Scene) -> JobRhythm {
 }
 
 /// The rhythm of the last minute, or of the last ten steps if those take longer.
-fn rhythm(wave: &WaveWindow, now_s: f64) -> Option<Rhythm> {
-    let instantaneous = wave.parts.last()?.instantaneous;
-    let over = |seconds: f64| estimate(&wave.samples(now_s - seconds), instantaneous);
+fn rhythm(wave: &WaveWindow, means: Source, now_s: f64) -> Option<Rhythm> {
+    let source = if wave.parts.last()?.instantaneous { Source::Instants } else { means };
+    let over = |seconds: f64| estimate(&wave.samples(now_s - seconds), source);
     let all = wave.samples(f64::NEG_INFINITY);
     // Only a long step is sought in the whole wave, and a coarse copy shows that.
     let coarse = coarsen(&all, all.len().div_ceil(800).max(1));
     match period(&coarse).map(|(period, interval_s)| f64::from(period * interval_s)) {
-        Some(long_s) if long_s > 6.0 => {
-            over(10.0 * long_s).or_else(|| estimate(&all, instantaneous))
-        }
+        Some(long_s) if long_s > 6.0 => over(10.0 * long_s).or_else(|| estimate(&all, source)),
         // Across a change of pace, the wave repeats only after a multiple of both steps.
         _ => match (over(60.0), over(30.0)) {
             (Some(minute), Some(half))
@@ -175,16 +185,20 @@ fn period(samples: &Samples) -> Option<(f32, f32)> {
     let best = peaks.iter().map(|peak| peak.1).fold(0.0, f32::max);
     let &(lag, _) =
         peaks.iter().find(|peak| best >= MIN_CORRELATION && peak.1 >= AS_GOOD * best)?;
-    Some((lag / UPSAMPLING as f32, interval_s))
+    // A step of few samples matches itself better after several, when the samples fall alike again.
+    let blurred = |peak: &(f32, f32)| {
+        peak.0 < lag && peak.0 < 5.0 * UPSAMPLING as f32 && peak.1 >= 0.7 * best
+    };
+    (!peaks.iter().any(blurred)).then_some((lag / UPSAMPLING as f32, interval_s))
 }
 
-fn estimate(samples: &Samples, instantaneous: bool) -> Option<Rhythm> {
+fn estimate(samples: &Samples, source: Source) -> Option<Rhythm> {
     let (period, interval_s) = period(samples)?;
     let step_s = f64::from(period * interval_s);
-    let genuine = if instantaneous {
+    let genuine = if source == Source::Instants {
         !has_stronger_alias(samples, step_s, interval_s)
     } else {
-        is_deep(samples, period)
+        is_deep(samples, period, source)
     };
     let rests = rests(samples) as f32 * period / samples.len() as f32;
     // Every other peak of a wave with two samples to a step is missed, but its rests are not.
@@ -222,25 +236,22 @@ fn rests(samples: &Samples) -> usize {
 
 /// Means over intervals longer than half a step cannot swing far, so a deep swing in most steps
 /// shows that the rhythm is no alias of a faster one.
-fn is_deep(samples: &Samples, period: f32) -> bool {
+fn is_deep(samples: &Samples, period: f32, source: Source) -> bool {
     let levels = || samples.iter().map(|sample| sample.2);
     let (usual, high) = (mean(levels()), quantile(levels(), 0.95));
     let steps = samples.len() as f32 / period;
     let pairs_low = samples.windows(2).filter(|pair| pair[0].2 + pair[1].2 < 0.9 * usual).count();
     let singles_low = levels().filter(|&level| level < 0.55 * usual).count();
-    let mostly_high = usual >= 0.6 * high && period >= 8.0;
+    // Short bursts that come about once a sample miss one now and then, which looks the same.
+    let mostly_high = source == Source::Activity && usual >= 0.6 * high && period >= 8.0;
     pairs_low as f32 >= 0.5 * steps || (mostly_high && singles_low as f32 >= 0.5 * steps)
 }
 
 /// Readings at uneven instants fit the true frequency better than its aliases.
 fn has_stronger_alias(samples: &Samples, step_s: f64, interval_s: f32) -> bool {
     let usual = mean(samples.iter().map(|sample| sample.2));
-    let rate = (samples.len() - 1) as f64 / (samples[samples.len() - 1].0 - samples[0].0);
-    let rate = if (rate * f64::from(interval_s) - 1.0).abs() < 0.02 {
-        rate
-    } else {
-        1.0 / f64::from(interval_s)
-    };
+    let unbroken = samples.iter().map(|sample| sample.1).filter(|&s| s <= 3.0 * interval_s);
+    let rate = 1.0 / f64::from(mean(unbroken));
     // Steps drift in phase, so the power is summed over short stretches.
     let stretch = ((3.0 * step_s * rate) as usize).max(16);
     let power = |hertz: f64| -> f64 {
@@ -269,7 +280,8 @@ mod tests {
     /// Two minutes of means at 10 Hz of a wave that is high for `duty` of each step.
     fn averaged(step_s: f64, duty: f64) -> Vec<(f64, f32, f32)> {
         let busy_until = |time_s: f64| {
-            (time_s / step_s).floor() * duty * step_s + (time_s % step_s).min(duty * step_s)
+            let steps = time_s / step_s;
+            (steps.floor() * duty + steps.fract().min(duty)) * step_s
         };
         let sample = |i: i32| {
             let end_s = f64::from(i) * 0.1;
@@ -281,7 +293,8 @@ mod tests {
     #[test]
     fn steps_of_several_samples_are_found_within_two_percent() {
         for (step_s, duty) in [(0.44, 0.3), (1.3, 0.7), (3.6, 0.95), (5.9, 0.96), (11.0, 0.2)] {
-            let found = estimate(&averaged(step_s, duty), false).map(|rhythm| rhythm.step_s);
+            let found =
+                estimate(&averaged(step_s, duty), Source::Activity).map(|rhythm| rhythm.step_s);
             assert!(
                 found.is_some_and(|found| (found / step_s - 1.0).abs() < 0.02),
                 "{step_s}: {found:?}"
@@ -292,12 +305,15 @@ mod tests {
     #[test]
     fn steps_too_short_for_the_sampling_are_right_or_withheld() {
         for step_ms in 20..400 {
-            for duty in [0.15, 0.4, 0.8] {
+            let bytes = [0.15, 0.4, 0.8].map(|duty| (duty, Source::Bytes));
+            for (duty, source) in
+                bytes.into_iter().chain([(0.4, Source::Activity), (0.8, Source::Activity)])
+            {
                 let step_s = f64::from(step_ms) * 1e-3;
-                let found = estimate(&averaged(step_s, duty), false).map(|rhythm| rhythm.step_s);
+                let found = estimate(&averaged(step_s, duty), source).map(|rhythm| rhythm.step_s);
                 assert!(
                     found.is_none_or(|found| (found / step_s - 1.0).abs() < 0.05),
-                    "{step_s} {duty}: {found:?}"
+                    "{step_s} {duty} {source:?}: {found:?}"
                 );
             }
         }
@@ -306,16 +322,17 @@ mod tests {
     #[test]
     fn uneven_instants_expose_an_alias() {
         let readings = |step_s: f64| -> Vec<_> {
-            let at = |i: i32| f64::from(i) * 0.1 + 0.03 * (f64::from(i * i) * 0.77).sin();
+            let jitter = |i: i32| (f64::from(i).sin() * 1e4).fract();
+            let at = |i: i32| f64::from(i) * 0.1 + 0.03 * jitter(i);
             (1..1200)
                 .map(|i| {
                     (at(i), (at(i) - at(i - 1)) as f32, f32::from(at(i) % step_s < 0.6 * step_s))
                 })
                 .collect()
         };
-        assert!(estimate(&readings(0.108), true).is_none());
+        assert_eq!(estimate(&readings(0.108), Source::Instants).map(|rhythm| rhythm.step_s), None);
         assert!(
-            estimate(&readings(1.35), true)
+            estimate(&readings(1.35), Source::Instants)
                 .is_some_and(|rhythm| (rhythm.step_s - 1.35).abs() < 0.03)
         );
     }
