@@ -52,7 +52,7 @@ pub struct JobRhythm {
 }
 
 pub fn job_rhythm(scene: &Scene) -> JobRhythm {
-    let young = scene.now_s - scene.job.first_data_s < 3.0 * STANDS_S;
+    let young = scene.now_s - scene.job.first_data_s < 6.0 * STANDS_S;
     let stands =
         |known: &JobRhythm| !young && (0.0..STANDS_S).contains(&(scene.now_s - known.made_s));
     scene.memory.rhythm.filter(stands).unwrap_or_else(|| search(scene))
@@ -102,10 +102,12 @@ fn rhythm(wave: &WaveWindow, means: Source, now_s: f64) -> Option<Rhythm> {
     let coarse = coarsen(&all, all.len().div_ceil(800).max(1));
     match period(&coarse).map(|(period, interval_s)| f64::from(period * interval_s)) {
         Some(long_s) if long_s > 6.0 => over(10.0 * long_s).or_else(|| estimate(&all, source)),
-        // Across a change of pace, the wave repeats only after a multiple of both steps.
+        // Across a change of pace, the wave repeats after a blend or a multiple of both steps.
         _ => match (over(60.0), over(30.0)) {
             (Some(minute), Some(half))
-                if minute.step_s > 1.8 * half.step_s && half.step_s < 2.0 =>
+                if half.step_s < 2.0
+                    && half.step_s < 1.8 * minute.step_s
+                    && (half.step_s / minute.step_s - 1.0).abs() > 0.04 =>
             {
                 Some(half)
             }
