@@ -165,10 +165,10 @@ pub fn outliers(
         let one_role =
             rest.len() == 1 && waits_once && alike.is_none_or(|fewest| fewest == scene.live.len());
         let most = if one_role { scene.config.widespread_hosts } else { 1 };
+        // A faulty GPU that is no busier than sound ones is not slow, whoever is less busy.
+        let only_faulty = tops.iter().all(|role| all_signed(&role));
         for level in tops.iter().copied().flatten() {
-            if signed(&subjects[level.subject])
-                || (replicated && tops[0].len() <= most.min(next.len() / 3))
-            {
+            if only_faulty || (replicated && tops[0].len() <= most.min(next.len() / 3)) {
                 consider(level, usual(next), lone_limit);
             }
         }
