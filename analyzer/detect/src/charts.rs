@@ -52,15 +52,21 @@ impl Axis {
     }
 }
 
-/// Calls `take` with each seat's host and own seconds a step in each column. Returns its peers'.
-fn own_times(axis: &Axis, cohort: &Cohort, mut take: impl FnMut(usize, Vec<f32>)) -> Vec<f32> {
+/// Calls `take` with each seat's host and own seconds a step in each column, or with those of `only`
+/// one host. Returns its peers'.
+fn own_times(
+    axis: &Axis,
+    cohort: &Cohort,
+    only: Option<usize>,
+    mut take: impl FnMut(usize, Vec<f32>),
+) -> Vec<f32> {
     let grid = Grid::new(cohort);
     let (parts, mut line) = (axis.parts(&grid), Line::default());
     let steps = grid.steps();
     let resample = |times: &[f32]| {
         parts.iter().map(|part| mean(times[part.clone()].iter().copied()) / steps).collect()
     };
-    for seat in &cohort.seats {
+    for seat in cohort.seats.iter().filter(|seat| only.is_none_or(|member| seat.member == member)) {
         grid.fill(seat, &mut line);
         take(seat.member, resample(&line.own_s));
     }
@@ -90,8 +96,10 @@ pub fn heat_map(scene: &Scene, step_s: Option<f64>, columns: usize) -> HeatMap {
     let mut take = |member: usize, values: Vec<f32>| {
         busiest[member].iter_mut().zip(values).for_each(|(most, value)| *most = most.max(value));
     };
-    let mut usual: Vec<Vec<f32>> =
-        peers::cohorts(scene).iter().map(|cohort| own_times(&axis, cohort, &mut take)).collect();
+    let mut usual: Vec<Vec<f32>> = peers::cohorts(scene)
+        .iter()
+        .map(|cohort| own_times(&axis, cohort, None, &mut take))
+        .collect();
     let timed = !usual.is_empty();
     if !timed {
         let (subjects, _) = activity::subjects(scene, &scene.buckets, step_s);
@@ -156,8 +164,7 @@ pub fn compare(scene: &Scene, member: usize, columns: usize) -> Vec<Comparison> 
         .filter(|cohort| cohort.seats.iter().any(|seat| seat.member == member))
     {
         let mut own = Vec::new();
-        let usual =
-            own_times(&axis, cohort, |of, values| own.extend((of == member).then_some(values)));
+        let usual = own_times(&axis, cohort, Some(member), |_, values| own.push(values));
         ranks.extend(own.into_iter().map(|values| (values, usual.clone())));
     }
     let behind = |(own, usual): &(Vec<f32>, Vec<f32>)| {
