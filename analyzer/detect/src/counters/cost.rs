@@ -35,24 +35,28 @@ pub fn examine(
         harmless => by_clock_alone(scene, sign).filter(|_| !compared).or(harmless),
     };
     let costs: Vec<Option<Slow>> = signs().map(cost).collect();
-    let costly: Vec<_> = signs()
+    let mut costly: Vec<_> = signs()
         .zip(&costs)
         .filter_map(|(sign, cost)| Some((sign, cost.as_ref().filter(|slow| slow.certain)?)))
-        .take(64)
         .collect();
-    // Links that are as bad slow the ring as much, so they count towards a shared incident.
-    let alike = |sign: &Sign| {
-        let (_, slow) = costly.iter().find(|(other, _)| {
+    let size = |slow: &Slow| slow.slowdown.unwrap_or(f32::INFINITY);
+    costly.sort_by(|a, b| size(b.1).total_cmp(&size(a.1)));
+    costly.truncate(64);
+    // Links that are as bad slow the ring as much. Given one cost, all or none of them matter, and
+    // a shared incident cannot pass for a few of its hosts.
+    let with_alike = |(sign, own): (&Sign, &Option<Slow>)| {
+        let alike = costly.iter().find(|(other, _)| {
             other.kind == sign.kind && (0.3..3.0).contains(&(sign.value / other.value))
-        })?;
-        Some(Slow { member: sign.member, gpus: Vec::new(), certain: false, ..(*slow).clone() })
-    };
-    signs()
-        .zip(&costs)
-        .filter_map(|(sign, cost)| {
-            cost.clone().filter(|slow| slow.certain).or_else(|| alike(sign)).or(cost.clone())
+        });
+        let Some((_, worst)) = alike else { return own.clone() };
+        Some(match own.clone().filter(|own| own.certain) {
+            Some(own) => Slow { slowdown: worst.slowdown, ..own },
+            None => {
+                Slow { member: sign.member, gpus: Vec::new(), certain: false, ..(*worst).clone() }
+            }
         })
-        .collect()
+    };
+    signs().zip(&costs).filter_map(with_alike).collect()
 }
 
 fn slow(scene: &Scene, sign: &Sign) -> Slow {
