@@ -62,7 +62,7 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
   const { key, job } = view;
   const title = h("div.row", h("h1", `Job ${key.id}`), badge(job?.verdict ?? "ended"), h("span.dim", jobNote(key)));
   const comparisons = view.hosts.length > 0 &&
-    h("div.stack.wide", { id: "comparisons" }, view.hosts.map(({ host, comparisons }) => comparisons && comparisonCard(host, comparisons)));
+    h("div.stack.wide", { id: "comparisons" }, view.hosts.map(({ host, comparisons }) => comparisonCard(host, comparisons)));
   if (!job) {
     const next = running && h("a", { href: jobRoute(running) }, `Attempt ${running.attempt} is running.`);
     return [title, h("p.lede", "This attempt is over. Its last minutes are below. ", next), jobCharts(view, pick), comparisons];

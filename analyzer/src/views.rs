@@ -14,8 +14,6 @@ use utoipa::ToSchema;
 const MAX_JOBS: usize = 2000;
 /// The most suspects in a [`JobView`] that come with a [`HostView`].
 const MAX_DESCRIBED: usize = 8;
-/// Each comparison reads the whole job, so their number times its hosts is kept to about this.
-const COMPARISON_BUDGET_HOSTS: usize = 2048;
 const COLUMNS: usize = 60;
 
 /// The whole fleet at a glance.
@@ -118,8 +116,7 @@ pub struct JobView {
 #[derive(Debug, Serialize, ToSchema)]
 pub struct HostView {
     pub host: String,
-    /// `null` for the later suspects of a large job: ask for those by `host`.
-    pub comparisons: Option<Vec<Comparison>>,
+    pub comparisons: Vec<Comparison>,
     /// The `gcloud` command that would report it, if it is a suspect.
     pub report_command: Option<String>,
 }
@@ -133,15 +130,15 @@ impl JobView {
     ) -> JobView {
         let suspects = job.as_ref().map_or(&[][..], |job| &job.suspects);
         let others = suspects.iter().map(|it| &*it.host).filter(|&host| Some(host) != asked);
-        let compared = COMPARISON_BUDGET_HOSTS / job.as_ref().map_or(1, |it| it.host_count.max(1));
-        let hosts = asked.into_iter().chain(others.take(MAX_DESCRIBED)).enumerate();
-        let hosts = hosts.map(|(index, host)| {
+        let hosts: Vec<&str> = asked.into_iter().chain(others.take(MAX_DESCRIBED)).collect();
+        let compared = hosts.iter().zip(engine.compare(&key, &hosts, COLUMNS));
+        let hosts = compared.map(|(&host, comparisons)| {
             let identity = engine.host(&key.cluster, host).map(|info| &info.identity);
             let (project, zone) = identity.map_or(("", ""), |it| (&it.project, &it.zone));
             let suspect = suspects.iter().find(|it| it.host == host);
             HostView {
                 host: host.into(),
-                comparisons: (index < compared.max(1)).then(|| engine.compare(&key, host, COLUMNS)),
+                comparisons,
                 report_command: suspect.and_then(|it| report_command(it, project, zone)),
             }
         });

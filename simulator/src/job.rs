@@ -54,7 +54,16 @@ impl Job {
     /// Runs until `to_s`, on the clock of [`Spec::start_s`], and gives the batch that each host
     /// sends then. Call it about every 5 s of that clock.
     pub fn advance(&mut self, to_s: f64) -> Vec<Batch> {
-        let to_s = to_s - self.model.spec.start_s;
+        let mut batches = Vec::with_capacity(self.agents.len());
+        self.advance_through(&[to_s], |_, _, batch| batches.push(batch));
+        batches
+    }
+
+    /// The same for several times in order, host by host, which keeps a large job in the cache.
+    /// `take` gets each batch with its host and its time.
+    pub fn advance_through(&mut self, times_s: &[f64], mut take: impl FnMut(usize, f64, Batch)) {
+        let start_s = self.model.spec.start_s;
+        let Some(to_s) = times_s.last().map(|time_s| time_s - start_s) else { return };
         loop {
             let reached_s =
                 self.timeline.ranks.iter().map(|rank| rank.now_s).fold(f64::INFINITY, f64::min);
@@ -66,14 +75,15 @@ impl Job {
             self.model.play(&mut self.timeline, number, reached_s);
         }
         let steps = &*self.steps.make_contiguous();
-        let run = |(host, agent): (usize, &mut Agent)| {
-            agent.run(&self.model.spec, host, &mut self.timeline, steps, to_s)
-        };
-        let batches = self.agents.iter_mut().enumerate().map(run).collect();
+        for (host, agent) in self.agents.iter_mut().enumerate() {
+            for &time_s in times_s {
+                let (spec, timeline) = (&self.model.spec, &mut self.timeline);
+                take(host, time_s, agent.run(spec, host, timeline, steps, time_s - start_s));
+            }
+        }
         while self.steps.get(1).is_some_and(|(_, start_s)| *start_s < to_s - STAGGER_S) {
             self.steps.pop_front();
         }
-        batches
     }
 }
 

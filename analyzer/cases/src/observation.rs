@@ -186,6 +186,7 @@ impl Taken {
         left: &mut (usize, usize),
     ) {
         let (key, window_s) = (&job.result.key, engine.config().window_s);
+        let mut due = Vec::new();
         for suspect in &job.result.suspects {
             let compared_s = self.compared_s.entry(suspect.host.clone()).or_insert_with(|| {
                 (self.evidence_due_s, self.evidence_gap_s) = (now_s, 0.0);
@@ -193,10 +194,11 @@ impl Taken {
             });
             if left.0 > 0 && now_s - *compared_s >= window_s / 10.0 {
                 (left.0, *compared_s) = (left.0 - 1, now_s);
-                let comparisons = engine.compare(key, &suspect.host, COLUMNS);
-                job.comparisons.insert(suspect.host.clone(), comparisons);
+                due.push(suspect.host.as_str());
             }
         }
+        let hosts = due.iter().map(ToString::to_string);
+        job.comparisons.extend(hosts.zip(engine.compare(key, &due, COLUMNS)));
         if now_s >= self.evidence_due_s && job.hosts.len() <= left.1 {
             left.1 -= job.hosts.len();
             self.evidence_gap_s = (self.evidence_gap_s * 2.0).max(window_s / 4.0);

@@ -137,8 +137,14 @@ pub fn heat_map(scene: &Scene, step_s: Option<f64>, columns: usize) -> HeatMap {
     }
 }
 
-pub fn compare(scene: &Scene, member: usize, columns: usize) -> Vec<Comparison> {
-    let axis = Axis::new(scene, columns);
+/// Each of `hosts` beside its peers. A host that is not in the job has no comparisons.
+pub fn compare(scene: &Scene, hosts: &[&str], columns: usize) -> Vec<Vec<Comparison>> {
+    let (axis, cohorts) = (Axis::new(scene, columns), peers::cohorts(scene));
+    let of_host = |host: &&str| Some(compare_one(scene, &cohorts, scene.job.member(host)?, &axis));
+    hosts.iter().map(|host| of_host(host).unwrap_or_default()).collect()
+}
+
+fn compare_one(scene: &Scene, cohorts: &[Cohort], member: usize, axis: &Axis) -> Vec<Comparison> {
     let mut comparisons = Vec::new();
     let mut add = |signal: &str, unit: &str, scale: f32, host: Vec<f32>, peers: Vec<f32>| {
         let shown = |values: Vec<f32>| {
@@ -159,12 +165,11 @@ pub fn compare(scene: &Scene, member: usize, columns: usize) -> Vec<Comparison> 
 
     // The host's rank that is furthest behind its own peers.
     let mut ranks: Vec<(Vec<f32>, Vec<f32>)> = Vec::new();
-    for cohort in peers::cohorts(scene)
-        .iter()
-        .filter(|cohort| cohort.seats.iter().any(|seat| seat.member == member))
+    for cohort in
+        cohorts.iter().filter(|cohort| cohort.seats.iter().any(|seat| seat.member == member))
     {
         let mut own = Vec::new();
-        let usual = own_times(&axis, cohort, Some(member), |_, values| own.push(values));
+        let usual = own_times(axis, cohort, Some(member), |_, values| own.push(values));
         ranks.extend(own.into_iter().map(|values| (values, usual.clone())));
     }
     let behind = |(own, usual): &(Vec<f32>, Vec<f32>)| {

@@ -10,7 +10,7 @@ use crate::view::{Comparison, HeatMap, HostInfo, Member, Step};
 use crate::window::rank::MIN_ROWS;
 use crate::window::{Commons, JobWindow};
 use crate::{Config, charts};
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use laggard_telemetry::report::Batch;
 use std::collections::BTreeMap;
 
@@ -55,11 +55,15 @@ impl Job {
                 .extend(judgement.result.step_time_s.map(|step_s| Step { time_s: now_s, step_s }));
         }
         // Tracks that hold no peers are kept just long enough to take over if the choice changes.
-        let used: HashSet<_> = judgement.used_tracks.into_iter().collect();
+        let mut used = judgement.used_tracks;
+        used.sort();
+        let mut used = used.as_slice();
         for (index, member) in self.window.members.iter_mut().enumerate() {
+            let own;
+            (own, used) = used.split_at(used.iter().take_while(|track| track.0 == index).count());
             for rank in member.ranks.iter_mut().filter(|rank| rank.tracks.len() > 1) {
                 let number = rank.number();
-                let spare = |group: u64| !used.contains(&(index, number, group));
+                let spare = |group: u64| own.binary_search(&(index, number, group)).is_err();
                 if !rank.tracks.iter().all(|track| spare(track.group)) {
                     rank.tracks
                         .iter_mut()
@@ -209,11 +213,12 @@ impl Engine {
         ))
     }
 
-    /// One host beside its peers, signal by signal.
-    pub fn compare(&self, job: &JobKey, host: &str, columns: usize) -> Vec<Comparison> {
-        let compare =
-            |scene: Scene| Some(charts::compare(&scene, scene.job.member(host)?, columns));
-        self.scene(job).and_then(compare).unwrap_or_default()
+    /// Each of `hosts` beside its peers, signal by signal. Several cost little more than one.
+    pub fn compare(&self, job: &JobKey, hosts: &[&str], columns: usize) -> Vec<Vec<Comparison>> {
+        match self.scene(job).filter(|_| !hosts.is_empty()) {
+            Some(scene) => charts::compare(&scene, hosts, columns),
+            None => vec![Vec::new(); hosts.len()],
+        }
     }
 
     /// What the last evaluation of a job rested on.

@@ -40,7 +40,7 @@ fn judge(bodies: &[Vec<u8>]) -> Document {
     let document = engine.evaluate(1010.0);
     for job in &document.jobs {
         engine.heat_map(&job.key, 16);
-        engine.compare(&job.key, "node-2", 16);
+        engine.compare(&job.key, &["node-2"], 16);
         engine.evidence(&job.key).map(|evidence| evidence.verdict());
     }
     engine.evaluate(1590.0);

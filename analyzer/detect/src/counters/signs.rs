@@ -7,13 +7,15 @@ use crate::window::MemberWindow;
 use crate::window::devices::{GpuWindow, PortWindow, cpu, gpu, port};
 use crate::wording::percent;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// A sign counts while it shows in the last two buckets that have data, among this many.
 const RECENT: i64 = 3;
 /// A port with less than this share of its host's busiest is for management, or unused.
 const IN_USE: f32 = 0.1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// In the order in which they are given as evidence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Thermal,
     PowerBrake,
@@ -191,143 +193,135 @@ fn gpu_value(kind: Kind, device: &GpuWindow, bucket: i64) -> f32 {
     }
 }
 
-/// The signs of one kind among `devices`, which are each other's peers.
+/// What is usual in one kind of counter, among devices that are each other's peers.
+struct Norm {
+    kind: Kind,
+    usual: f32,
+    spread: f32,
+}
+
+fn recent(scene: &Scene) -> Range<i64> {
+    (scene.buckets.end - RECENT).max(scene.buckets.start)..scene.buckets.end
+}
+
+impl Norm {
+    /// `None` if no device has the counter.
+    fn of(kind: Kind, levels: &[f32]) -> Option<Norm> {
+        let sense = if kind.is_low_bad() { -1.0 } else { 1.0 };
+        let usual = sense * median(levels.iter().map(|level| sense * level));
+        let spread = stats::MAD_TO_SD * median(levels.iter().map(|level| (level - usual).abs()));
+        // A lone device that is throttled has no peer to excuse it.
+        let alone = levels.len() == 1 && matches!(kind, Kind::Thermal | Kind::PowerBrake);
+        (!usual.is_nan()).then_some(Norm { kind, usual: if alone { 0.0 } else { usual }, spread })
+    }
+
+    /// The device's [`Sign::history`], if the sign shows now.
+    fn history(&self, scene: &Scene, value: impl Fn(i64) -> f32) -> Option<Vec<f32>> {
+        let is_bad = |x: &f32| self.kind.is_bad(*x, self.usual, self.spread);
+        let readings = recent(scene).rev().map(&value).filter(|x| !x.is_nan());
+        let shown = |x: f32| match x {
+            _ if x.is_nan() => x,
+            _ if is_bad(&x) => x.max(1e-9),
+            _ => 0.0,
+        };
+        (readings.take(2).take_while(is_bad).count() == 2)
+            .then(|| scene.buckets.clone().map(&value).map(shown).collect())
+    }
+}
+
+/// The signs among `devices`, which are each other's peers. Each is read once for all `kinds`.
 fn scan<D: Copy>(
     scene: &Scene,
-    kind: Kind,
+    kinds: &[Kind],
     devices: &[(usize, D)],
-    value: impl Fn(D, i64) -> f32,
-    name: impl Fn(D) -> (Option<u32>, String),
+    value: impl Fn(Kind, D, i64) -> f32,
+    name: impl Fn(Kind, D) -> (Option<u32>, String),
 ) -> Vec<Sign> {
-    let recent = (scene.buckets.end - RECENT).max(scene.buckets.start)..scene.buckets.end;
-    let level = |device: D| mean(recent.clone().map(|bucket| value(device, bucket)));
-    let levels: Vec<f32> =
-        stats::spread_over(devices, 127).map(|&(_, device)| level(device)).collect();
-    let sense = if kind.is_low_bad() { -1.0 } else { 1.0 };
-    let usual = sense * median(levels.iter().map(|level| sense * level));
-    let spread = stats::MAD_TO_SD * median(levels.iter().map(|level| (level - usual).abs()));
-    if usual.is_nan() {
-        return Vec::new();
-    }
-    // A lone device that is throttled has no peer to excuse it.
-    let usual = if devices.len() == 1 && matches!(kind, Kind::Thermal | Kind::PowerBrake) {
-        0.0
-    } else {
-        usual
-    };
-    let sign = |&(member, device): &(usize, D)| {
-        let mut seen = 0;
-        for reading in
-            recent.clone().rev().map(|bucket| value(device, bucket)).filter(|x| !x.is_nan()).take(2)
-        {
-            seen += kind.is_bad(reading, usual, spread).then_some(1)?;
-        }
-        let shown = |x: f32| {
-            if x.is_nan() {
-                x
-            } else if kind.is_bad(x, usual, spread) {
-                x.max(1e-9)
-            } else {
-                0.0
-            }
+    let norm = |&kind: &Kind| {
+        let level = |&(_, device): &(usize, D)| {
+            mean(recent(scene).map(|bucket| value(kind, device, bucket)))
         };
-        let history: Vec<f32> =
-            scene.buckets.clone().map(|bucket| shown(value(device, bucket))).collect();
-        let value =
-            median(history.iter().rev().take(RECENT as usize).copied().filter(|&x| x > 0.0));
-        let (gpu, name) = name(device);
-        (seen == 2).then(|| Sign {
-            member,
-            gpu,
-            kind,
-            value,
-            usual,
-            history,
-            is_mild: false,
-            text: kind.sentence(&name, value, usual),
-        })
+        Norm::of(kind, &stats::spread_over(devices, 127).map(level).collect::<Vec<_>>())
     };
-    devices.iter().filter_map(sign).collect()
+    let norms: Vec<Norm> = kinds.iter().filter_map(norm).collect();
+    let mut signs = Vec::new();
+    for &(member, device) in devices {
+        for norm @ &Norm { kind, usual, .. } in &norms {
+            if let Some(history) = norm.history(scene, |bucket| value(kind, device, bucket)) {
+                let latest = history.iter().rev().take(RECENT as usize);
+                let value = median(latest.copied().filter(|&x| x > 0.0));
+                let (gpu, name) = name(kind, device);
+                let text = kind.sentence(&name, value, usual);
+                signs.push(Sign { member, gpu, kind, value, usual, history, text, is_mild: false });
+            }
+        }
+    }
+    signs
+}
+
+/// The signs among GPUs of one model.
+fn of_gpus(scene: &Scene, devices: &[(usize, &GpuWindow)]) -> Vec<Sign> {
+    use Kind::*;
+    let kinds = [Thermal, PowerBrake, LowClock, EccStorm, PcieDowngrade, PcieReplays, NvlinkErrors];
+    let name = |_, device: &GpuWindow| (Some(device.index), format!("GPU {}", device.index));
+    let mut signs = scan(scene, &kinds, devices, gpu_value, name);
+    if signs.is_empty() {
+        return signs;
+    }
+    let level = |device: &GpuWindow, column| mean(device.series.column(&recent(scene), column));
+    let peers = |column, share| {
+        quantile(stats::spread_over(devices, 127).map(|(_, device)| level(device, column)), share)
+    };
+    let (clock, power_w) = (peers(gpu::CLOCK, 0.6), peers(gpu::POWER, 0.5));
+    signs.retain_mut(|sign| {
+        let device = sign.gpu.and_then(|index| scene.job.members[sign.member].gpu(index));
+        let own = |column| device.map_or(f32::NAN, |device| level(device, column));
+        sign.is_mild = matches!(sign.kind, Thermal | PowerBrake)
+            && devices.len() > 1
+            && own(gpu::CLOCK) > clock * (1.0 - scene.min_excess());
+        // A GPU with more work than its peers gives up some clock to stay within its power limit.
+        sign.kind != LowClock || sign.value <= 0.82 * sign.usual || own(gpu::POWER) < 0.97 * power_w
+    });
+    signs
+}
+
+fn port_column(kind: Kind) -> usize {
+    match kind {
+        Kind::LinkRate => port::LINK_RATE,
+        Kind::PortErrors => port::ERRORS,
+        Kind::Congestion => port::CONGESTION,
+        _ => port::TX,
+    }
+}
+
+fn host_value(kind: Kind, host: &MemberWindow, bucket: i64) -> f32 {
+    let worst = || worst_port(host, bucket, port_column(kind)).map_or(f32::NAN, |(value, _)| value);
+    match kind {
+        Kind::Steal => host.cpu.get(bucket, cpu::STEAL),
+        Kind::Pressure => host.cpu.get(bucket, cpu::PRESSURE),
+        Kind::DeadSibling => worst() / traffic(host, bucket),
+        _ => worst(),
+    }
 }
 
 /// Every sign in the job, in order of member.
 pub fn find(scene: &Scene) -> Vec<Sign> {
     use Kind::*;
-    let mut signs = Vec::new();
-    let mut models: BTreeMap<&str, Vec<(usize, &GpuWindow)>> = BTreeMap::new();
-    scene.gpus().for_each(|(member, device)| {
-        models.entry(&device.model).or_default().push((member, device))
-    });
-    for devices in models.values() {
-        let name = |device: &GpuWindow| (Some(device.index), format!("GPU {}", device.index));
-        for kind in
-            [Thermal, PowerBrake, LowClock, EccStorm, PcieDowngrade, PcieReplays, NvlinkErrors]
-        {
-            let mut found =
-                scan(scene, kind, devices, |device, bucket| gpu_value(kind, device, bucket), name);
-            if kind == LowClock && !found.is_empty() {
-                found.retain(|sign| !is_power_capped(scene, sign, devices));
-            }
-            if matches!(kind, Thermal | PowerBrake) && devices.len() > 1 && !found.is_empty() {
-                let clock = |device: &GpuWindow| {
-                    mean(
-                        device
-                            .series
-                            .column(&(scene.buckets.end - RECENT..scene.buckets.end), gpu::CLOCK),
-                    )
-                };
-                let peers = quantile(
-                    stats::spread_over(devices, 127).map(|(_, device)| clock(device)),
-                    0.6,
-                );
-                for sign in &mut found {
-                    let own = sign.gpu.and_then(|index| scene.job.members[sign.member].gpu(index));
-                    sign.is_mild =
-                        own.is_some_and(|own| clock(own) > peers * (1.0 - scene.min_excess()));
-                }
-            }
-            signs.append(&mut found);
+    let name = |kind: Kind, host: &MemberWindow| {
+        if kind.cause() == Cause::Cpu {
+            return (None, "The host".into());
         }
+        let worst = |bucket| worst_port(host, bucket, port_column(kind));
+        let worst = scene.buckets.clone().rev().find_map(worst);
+        (None, format!("Port {}", worst.map_or("", |(_, port)| &port.name)))
+    };
+    let kinds = [Steal, Pressure, LinkRate, PortErrors, Congestion, DeadSibling];
+    let mut signs = scan(scene, &kinds, &scene.members().collect::<Vec<_>>(), host_value, name);
+    let mut models: BTreeMap<&str, Vec<(usize, &GpuWindow)>> = BTreeMap::new();
+    for (member, device) in scene.gpus() {
+        models.entry(&device.model).or_default().push((member, device));
     }
-    let hosts: Vec<_> = scene.members().collect();
-    for (kind, column) in [(Steal, cpu::STEAL), (Pressure, cpu::PRESSURE)] {
-        signs.extend(scan(
-            scene,
-            kind,
-            &hosts,
-            |host, bucket| host.cpu.get(bucket, column),
-            |_| (None, "The host".into()),
-        ));
-    }
-    for (kind, column) in [
-        (LinkRate, port::LINK_RATE),
-        (PortErrors, port::ERRORS),
-        (Congestion, port::CONGESTION),
-        (DeadSibling, port::TX),
-    ] {
-        let value = |host: &MemberWindow, bucket| {
-            let worst = worst_port(host, bucket, column).map_or(f32::NAN, |(value, _)| value);
-            if kind == DeadSibling { worst / traffic(host, bucket) } else { worst }
-        };
-        let name = |host: &MemberWindow| {
-            let worst =
-                scene.buckets.clone().rev().find_map(|bucket| worst_port(host, bucket, column));
-            (None, format!("Port {}", worst.map_or("", |(_, port)| &port.name)))
-        };
-        signs.extend(scan(scene, kind, &hosts, value, name));
-    }
-    signs.sort_by_key(|sign| sign.member);
+    signs.extend(models.values().flat_map(|devices| of_gpus(scene, devices)));
+    signs.sort_by_key(|sign| (sign.member, sign.kind));
     signs
-}
-
-/// A GPU with more work than its peers gives up some clock to stay within its power limit.
-fn is_power_capped(scene: &Scene, sign: &Sign, devices: &[(usize, &GpuWindow)]) -> bool {
-    let recent = scene.buckets.end - RECENT..scene.buckets.end;
-    let power_w = |device: &GpuWindow| mean(device.series.column(&recent, gpu::POWER));
-    let own = sign
-        .gpu
-        .and_then(|index| scene.job.members[sign.member].gpu(index))
-        .map_or(f32::NAN, power_w);
-    let peers = quantile(stats::spread_over(devices, 127).map(|(_, device)| power_w(device)), 0.5);
-    sign.value > 0.82 * sign.usual && (own.is_nan() || own >= 0.97 * peers)
 }

@@ -2,7 +2,7 @@
 
 use super::peers::{Cohort, Seat};
 use crate::stats::{self, median, quantile};
-use crate::window::rows::Stretch;
+use crate::window::rows::{Row, Stretch};
 
 const MAX_COLUMNS: i64 = 4096;
 /// What is usual is taken from this many ranks at most.
@@ -34,13 +34,11 @@ impl Line {
     /// Takes rows that are one column each, as nearly all are. Some may lie outside the grid.
     fn copy(&mut self, first_column: i64, stretch: Stretch) {
         let from = (first_column.max(0) as usize).min(self.own_s.len());
-        let times = self.own_s[from..].iter_mut().zip(&mut self.ready_s[from..]);
-        let columns = times.zip(self.wall_s[from..].iter_mut().zip(&mut self.calls[from..]));
-        let rows = stretch.after(first_column.min(0).unsigned_abs() as usize).rows();
-        for (((own_s, ready_s), (wall_s, calls)), row) in columns.zip(rows) {
-            (*own_s, *ready_s) = (row.own_s(), row.ready_s());
-            (*wall_s, *calls) = (row.wall_s, f32::from(row.calls));
-        }
+        let stretch = stretch.after(first_column.min(0).unsigned_abs() as usize);
+        stretch.read(&mut self.own_s[from..], Row::own_s);
+        stretch.read(&mut self.ready_s[from..], Row::ready_s);
+        stretch.read(&mut self.wall_s[from..], Row::wall_s);
+        stretch.read(&mut self.calls[from..], |row| row.calls().into());
     }
 }
 
@@ -89,7 +87,7 @@ impl Grid {
         let last_seq = pace_setter.last_seq().wrapping_sub(spare as i64 * i64::from(stride));
         let stride = i64::from(stride) * run as i64;
         let per_step = if run > 1 { u32::try_from(stride).ok() } else { per_step };
-        let spare_s = spare as f32 * pace_setter.rows.back().map_or(0.0, |row| row.wall_s);
+        let spare_s = spare as f32 * pace_setter.rows.back().map_or(0.0, |row| row.wall_s());
         let reach = |track: &crate::window::rank::TrackWindow| {
             let first =
                 track.rows.front().map_or(0, |row| i64::from(row.seq) - i64::from(row.span));
@@ -204,7 +202,7 @@ impl Grid {
                 if from == to || start != to || start % self.stride == 0 {
                     (sums, from) = ([0.0; 4], start);
                 }
-                let values = [row.own_s(), row.ready_s(), row.wall_s, f32::from(row.calls)];
+                let values = [row.own_s(), row.ready_s(), row.wall_s(), f32::from(row.calls())];
                 (sums, to) = (std::array::from_fn(|i| sums[i] + values[i]), end);
                 if end % self.stride == 0 {
                     let covered = to.wrapping_sub(from) / self.stride;

@@ -56,7 +56,7 @@ fn is_current(track: &TrackWindow, rank: &RankWindow) -> bool {
     track
         .rows
         .back()
-        .is_some_and(|row| newest_s - track.end_s <= 10.0 + 5.0 * f64::from(row.wall_s))
+        .is_some_and(|row| newest_s - track.end_s <= 10.0 + 5.0 * f64::from(row.wall_s()))
 }
 
 /// The cohort that suits each rank best, largest first. A rank with no peers has one to itself.

@@ -20,10 +20,11 @@ use wave::WaveWindow;
 /// The hosts of a job whose waves are kept, while it has no timings.
 pub const WAVE_HOSTS: usize = 3;
 
-/// Grows a queue by a sixteenth rather than doubling it: windows are most of the analyzer's memory.
+/// Grows a queue by a little rather than doubling it: windows are most of the analyzer's memory.
 fn make_room<T>(queue: &mut VecDeque<T>, extra: usize) {
     if queue.capacity() < queue.len() + extra {
-        queue.reserve_exact(extra + 4 + queue.len() / 16);
+        let wanted = (queue.len() + extra + queue.len() / 32).next_multiple_of(8);
+        queue.reserve_exact(wanted - queue.len());
     }
 }
 

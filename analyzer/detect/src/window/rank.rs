@@ -68,7 +68,7 @@ impl TrackWindow {
             let calls = track.calls[index].try_into().unwrap_or(u16::MAX);
             let row = Row::new(seq, span, calls, parts_us.map(|us| us[index] as f32));
             if self.rows.insert(row) {
-                self.wall_s += f64::from(row.wall_s);
+                self.wall_s += f64::from(row.wall_s());
                 if self.rows.len() > MAX_ROWS {
                     self.drop_oldest();
                 }
@@ -77,7 +77,7 @@ impl TrackWindow {
     }
 
     fn drop_oldest(&mut self) {
-        self.wall_s -= self.rows.pop_front().map_or(0.0, |row| f64::from(row.wall_s));
+        self.wall_s -= self.rows.pop_front().map_or(0.0, |row| f64::from(row.wall_s()));
     }
 
     pub fn keep_last(&mut self, rows: usize) {
@@ -109,9 +109,9 @@ impl TrackWindow {
             age_s: (report_end_s - self.end_s).max(0.0) as f32,
             spans: run.iter().map(|row| row.span.into()).collect(),
             own_us: run.iter().map(|row| us(row.own_s())).collect(),
-            collective_us: run.iter().map(|row| us(row.wall_s - row.ready_s())).collect(),
+            collective_us: run.iter().map(|row| us(row.wall_s() - row.ready_s())).collect(),
             exchange_us: run.iter().map(|row| us(row.ready_s() - row.own_s())).collect(),
-            calls: run.iter().map(|row| row.calls.into()).collect(),
+            calls: run.iter().map(|row| row.calls().into()).collect(),
         };
         rows.chunk_by(|a, b| i64::from(b.seq) - i64::from(a.seq) == i64::from(b.span))
             .map(track)

@@ -1,19 +1,34 @@
-//! A track's rows in order of sequence number, at ten bytes each: they are most of a window.
+//! A track's rows in order of sequence number, at eight bytes each: they are most of a window.
 
 use std::collections::VecDeque;
 
 const SHARE: f32 = u16::MAX as f32;
+
+/// From 15 microseconds to 18 hours, within 0.025%: eleven bits of a float's mantissa and five of
+/// its exponent.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Seconds(u16);
+
+impl Seconds {
+    const LEAST_BITS: u32 = (127 - 16) << 23;
+
+    fn new(seconds: f32) -> Self {
+        let bits = (seconds.to_bits().saturating_sub(Self::LEAST_BITS) + (1 << 11)) >> 12;
+        Seconds(bits.try_into().unwrap_or(u16::MAX))
+    }
+
+    fn get(self) -> f32 {
+        f32::from_bits((u32::from(self.0) << 12) + Self::LEAST_BITS)
+    }
+}
 
 /// The time from the end of one call to the end of a later one in the same stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Row {
     /// The later call, counted from the track's `base_seq`.
     pub seq: i32,
-    pub wall_s: f32,
     pub span: u16,
-    pub calls: u16,
-    own: u16,
-    ready: u16,
+    cell: Cell,
 }
 
 impl Row {
@@ -21,25 +36,33 @@ impl Row {
         let wall_us = (own_us + exchange_us + other_us).max(1.0);
         let share = |us: f32| (us / wall_us * SHARE + 0.5) as u16;
         let (own, ready) = (share(own_us), share(own_us + exchange_us));
-        Row { seq, wall_s: wall_us * 1e-6, span, calls, own, ready }
+        Row { seq, span, cell: Cell { wall: Seconds::new(wall_us * 1e-6), calls, own, ready } }
+    }
+
+    pub fn wall_s(&self) -> f32 {
+        self.cell.wall.get()
+    }
+
+    pub fn calls(&self) -> u16 {
+        self.cell.calls
     }
 
     /// Time outside any call.
     pub fn own_s(&self) -> f32 {
-        self.wall_s * (f32::from(self.own) * (1.0 / SHARE))
+        self.wall_s() * (f32::from(self.cell.own) * (1.0 / SHARE))
     }
 
     /// Time until the rank is ready for its peers: its own, and its exchanges with other roles.
     pub fn ready_s(&self) -> f32 {
-        self.wall_s * (f32::from(self.ready) * (1.0 / SHARE))
+        self.wall_s() * (f32::from(self.cell.ready) * (1.0 / SHARE))
     }
 }
 
 /// What differs from row to row.
-#[derive(Clone, Copy)]
-#[repr(C, packed(2))]
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C, align(8))]
 struct Cell {
-    wall_s: f32,
+    wall: Seconds,
     calls: u16,
     own: u16,
     ready: u16,
@@ -47,8 +70,7 @@ struct Cell {
 
 impl Cell {
     fn row(self, seq: i32, span: u16) -> Row {
-        let Cell { wall_s, calls, own, ready } = self;
-        Row { seq, wall_s, span, calls, own, ready }
+        Row { seq, span, cell: self }
     }
 }
 
@@ -140,9 +162,8 @@ impl Rows {
 
     /// False if there is a row with its `seq` already.
     pub fn insert(&mut self, row: Row) -> bool {
-        let Row { seq, wall_s, span, calls, own, ready } = row;
-        let (cell, new) =
-            (Cell { wall_s, calls, own, ready }, Run { first_seq: seq, span, rows: 1 });
+        let Row { seq, span, cell } = row;
+        let new = Run { first_seq: seq, span, rows: 1 };
         if let Some(last) = self.runs.last_mut().filter(|last| last.goes_on_in(new)) {
             last.rows += 1;
             self.cells.push_back(cell);
@@ -200,6 +221,13 @@ impl Stretch<'_> {
         self.cells.iter().enumerate().map(move |(row, cell)| cell.row(seq(row), self.span))
     }
 
+    /// Puts one `part` of each row into `values`, in a loop that the compiler vectorises.
+    pub fn read(self, values: &mut [f32], part: impl Fn(&Row) -> f32) {
+        for (value, cell) in values.iter_mut().zip(self.cells) {
+            *value = part(&cell.row(self.first_seq, self.span));
+        }
+    }
+
     /// What is left without the first `rows`.
     pub fn after(self, rows: usize) -> Self {
         let rows = rows.min(self.cells.len());
@@ -242,6 +270,14 @@ mod tests {
         for step in (595..600).chain(0..600) {
             rows.insert(Row::new(8 * step, 8, 10, [7e5, 0.0, 3e5]));
         }
-        assert_eq!((rows.len(), rows.runs.len(), size_of::<Cell>()), (600, 1, 10));
+        assert_eq!((rows.len(), rows.runs.len(), size_of::<Cell>()), (600, 1, 8));
+    }
+
+    #[test]
+    fn seconds_keep_their_precision_and_saturate() {
+        for seconds in [2e-5, 0.0381, 0.9999, 5.9, 108.0, 60_000.0] {
+            assert!((Seconds::new(seconds).get() / seconds - 1.0).abs() < 2.5e-4, "{seconds}");
+        }
+        assert_eq!([1e-6, 1e13].map(Seconds::new), [Seconds(0), Seconds(u16::MAX)]);
     }
 }

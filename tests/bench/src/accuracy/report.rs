@@ -189,7 +189,7 @@ pub fn print_failures(trial: &Trial) {
         }
         for (&host, named) in &outcome.named {
             let faulty = trial.faulty.iter().find(|faulty| faulty.host == host);
-            if !faulty.is_some_and(|faulty| faulty.costs() && named.first_s > faulty.onset_s) {
+            if !faulty.is_some_and(|faulty| faulty.costs && named.first_s > faulty.onset_s) {
                 lines.push(format!(
                     "{mode} ACCUSED {host} from {} to {} s, for {:?} where it costs {:.3}: {:?}",
                     named.first_s,

@@ -5,17 +5,13 @@ use super::trial::{Faulty, Trial};
 use serde::Serialize;
 
 /// Naming a faulty host is wrong if its fault costs the job less than this.
-const LEAST_COST: f64 = 0.01;
+pub const LEAST_COST: f64 = 0.01;
 /// Recall counts the faults that cost the job this much.
 const MUST_FIND: f64 = 0.05;
 /// The delay is taken over jobs with steps no longer than this.
 const SHORT_STEP_S: f64 = 3.0;
 
 impl Faulty {
-    pub fn costs(&self) -> bool {
-        self.slowdown.max(self.first_slowdown) >= LEAST_COST
-    }
-
     pub fn must_be_found(&self) -> bool {
         self.slowdown >= MUST_FIND
     }
@@ -77,8 +73,7 @@ pub fn score<'a>(
             score.host_days += trial.host_days();
         }
         for (faulty, named_s) in trial.faulty.iter().zip(said.named_s) {
-            *(if faulty.costs() { &mut right } else { &mut wrong }) +=
-                usize::from(named_s.is_some());
+            *(if faulty.costs { &mut right } else { &mut wrong }) += usize::from(named_s.is_some());
             if faulty.must_be_found() {
                 due += 1;
                 found += usize::from(named_s.is_some());
@@ -168,7 +163,7 @@ mod tests {
             host: 0,
             onset_s: 100.0,
             slowdown,
-            first_slowdown: 0.0,
+            costs: slowdown >= LEAST_COST,
         });
         let trial = Trial {
             spec: Spec::new("1", "host", 8),

@@ -1,14 +1,17 @@
 //! Plays one simulated job past every detector, with timings and without.
 
 use super::rivals::{Peaks, Watch};
+use super::score::LEAST_COST;
 use laggard_detect::result::{Cause, JobResult, Verdict};
 use laggard_detect::{Config, Engine};
-use laggard_simulator::{Job, Spec, true_slowdown};
+use laggard_simulator::{Fault, Job, Spec, true_slowdown};
 use laggard_telemetry::report::Batch;
 use std::collections::BTreeMap;
 
 /// How often agents report.
 pub const REPORT_S: f64 = 5.0;
+/// How often the detectors look.
+pub const INTERVAL_S: f64 = 2.0 * REPORT_S;
 pub const MODES: [&str; 2] = ["timings", "counters"];
 
 #[derive(Clone, Copy)]
@@ -24,8 +27,9 @@ pub struct Faulty {
     pub onset_s: f64,
     /// What it costs the job from its onset to the end of the run.
     pub slowdown: f64,
-    /// The same for its first minute, before something worse may hide it.
-    pub first_slowdown: f64,
+    /// Whether it is right to name it: it costs enough then, or in its first minute, before
+    /// something worse may hide it.
+    pub costs: bool,
 }
 
 /// A host that Laggard named.
@@ -64,11 +68,9 @@ struct Detectors {
 }
 
 impl Detectors {
-    fn take(&mut self, batches: &[Batch], now_s: f64) {
-        for (host, batch) in batches.iter().enumerate() {
-            self.engine.ingest(batch, now_s).expect("a job is within the default limits");
-            self.rivals.iter_mut().for_each(|watch| watch.take(host, &batch.reports[0], now_s));
-        }
+    fn take(&mut self, host: usize, batch: &Batch, now_s: f64) {
+        self.engine.ingest(batch, now_s).expect("a job is within the default limits");
+        self.rivals.iter_mut().for_each(|watch| watch.take(host, &batch.reports[0], now_s));
     }
 
     fn evaluate(&mut self, spec: &Spec, now_s: f64) -> Option<JobResult> {
@@ -105,11 +107,11 @@ impl Detectors {
 
 impl Trial {
     pub fn run(spec: Spec, plan: Plan) -> Trial {
-        let faulty = spec.faults.iter().map(|fault| Faulty {
-            host: fault.host,
-            onset_s: fault.onset_s,
-            slowdown: true_slowdown(&spec, fault.host, fault.onset_s, plan.run_s),
-            first_slowdown: true_slowdown(&spec, fault.host, fault.onset_s, fault.onset_s + 60.0),
+        let faulty = spec.faults.iter().map(|&Fault { host, onset_s, .. }| {
+            let until = |end_s| true_slowdown(&spec, host, onset_s, end_s);
+            let slowdown = until(plan.run_s);
+            let costs = slowdown >= LEAST_COST || until(onset_s + 60.0) >= LEAST_COST;
+            Faulty { host, onset_s, slowdown, costs }
         });
         let faulty: Vec<Faulty> = faulty.collect();
         let onsets: Vec<_> = faulty.iter().map(|faulty| (faulty.host, faulty.onset_s)).collect();
@@ -122,14 +124,14 @@ impl Trial {
         });
 
         let mut job = Job::new(spec.clone());
-        for tick in 1..=(plan.run_s / REPORT_S) as u32 {
-            let now_s = f64::from(tick) * REPORT_S;
-            let mut batches = job.advance(now_s);
-            modes[0].take(&batches, now_s);
-            let shares = batches.iter_mut().flat_map(|b| &mut b.reports).flat_map(|r| &mut r.jobs);
-            shares.for_each(|share| share.ranks.clear());
-            modes[1].take(&batches, now_s);
-            for (mode, detectors) in MODES.iter().zip(&mut modes).filter(|_| tick % 2 == 0) {
+        for tick in 1..=(plan.run_s / INTERVAL_S) as u32 {
+            let now_s = f64::from(tick) * INTERVAL_S;
+            job.advance_through(&[now_s - REPORT_S, now_s], |host, sent_s, mut batch| {
+                modes[0].take(host, &batch, sent_s);
+                batch.reports[0].jobs.iter_mut().for_each(|share| share.ranks.clear());
+                modes[1].take(host, &batch, sent_s);
+            });
+            for (mode, detectors) in MODES.iter().zip(&mut modes) {
                 if let Some(job) = detectors.evaluate(&spec, now_s).filter(|_| plan.narrate) {
                     detectors.narrate(mode, &job, now_s);
                 }

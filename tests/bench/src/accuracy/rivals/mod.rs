@@ -4,13 +4,11 @@ mod readings;
 mod rules;
 
 use super::score::Said;
+use super::trial::INTERVAL_S;
 use laggard_telemetry::report::Report;
 use readings::Readings;
 pub use rules::{HOLDS, RULES};
 use std::collections::VecDeque;
-
-/// Seconds between evaluations.
-const INTERVAL_S: f64 = 10.0;
 
 /// How high one rule, with one holding time, scored each host. Any threshold can be tried on it.
 #[derive(Clone)]
