@@ -10,24 +10,10 @@ use laggard_detect::view::{Comparison, Step};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// Gives an enum its spelling in JSON, metrics and the store.
+/// A named enum that has a default, and may gain values.
 macro_rules! named {
-    ($(#[$meta:meta])* $kind:ident { $($(#[$doc:meta])* $variant:ident = $name:literal,)* }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        #[derive(serde::Serialize, serde::Deserialize, utoipa::ToSchema)]
-        #[non_exhaustive]
-        pub enum $kind { $($(#[$doc])* #[serde(rename = $name)] $variant,)* }
-
-        impl $kind {
-            /// Every value.
-            pub const ALL: &[$kind] = &[$($kind::$variant,)*];
-
-            /// The spelling in JSON.
-            pub fn name(self) -> &'static str {
-                match self { $($kind::$variant => $name,)* }
-            }
-        }
+    ($(#[$meta:meta])* $kind:ident $variants:tt) => {
+        laggard_detect::named! { $(#[$meta])* #[derive(Default)] #[non_exhaustive] $kind $variants }
     };
 }
 pub(crate) use named;

@@ -254,11 +254,8 @@ pub fn judge(scene: &Scene) -> Judgement {
     let longest_pause_s = known.longest_pause_s.max(timings.longest_pause_s);
     let silence = hang::find(scene, found.step_s, longest_pause_s);
 
-    let easier = |applies: bool| if applies { 0.5 } else { 1.0 };
-    let costs = |slow: &&Slow| {
-        let floor = config.min_job_slowdown as f32 * easier(scene.suspected(slow.member).is_some());
-        slow.slowdown.is_none_or(|cost| cost >= floor)
-    };
+    let costs =
+        |slow: &&Slow| slow.slowdown.is_none_or(|cost| cost >= scene.least_slowdown(slow.member));
     let costly: Vec<&Slow> =
         found.slow.iter().filter(costs).filter(|_| silence.is_none()).collect();
     let hosts = scene.live.len();
@@ -283,7 +280,7 @@ pub fn judge(scene: &Scene) -> Judgement {
 
     let baseline = found.pace.baseline(known.baseline);
     let loss = |verdicts: &[Verdict]| {
-        config.min_job_loss as f32 * easier(verdicts.contains(&known.verdict)).max(0.8)
+        config.min_job_loss as f32 * if verdicts.contains(&known.verdict) { 0.8 } else { 1.0 }
     };
     // A host that is about to be named, or has just recovered, explains a slower job too.
     let explained = !alone.is_empty()

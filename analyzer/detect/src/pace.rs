@@ -24,6 +24,8 @@ pub struct Pace {
     pub block: usize,
     /// The share of the step that is spent in transfers that nothing hides.
     pub exposed: f32,
+    /// By member, the share of the step by which its role is ready before the last. Empty if unknown.
+    pub slack: Vec<f32>,
     /// Whether the points come from timings.
     pub in_seconds: bool,
     /// About how much time each point covers.

@@ -83,6 +83,12 @@ impl<'a> Scene<'a> {
         (2.0 * self.evidence_needed(subjects)).sqrt()
     }
 
+    /// What a host must cost the job to be named, or to stay so.
+    pub fn least_slowdown(&self, member: usize) -> f32 {
+        self.config.min_job_slowdown as f32
+            * if self.suspected(member).is_some() { 0.5 } else { 1.0 }
+    }
+
     pub fn min_excess(&self) -> f32 {
         self.config.min_excess as f32
     }

@@ -14,6 +14,9 @@ impl Beat {
 
 /// The shortest repetition that is taken for a step while a longer one might be found.
 const MIN_STEP_S: f32 = 0.1;
+/// One that is under twice as long may be a bucket of a backward pass, in a step of up to this.
+/// What repeats more slowly around it is a checkpoint.
+const MAX_STEP_OF_BUCKETS_S: f32 = 2.5;
 /// Rare long gaps are a step's forward pass or a checkpoint. They are cut down to these quantiles
 /// in turn, and count only if what repeats without them is too short or too full to be a step.
 const CLIP_QUANTILES: [f32; 4] = [0.85, 0.97, 0.993, 1.0];
@@ -26,7 +29,7 @@ pub fn find(beats: &[Beat], seq_s: f32) -> Option<usize> {
         return None;
     }
     gaps.sort_unstable_by(f32::total_cmp);
-    let mut shortest = None;
+    let (mut shortest, mut brief) = (None, None);
     for quantile in CLIP_QUANTILES {
         let clip_s = 1.25 * gaps[((gaps.len() as f32 * quantile) as usize).min(gaps.len() - 1)];
         let gap_share =
@@ -35,15 +38,17 @@ pub fn find(beats: &[Beat], seq_s: f32) -> Option<usize> {
             continue;
         }
         let lag = shortest_lag(beats, clip_s, true).or_else(|| shortest_lag(beats, clip_s, false));
-        if lag.is_some_and(|lag| lag as f32 * seq_s >= MIN_STEP_S) {
-            return lag;
+        let step_s = lag.unwrap_or(0) as f32 * seq_s;
+        if step_s >= 2.0 * MIN_STEP_S {
+            return brief.filter(|_| step_s > MAX_STEP_OF_BUCKETS_S).or(lag);
         }
+        brief = brief.or(lag.filter(|_| step_s >= MIN_STEP_S));
         shortest = shortest.or(lag);
         if gaps.last().is_some_and(|&longest| longest <= clip_s) {
             break;
         }
     }
-    shortest
+    brief.or(shortest)
 }
 
 /// The least shift at which the stream matches itself about as well as at any nearby longer one.
@@ -114,6 +119,14 @@ mod tests {
         let stall = |step| if step % 10 == 9 { 1.5 } else { 0.0 };
         assert_eq!(period_of(&[(0.3, 0.1)], 100, stall), Some(1));
         assert_eq!(period_of(&[(0.24, 0.07), (0.0003, 0.07)], 100, stall), Some(2));
+    }
+
+    #[test]
+    fn short_buckets_are_not_steps_but_short_steps_are() {
+        let forward = |step| if step % 7 == 0 { 0.33 } else { 0.0 };
+        assert_eq!(period_of(&[(0.06, 0.02)], 140, forward), Some(7));
+        let checkpoint = |step| if step % 40 == 39 { 1.5 } else { 0.0 };
+        assert_eq!(period_of(&[(0.1, 0.02)], 400, checkpoint), Some(1));
     }
 
     #[test]

@@ -121,6 +121,30 @@ pub fn work(gpu: &GpuWindow, bucket: i64) -> f32 {
     gpu.series.get(bucket, gpu::TENSOR_ACTIVE) * if clock.is_nan() { 1.0 } else { clock }
 }
 
+/// The share of some buckets in which a GPU does not wait, by its own peak of activity. That is
+/// coarser than its own share, but the same for GPUs that work at different levels.
+pub fn busy_share(gpu: &GpuWindow, buckets: &std::ops::Range<i64>) -> f32 {
+    let column = |column| gpu.series.column(buckets, column);
+    mean(column(gpu::COMPUTING).zip(column(gpu::UTILIZATION)).map(|(busy, used)| busy + 1.0 - used))
+}
+
+/// Whether the job would not wait for a GPU that is `found` busy, so that what the job has lost
+/// belongs to a busy GPU on another host.
+fn is_hidden(
+    scene: &Scene,
+    found: &Busy,
+    subjects: &[Subject],
+    (busy, others): (&[Option<Busy>], &[&Subject]),
+) -> bool {
+    let subject = &subjects[found.subject];
+    let elsewhere =
+        busy.iter().flatten().filter(|other| subjects[other.subject].member != subject.member);
+    let Some(worst) = elsewhere.map(|other| other.rise).reduce(f32::max) else { return false };
+    let since = scene.buckets.start + found.onset as i64..scene.buckets.end;
+    let sound = stats::spread_over(others, 63).map(|other| busy_share(other.gpu, &since));
+    found.rise < 0.4 * worst || busy_share(subject.gpu, &since) < quantile(sound, 0.97)
+}
+
 pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rhythm: &JobRhythm) -> Activity {
     let whole = scene.buckets.start
         ..scene.buckets.end.min(((scene.job.last_data_s + 0.01) / BUCKET_S).floor() as i64);
@@ -161,7 +185,11 @@ pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rhythm: &JobR
     let others: Vec<&Subject> =
         subjects.iter().zip(&busy).filter(|(_, busy)| busy.is_none()).map(|(s, _)| s).collect();
     let describe = |found: &Busy| {
-        describe(scene, found, &subjects[found.subject], &others, &pace, (step_s, noise.per_step))
+        let subject = &subjects[found.subject];
+        let slow = describe(scene, found, subject, &others, &pace, (step_s, noise.per_step));
+        let is_new = scene.suspected(subject.member).is_none();
+        let hidden = is_new && slow.certain && is_hidden(scene, found, &subjects, (&busy, &others));
+        Slow { certain: slow.certain && !hidden, ..slow }
     };
     let slow: Vec<Slow> = busy.iter().flatten().map(describe).collect();
     let seen =

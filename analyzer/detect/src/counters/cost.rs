@@ -3,14 +3,16 @@
 //! A slow link slows every member of a ring alike, so timings cannot place it. A counter does, and
 //! the host is accused only if the job slowed when that counter went wrong.
 
-use super::signs::{self, Kind, Sign};
+use super::links::{from_traffic, slack};
+use super::signs::{Kind, Sign};
 use crate::memory::Before;
 use crate::pace::{Growth, Level, Pace};
 use crate::scene::{Scene, Slow};
 use crate::stats::{mean, median};
-use crate::window::devices::{gpu, port};
+use crate::window::devices::gpu;
 use crate::window::series::{BUCKET_S, bucket_at};
 use crate::wording::percent;
+use std::collections::BTreeSet;
 
 /// How far back before a sign the job's pace is taken, in seconds and in points.
 const BEFORE: (f64, f64) = (120.0, 12.0);
@@ -30,9 +32,16 @@ pub fn examine(
     };
     // With no steps or no other host to see, a steady pace does not acquit a slow clock.
     let acquits = has_steps && scene.live.len() > 1;
-    let cost = |sign: &Sign| match cost(scene, sign, pace, late) {
-        Some(slow) if slow.certain || acquits => Some(slow),
-        harmless => by_clock_alone(scene, sign).filter(|_| !compared).or(harmless),
+    let onsets: BTreeSet<_> = signs().map(|sign| (sign.onset(), sign.kind)).collect();
+    let cost = |sign: &Sign| {
+        // The pace before some other fault is not the one to compare with.
+        let mut earlier = onsets.range(..(sign.onset(), Kind::Thermal)).rev();
+        let other = earlier.find(|(onset, kind)| *onset > 0 && *kind != sign.kind);
+        let from_s = other.map_or(f64::NEG_INFINITY, |(onset, _)| start_s(scene, onset + 1));
+        match cost(scene, sign, pace, late, from_s) {
+            Some(slow) if slow.certain || acquits => Some(slow),
+            harmless => by_clock_alone(scene, sign).filter(|_| !compared).or(harmless),
+        }
     };
     let costs: Vec<Option<Slow>> = signs().map(cost).collect();
     let mut costly: Vec<_> = signs()
@@ -42,37 +51,61 @@ pub fn examine(
     let size = |slow: &Slow| slow.slowdown.unwrap_or(f32::INFINITY);
     costly.sort_by(|a, b| size(b.1).total_cmp(&size(a.1)));
     costly.truncate(64);
-    // Links that are as bad slow the ring as much. Given one cost, all or none of them matter, and
-    // a shared incident cannot pass for a few of its hosts.
-    let with_alike = |(sign, own): (&Sign, &Option<Slow>)| {
-        let alike = costly.iter().find(|(other, _)| {
+    let among_alike = |(sign, own): (&Sign, &Option<Slow>)| {
+        let is_alike = |(other, _): &&(&Sign, &Slow)| {
             other.kind == sign.kind && (0.3..3.0).contains(&(sign.value / other.value))
-        });
-        let Some((_, worst)) = alike else { return own.clone() };
-        Some(match own.clone().filter(|own| own.certain) {
-            Some(own) => Slow { slowdown: worst.slowdown, ..own },
-            None => {
-                Slow { member: sign.member, gpus: Vec::new(), certain: false, ..(*worst).clone() }
-            }
+        };
+        let alike: Vec<_> = costly.iter().filter(is_alike).copied().collect();
+        let Some(&(_, worst)) = alike.first() else { return own.clone() };
+        let floor = scene.least_slowdown(sign.member);
+        let part = worst.slowdown.map(|cost| part_of(scene, pace, cost, sign, &alike));
+        Some(match own.clone().filter(|own| own.certain && part.is_none_or(|part| part >= floor)) {
+            Some(own) => Slow { slowdown: part, ..own },
+            // It is not named, but it counts, so that a shared incident cannot pass for a few hosts.
+            None => Slow { member: sign.member, gpus: Vec::new(), certain: false, ..worst.clone() },
         })
     };
-    signs().zip(&costs).filter_map(with_alike).collect()
+    signs().zip(&costs).filter_map(among_alike).collect()
+}
+
+/// What one of several `alike` links would cost by itself, where the job has lost `cost` to the
+/// worst of them.
+fn part_of(scene: &Scene, pace: &Pace, cost: f32, sign: &Sign, alike: &[(&Sign, &Slow)]) -> f32 {
+    // A cost that comes from a host's own traffic is its own already.
+    let own = alike.iter().find(|(other, _)| other.member == sign.member);
+    if let Some((_, own)) = own.filter(|(_, own)| own.before.step.is_none()) {
+        return own.slowdown.unwrap_or(cost);
+    }
+    if sign.kind.slows_work() || alike.iter().all(|(other, _)| other.member == sign.member) {
+        return cost;
+    }
+    let slack = |sign: &Sign| slack(scene, pace, sign.member, cost / (1.0 + cost)) * (1.0 + cost);
+    let known_slack = |sign: &Sign| if pace.slack.is_empty() { 0.0 } else { slack(sign) };
+    let stretch = |(other, _): &(&Sign, &Slow)| {
+        (cost + known_slack(other)) * sign.severity() / other.severity()
+    };
+    (alike.iter().map(stretch).fold(f32::INFINITY, f32::min) - slack(sign)).min(cost)
+}
+
+/// When a bucket began, counted from the scene's first.
+fn start_s(scene: &Scene, bucket: usize) -> f64 {
+    (scene.buckets.start + bucket as i64) as f64 * BUCKET_S
 }
 
 fn slow(scene: &Scene, sign: &Sign) -> Slow {
-    let onset_s = (scene.buckets.start + sign.onset() as i64) as f64 * BUCKET_S;
     Slow {
         member: sign.member,
         gpus: sign.gpu.into_iter().collect(),
         certain: true,
-        onset_s: onset_s.max(scene.job.first_data_s),
+        onset_s: start_s(scene, sign.onset()).max(scene.job.first_data_s),
         cause: sign.kind.cause(),
         in_work: sign.kind.slows_work(),
         ..Slow::default()
     }
 }
 
-fn cost(scene: &Scene, sign: &Sign, pace: &Pace, late: &[Slow]) -> Option<Slow> {
+/// The job's pace before the sign is taken from `from_s` on at the earliest.
+fn cost(scene: &Scene, sign: &Sign, pace: &Pace, late: &[Slow], from_s: f64) -> Option<Slow> {
     let slow = slow(scene, sign);
     let (onset_s, remembered) = (slow.onset_s, scene.step_before(sign.member, pace.in_seconds));
     let after_s = onset_s + 0.5 * pace.span_s.max(BUCKET_S);
@@ -112,7 +145,11 @@ fn cost(scene: &Scene, sign: &Sign, pace: &Pace, late: &[Slow]) -> Option<Slow> 
             && sign.onset() < 3
             && is_growing(sign)
             && end_s < onset_s + BEFORE.0;
-        at_first || (lately(end_s) && absent(end_s) && absent(end_s - pace.span_s + 1.0))
+        at_first
+            || (lately(end_s)
+                && end_s - pace.span_s >= from_s - 1.0
+                && absent(end_s)
+                && absent(end_s - pace.span_s + 1.0))
     };
     let step = pace.mean_step(well);
     let since = late.iter().filter(|slow| slow.onset_s > onset_s - BEFORE.0);
@@ -127,8 +164,11 @@ fn cost(scene: &Scene, sign: &Sign, pace: &Pace, late: &[Slow]) -> Option<Slow> 
             .unwrap_or(level)
     };
     let from_start = sign.history.iter().filter(|x| !x.is_nan()).take(3).all(|&x| x > 0.0);
+    // Among many looks at noisy steps, one shows a small cost by chance.
+    let (rise, error) = pace.mean_step(|end_s| end_s > after_s).above(step);
+    let by_chance = rise - 2.5 * error < 0.4 * least * step.mean;
     match pace.level(well).map(slower) {
-        Some(before) if slowed_with(scene, sign, pace, (before, least), after_s) => {
+        Some(before) if !by_chance && slowed_with(scene, sign, pace, (before, least), after_s) => {
             measured(step.mean.max(before.step * 0.98))
         }
         Some(_) => Some(harmless(remembered.unwrap_or(step.mean))),
@@ -186,57 +226,4 @@ fn by_clock_alone(scene: &Scene, sign: &Sign) -> Option<Slow> {
         _ => false,
     };
     slowed.then(|| slow(scene, sign))
-}
-
-/// With no healthy past to compare with, the bytes that are sent show how long the link needs.
-fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f32>, String)> {
-    let host = &scene.job.members[sign.member];
-    let recent = || (scene.buckets.end - 6).max(scene.buckets.start)..scene.buckets.end;
-    let bytes_per_s = median(recent().map(|bucket| signs::busiest_port(host, bucket)));
-    let link = median(
-        recent().filter_map(|bucket| Some(signs::worst_port(host, bucket, port::LINK_RATE)?.0)),
-    ) / 8.0;
-    let has_dead_port =
-        host.ports.iter().any(|p| median(p.series.column(&recent(), port::LINK_RATE)) == 0.0);
-    let ease = if scene.suspected(sign.member).is_some() { 0.7 } else { 1.0 };
-    // The shares of time that those bytes take on this path, and on a sound one.
-    let (on_this, on_sound) = match sign.kind {
-        Kind::LinkRate => (bytes_per_s * 8.0 / sign.value, bytes_per_s * 8.0 / sign.usual),
-        Kind::PcieDowngrade => {
-            (bytes_per_s / sign.value.min(link), bytes_per_s / sign.usual.min(link))
-        }
-        Kind::DeadSibling if has_dead_port => {
-            (bytes_per_s / link, bytes_per_s / link * sign.usual / sign.value)
-        }
-        Kind::PortErrors | Kind::NvlinkErrors | Kind::Congestion => {
-            let storm = sign.value >= if sign.kind == Kind::Congestion { 1000.0 } else { 20.0 };
-            // Timings count transfers that run behind the GPUs' work, and those cost nothing.
-            let computing =
-                host.gpus.iter().map(|gpu| mean(gpu.series.column(&recent(), gpu::COMPUTING)));
-            let computing = median(computing);
-            let waits =
-                pace.in_seconds && pace.exposed >= 0.1 && (computing.is_nan() || computing <= 0.85);
-            let achieved = bytes_per_s / link / pace.exposed;
-            let why = format!(
-                "While it transfers, the job gets only {} of the link's rate.",
-                percent(achieved)
-            );
-            // A stage's transfers may hide behind the work of other stages.
-            let most =
-                if host.ranks.iter().any(|rank| !rank.neighbours.is_empty()) { 0.5 } else { 0.7 };
-            // A job that hardly uses the link is not held up by it.
-            return (storm && waits && (0.05..=most / ease).contains(&achieved))
-                .then_some((None, why));
-        }
-        _ => return None,
-    };
-    // Transfers that take longer than the ranks wait are hidden behind their work.
-    let extra = (on_this - on_sound).min(pace.exposed);
-    let why = format!(
-        "The job's traffic fills that path {} of the time; a sound one, {}.",
-        percent(on_this),
-        percent(on_sound)
-    );
-    (pace.exposed >= 0.8 * ease * on_this && on_this <= 1.1 && extra < 0.95)
-        .then_some((Some(extra / (1.0 - extra)), why))
 }

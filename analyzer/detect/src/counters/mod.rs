@@ -4,6 +4,7 @@ pub mod activity;
 mod change;
 pub mod cost;
 mod level;
+mod links;
 mod noise;
 mod rate;
 pub mod signs;

@@ -139,6 +139,11 @@ impl Sign {
         self.kind.slows_work() && !self.is_mild
     }
 
+    /// How bad it is, on a scale that holds within its kind.
+    pub fn severity(&self) -> f32 {
+        if self.kind.is_low_bad() { self.usual / self.value - 1.0 } else { self.value - self.usual }
+    }
+
     /// The first bucket, counted from the scene's first, of the run that it is in now.
     pub fn onset(&self) -> usize {
         self.history.iter().rposition(|&value| value == 0.0).map_or(0, |clear| clear + 1)

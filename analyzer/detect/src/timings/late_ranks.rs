@@ -2,6 +2,7 @@
 
 use super::grid::{Grid, Line};
 use super::lateness::{Background, Episode};
+use super::overlap::magnification;
 use super::peers::{Cohort, Seat};
 use crate::memory::Before;
 use crate::scene::{BEYOND_ANY_FLEET, Scene, Slow};
@@ -280,8 +281,14 @@ pub fn conclude(
             needed
         };
         let wall_s = mean(study.grid.wall_s[episode.onset..].iter().copied());
-        let share = study.saving_s(&candidate, &episode, alone) / wall_s;
         let mut slow = describe(scene, study, &candidate, &episode, before, needed);
+        let own = |times: &[f32]| mean(times[episode.onset..].iter().copied()) / wall_s;
+        let (seat, owns) = (
+            &study.cohort.seats[candidate.seat],
+            (own(&candidate.line.own_s), own(&study.grid.own_s)),
+        );
+        let counted = magnification(scene, (study.cohort, seat), slow.onset_s, owns);
+        let share = study.saving_s(&candidate, &episode, alone) / wall_s / counted;
         let remembered = scene
             .step_before(slow.member, true)
             .filter(|_| before.is_none() || scene.suspected(member).is_some());

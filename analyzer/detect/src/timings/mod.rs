@@ -5,6 +5,7 @@ pub mod grid;
 pub mod hang;
 mod late_ranks;
 mod lateness;
+mod overlap;
 pub mod peers;
 mod quantiles;
 
@@ -81,6 +82,7 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
             points: timed().filter(|&column| grid.stall_s[column] == 0.0).map(point).collect(),
             block: 10,
             in_seconds: true,
+            slack: slack(scene, &studies),
             span_s: median(grid.wall_s.iter().copied()).max(0.0).into(),
             exposed: 1.0
                 - median(
@@ -94,6 +96,16 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
         largest_group: seats().filter_map(|seat| seat.track.group_size).max().unwrap_or(0) as usize,
         used: seats().map(|seat| (seat.member, seat.rank.number(), seat.track.group)).collect(),
     }
+}
+
+fn slack(scene: &Scene, studies: &[Study]) -> Vec<f32> {
+    let mut ready = vec![f32::NAN; scene.job.members.len()];
+    for Study { grid, cohort, .. } in studies.iter().filter(|study| study.exchanges) {
+        let share = median(grid.ready_s.iter().zip(&grid.wall_s).map(|(ready, wall)| ready / wall));
+        cohort.seats.iter().for_each(|seat| ready[seat.member] = ready[seat.member].max(share));
+    }
+    let last = ready.iter().copied().fold(0.0, f32::max);
+    ready.into_iter().map(|ready| (last - ready).max(0.0)).collect()
 }
 
 /// The median over the last minute, or the last ten steps if that is longer.

@@ -102,3 +102,14 @@ fn past_its_limits_the_engine_refuses_and_goes_on() {
         assert!(engine.evaluate(120.0).jobs[0].step_time_s.is_some());
     }
 }
+
+#[test]
+fn the_names_of_refused_jobs_are_not_kept() {
+    let mut engine = Engine::new(Config { max_jobs: 1, ..Config::default() });
+    let mut batch = Job::new(job(2, &[])).advance(5.0).remove(0);
+    let share = batch.reports[0].jobs[0].clone();
+    batch.reports[0].jobs.push(laggard_telemetry::report::Job { id: "more".into(), ..share });
+    assert_eq!(engine.ingest(&batch, 5.0), Err(Refusal::TooManyJobs));
+    let kept = &engine.host("default", "node-0").unwrap().jobs;
+    assert_eq!(kept.iter().map(|key| &key.id).collect::<Vec<_>>(), ["4711"]);
+}

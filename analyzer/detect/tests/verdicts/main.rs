@@ -3,6 +3,7 @@
 mod counters;
 mod delivery;
 mod hangs;
+mod harmless;
 mod timings;
 
 use laggard_detect::result::{JobResult, Verdict};
