@@ -104,12 +104,12 @@ fn reports(key: &JobKey, scene: &Scene, member: &MemberWindow) -> Vec<Report> {
 
 pub fn batches(key: &JobKey, scene: &Scene) -> Vec<Batch> {
     let of_member = |member: &MemberWindow| {
-        let batch = |reports: &[Report]| Batch {
+        let batch = |reports: &mut [Report]| Batch {
             host: (*member.host).clone(),
             sent_s: scene.now_s,
-            reports: reports.to_vec(),
+            reports: reports.iter_mut().map(std::mem::take).collect(),
         };
-        reports(key, scene, member).chunks(4).map(batch).collect::<Vec<_>>()
+        reports(key, scene, member).chunks_mut(4).map(batch).collect::<Vec<_>>()
     };
     scene.job.members.iter().flat_map(of_member).collect()
 }

@@ -31,6 +31,7 @@ pub struct Rate {
 
 impl Rate {
     /// Takes a reading, and gives the rise and the seconds since the one before.
+    #[inline]
     pub fn push(&mut self, time_s: f64, total: Option<f64>) -> Option<(f64, f64)> {
         let total = total.filter(|total| total.is_finite() && time_s.is_finite())?;
         if self.last.is_some_and(|(last_s, _)| last_s == time_s) {
@@ -45,6 +46,7 @@ impl Rate {
         })
     }
 
+    #[inline]
     pub fn push_count(&mut self, time_s: f64, total: Option<u64>) -> Option<(f64, f64)> {
         self.push(time_s, total.map(|total| total as f64))
     }

@@ -44,6 +44,7 @@ pub struct GpuState {
 }
 
 /// Keeps a reading that a GPU can give, and notes one that it cannot.
+#[inline]
 fn plausible(value: Option<f32>, most: f32, sound: &mut bool) -> Option<f32> {
     let kept = value.filter(|value| (0.0..=most).contains(value));
     *sound &= kept.is_some() == value.is_some();
@@ -51,6 +52,7 @@ fn plausible(value: Option<f32>, most: f32, sound: &mut bool) -> Option<f32> {
 }
 
 /// Where `level` lies against the running `peak`, from 0 to 1.
+#[inline]
 fn against_peak(level: f32, peak: &mut f32) -> f32 {
     *peak = peak.max(level);
     if *peak > 0.0 { level / *peak } else { 0.0 }
@@ -65,6 +67,7 @@ impl GpuState {
         true
     }
 
+    #[inline]
     pub fn sample(&mut self, sample: &GpuSample) -> bool {
         let mut sound = sample.time_s.is_finite();
         if !sound {

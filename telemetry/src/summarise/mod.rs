@@ -86,6 +86,7 @@ impl Summariser {
     }
 
     /// Takes a GPU's fast readings.
+    #[inline]
     pub fn gpu(&mut self, index: u32, sample: &GpuSample) {
         self.with_gpu(index, |gpu| gpu.sample(sample));
     }
@@ -101,6 +102,7 @@ impl Summariser {
     }
 
     /// Takes a port's readings. A port that has none for a minute is forgotten.
+    #[inline]
     pub fn port(&mut self, name: &str, sample: &PortSample) {
         let next = (self.latest_port + 1).min(self.ports.len());
         let mut likeliest_first =

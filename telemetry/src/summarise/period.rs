@@ -71,21 +71,28 @@ fn shortest_lag(beats: &[Beat], clip_s: f32, match_bytes: bool) -> Option<usize>
 
 /// From 0, where shifting by `lag` changes nothing, to 1 or more.
 fn mismatch(beats: &[Beat], lag: usize, clip_s: f32, match_bytes: bool) -> f32 {
-    let (mut apart, mut total, mut pairs, mut resized, mut present) = (0.0, 0.0, 0, 0, 0);
-    for (a, b) in beats.iter().zip(&beats[lag..]).filter(|(a, _)| !a.gap_s.is_nan()) {
-        present += 1;
-        if !b.gap_s.is_nan() {
-            let (x, y) = (a.gap_s.min(clip_s), b.gap_s.min(clip_s));
-            apart += (x - y).abs();
-            total += x + y;
-            pairs += 1;
-            resized += u32::from(match_bytes && a.bytes != b.bytes);
-        }
+    // Sums in whole numbers, without branches, so that the compiler vectorises them.
+    let per_s = 65_536.0 / clip_s.max(f32::MIN_POSITIVE);
+    let (mut apart, mut total, mut pairs, mut resized, mut present) = (0, 0, 0, 0, 0);
+    for (a, b) in beats.iter().zip(&beats[lag..]) {
+        let both = i32::from(!a.gap_s.is_nan() & !b.gap_s.is_nan());
+        let [x, y] = [a, b].map(|beat| whole(beat.gap_s * per_s));
+        apart += (x - y).abs() & -both;
+        total += (x + y) & -both;
+        pairs += both;
+        present += i32::from(!a.gap_s.is_nan());
+        resized += both & i32::from(match_bytes & (a.bytes != b.bytes));
     }
     if pairs * 5 <= present * 2 || resized * 200 > pairs {
         return f32::INFINITY;
     }
-    if total > 0.0 { apart / total } else { 0.0 }
+    apart as f32 / total.max(1) as f32
+}
+
+/// `value`, which is not negative, as a whole number of at most 65,536.
+fn whole(value: f32) -> i32 {
+    const SHIFT: f32 = (1 << 23) as f32;
+    ((if value < 65_536.0 { value } else { 65_536.0 } + SHIFT).to_bits() - SHIFT.to_bits()) as i32
 }
 
 #[cfg(test)]

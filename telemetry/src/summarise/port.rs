@@ -28,6 +28,7 @@ impl PortState {
         Self { name: name.into(), ..Self::default() }
     }
 
+    #[inline]
     pub fn sample(&mut self, sample: &PortSample) -> bool {
         let time_s = sample.time_s;
         if !time_s.is_finite() {

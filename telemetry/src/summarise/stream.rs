@@ -106,13 +106,13 @@ impl Stream {
             let keep = self
                 .period
                 .map_or(MAX_BEATS, |period| (6 * period as usize).clamp(SETTLED_BEATS, MAX_BEATS));
-            let keep = if self.period_s().is_some_and(|s| s >= MIN_ROW_S / 2.0) {
-                keep
-            } else {
-                MAX_BEATS
-            };
-            if self.beats.len() >= keep + keep / 4 {
-                self.beats.drain(..self.beats.len() - keep);
+            let is_over = |keep: usize| self.beats.len() >= keep + keep / 4;
+            if is_over(keep) {
+                let settled = self.period_s().is_some_and(|s| s >= MIN_ROW_S / 2.0);
+                let keep = if settled { keep } else { MAX_BEATS };
+                if is_over(keep) {
+                    self.beats.drain(..self.beats.len() - keep);
+                }
             }
         }
         self.ends = Some([self.ends.map_or(end, |[first, _]| first), end]);
@@ -120,7 +120,7 @@ impl Stream {
         self.count += 1;
         self.busy_s += duration_s;
         self.largest_bytes = self.largest_bytes.max(call.bytes);
-        if self.stride > 0 && call.seq % self.stride == self.phase % self.stride {
+        if self.stride > 0 && call.seq.abs_diff(self.phase).is_multiple_of(self.stride) {
             self.end_row(call.seq, clocks);
         }
     }

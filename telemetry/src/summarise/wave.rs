@@ -15,6 +15,7 @@ pub struct WaveBuffer {
 
 impl WaveBuffer {
     /// Takes the level over the `seconds` up to `time_s`.
+    #[inline]
     pub fn push(&mut self, time_s: f64, seconds: f64, level: f32) {
         let before_last_s = match self.samples[..] {
             [] => {

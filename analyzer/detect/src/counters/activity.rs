@@ -4,6 +4,7 @@
 //! job's GPUs have the same step, so own shares are in proportion to own times.
 
 use super::change::{MIN_BUCKETS, changed, remembered};
+use super::doubts::{is_hidden, pauses_by_chance};
 use super::level;
 use super::noise::Noise;
 use super::signs::Sign;
@@ -128,23 +129,6 @@ pub fn busy_share(gpu: &GpuWindow, buckets: &std::ops::Range<i64>) -> f32 {
     mean(column(gpu::COMPUTING).zip(column(gpu::UTILIZATION)).map(|(busy, used)| busy + 1.0 - used))
 }
 
-/// Whether the job would not wait for a GPU that is `found` busy, so that what the job has lost
-/// belongs to a busy GPU on another host.
-fn is_hidden(
-    scene: &Scene,
-    found: &Busy,
-    subjects: &[Subject],
-    (busy, others): (&[Option<Busy>], &[&Subject]),
-) -> bool {
-    let subject = &subjects[found.subject];
-    let elsewhere =
-        busy.iter().flatten().filter(|other| subjects[other.subject].member != subject.member);
-    let Some(worst) = elsewhere.map(|other| other.rise).reduce(f32::max) else { return false };
-    let since = scene.buckets.start + found.onset as i64..scene.buckets.end;
-    let sound = stats::spread_over(others, 63).map(|other| busy_share(other.gpu, &since));
-    found.rise < 0.4 * worst || busy_share(subject.gpu, &since) < quantile(sound, 0.97)
-}
-
 pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rhythm: &JobRhythm) -> Activity {
     let whole = scene.buckets.start
         ..scene.buckets.end.min(((scene.job.last_data_s + 0.01) / BUCKET_S).floor() as i64);
@@ -188,8 +172,13 @@ pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rhythm: &JobR
         let subject = &subjects[found.subject];
         let slow = describe(scene, found, subject, &others, &pace, (step_s, noise.per_step));
         let is_new = scene.suspected(subject.member).is_none();
-        let hidden = is_new && slow.certain && is_hidden(scene, found, &subjects, (&busy, &others));
-        Slow { certain: slow.certain && !hidden, ..slow }
+        let doubtful = || {
+            is_hidden(scene, found, &subjects, (&busy, &others))
+                || (slow.cause == Cause::Cpu
+                    && !signed(subject)
+                    && pauses_by_chance(scene, found, subject, &others))
+        };
+        Slow { certain: slow.certain && !(is_new && doubtful()), ..slow }
     };
     let slow: Vec<Slow> = busy.iter().flatten().map(describe).collect();
     let seen =

@@ -43,7 +43,8 @@ pub fn examine(
             harmless => by_clock_alone(scene, sign).filter(|_| !compared).or(harmless),
         }
     };
-    let costs: Vec<Option<Slow>> = signs().map(cost).collect();
+    let costs: Vec<Option<Slow>> =
+        signs().map(|sign| Some(sign).filter(|sign| !sign.is_mild).and_then(cost)).collect();
     let mut costly: Vec<_> = signs()
         .zip(&costs)
         .filter_map(|(sign, cost)| Some((sign, cost.as_ref().filter(|slow| slow.certain)?)))
@@ -164,9 +165,9 @@ fn cost(scene: &Scene, sign: &Sign, pace: &Pace, late: &[Slow], from_s: f64) -> 
             .unwrap_or(level)
     };
     let from_start = sign.history.iter().filter(|x| !x.is_nan()).take(3).all(|&x| x > 0.0);
-    // Among many looks at noisy steps, one shows a small cost by chance.
+    // Among many looks at noisy steps, or at a fault that comes and goes, one shows a cost by chance.
     let (rise, error) = pace.mean_step(|end_s| end_s > after_s).above(step);
-    let by_chance = rise - 2.5 * error < 0.4 * least * step.mean;
+    let by_chance = (rise - 2.5 * error) * sign.duty() < 0.4 * least * step.mean;
     match pace.level(well).map(slower) {
         Some(before) if !by_chance && slowed_with(scene, sign, pace, (before, least), after_s) => {
             measured(step.mean.max(before.step * 0.98))

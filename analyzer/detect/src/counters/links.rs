@@ -13,6 +13,8 @@ use std::ops::Range;
 const USUAL_EFFICIENCY: f32 = 0.75;
 /// The share of a step that usually goes to exchanges within a host.
 const INNER_TRANSFERS: f32 = 0.06;
+/// A job that waits for less of its step than this, beyond its transfers, is taken for no pipeline.
+const LEAST_BUBBLE: f32 = 0.12;
 
 fn last_minute(scene: &Scene) -> Range<i64> {
     (scene.buckets.end - 6).max(scene.buckets.start)..scene.buckets.end
@@ -36,7 +38,8 @@ pub fn slack(scene: &Scene, pace: &Pace, member: usize, lost: f32) -> f32 {
     pace.slack.get(member).copied().unwrap_or_else(|| {
         let (bytes_per_s, link) = load(scene, &scene.job.members[member]);
         let sending = bytes_per_s / link / USUAL_EFFICIENCY;
-        (2.0 / 3.0 * (pace.exposed - sending - lost - INNER_TRANSFERS)).max(0.0)
+        let bubble = pace.exposed - sending - lost - INNER_TRANSFERS;
+        if bubble >= LEAST_BUBBLE { 2.0 / 3.0 * bubble } else { 0.0 }
     })
 }
 
@@ -47,6 +50,7 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
     let has_dead_port =
         host.ports.iter().any(|p| median(p.series.column(&recent, port::LINK_RATE)) == 0.0);
     let ease = if scene.suspected(sign.member).is_some() { 0.7 } else { 1.0 };
+    let early = pace.slack.get(sign.member).copied().unwrap_or(0.0);
     // The shares of time that those bytes take on this path, and on a sound one.
     let (on_this, on_sound) = match sign.kind {
         Kind::LinkRate => (bytes_per_s * 8.0 / sign.value, bytes_per_s * 8.0 / sign.usual),
@@ -69,9 +73,8 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
                 "While it transfers, the job gets only {} of the link's rate.",
                 percent(achieved)
             );
-            // A stage's transfers may hide behind the work of other stages.
-            let most =
-                if host.ranks.iter().any(|rank| !rank.neighbours.is_empty()) { 0.5 } else { 0.7 };
+            // The transfers of a stage that is ready early may hide behind the work of the others.
+            let most = if early > 0.02 { 0.35 } else { 0.7 };
             // A job that hardly uses the link is not held up by it.
             return (storm && waits && (0.05..=most / ease).contains(&achieved))
                 .then_some((None, why));
@@ -88,6 +91,6 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
         percent(on_this),
         percent(on_sound)
     );
-    (pace.exposed >= 0.8 * ease * on_this && on_this <= 1.1 && extra < 0.95)
+    (pace.exposed + early >= 0.8 * ease * on_this && on_this <= 1.1 && extra < 0.95)
         .then_some((Some(extra / (1.0 - extra)), why))
 }

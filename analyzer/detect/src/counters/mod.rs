@@ -3,6 +3,7 @@
 pub mod activity;
 mod change;
 pub mod cost;
+mod doubts;
 mod level;
 mod links;
 mod noise;

@@ -127,9 +127,11 @@ pub struct Sign {
     pub value: f32,
     pub usual: f32,
     /// Its value in each of the scene's buckets: zero where it did not show, NaN where unknown.
+    /// Mild congestion has none.
     pub history: Vec<f32>,
     pub text: String,
-    /// Throttling that has left the clock as it was cannot be what slows the GPU.
+    /// Too faint to be what slows the job: throttling that has left the clock as it was, or
+    /// congestion that only goes with another host's.
     pub is_mild: bool,
 }
 
@@ -142,6 +144,15 @@ impl Sign {
     /// How bad it is, on a scale that holds within its kind.
     pub fn severity(&self) -> f32 {
         if self.kind.is_low_bad() { self.usual / self.value - 1.0 } else { self.value - self.usual }
+    }
+
+    /// For a sign that keeps coming back, how much of its present strength it has had since it first came.
+    pub fn duty(&self) -> f32 {
+        let strength = |&x: &f32| if self.kind.is_low_bad() && x > 0.0 { 1.0 } else { x };
+        let since = |bucket: usize| mean(self.history[bucket..].iter().map(strength));
+        let ends = self.history.windows(2).filter(|pair| pair[0] > 0.0 && pair[1] == 0.0);
+        let first = self.history.iter().position(|&x| x > 0.0).filter(|_| ends.count() >= 2);
+        first.map_or(1.0, |first| since(first) / since(self.onset()))
     }
 
     /// The first bucket, counted from the scene's first, of the run that it is in now.
@@ -309,6 +320,24 @@ fn host_value(kind: Kind, host: &MemberWindow, bucket: i64) -> f32 {
     }
 }
 
+/// A busy switch congests all of its hosts, though only some of them may pass the threshold.
+/// `signs` are in order of member.
+fn fainter_congestion(scene: &Scene, signs: &[Sign]) -> Vec<Sign> {
+    let kind = Kind::Congestion;
+    let congested: Vec<&Sign> = signs.iter().filter(|sign| sign.kind == kind).collect();
+    let Some(&&Sign { usual, .. }) = congested.first() else { return Vec::new() };
+    let least = usual + 0.35 * median(congested.iter().map(|sign| sign.severity()));
+    let fainter = |(member, host): (usize, &MemberWindow)| {
+        let value = mean(recent(scene).map(|bucket| host_value(kind, host, bucket)));
+        let is_new = congested.binary_search_by_key(&member, |sign| sign.member).is_err();
+        (is_new && value >= least).then(|| {
+            let text = kind.sentence("The host", value, usual);
+            Sign { member, gpu: None, kind, value, usual, history: Vec::new(), text, is_mild: true }
+        })
+    };
+    scene.members().filter_map(fainter).collect()
+}
+
 /// Every sign in the job, in order of member.
 pub fn find(scene: &Scene) -> Vec<Sign> {
     use Kind::*;
@@ -322,6 +351,7 @@ pub fn find(scene: &Scene) -> Vec<Sign> {
     };
     let kinds = [Steal, Pressure, LinkRate, PortErrors, Congestion, DeadSibling];
     let mut signs = scan(scene, &kinds, &scene.members().collect::<Vec<_>>(), host_value, name);
+    signs.extend(fainter_congestion(scene, &signs));
     let mut models: BTreeMap<&str, Vec<(usize, &GpuWindow)>> = BTreeMap::new();
     for (member, device) in scene.gpus() {
         models.entry(&device.model).or_default().push((member, device));

@@ -7,6 +7,8 @@ use crate::window::rows::{Row, Stretch};
 const MAX_COLUMNS: i64 = 4096;
 /// What is usual is taken from this many ranks at most.
 const SAMPLE: usize = 63;
+/// A column is as long on every rank, so fewer tell its length.
+const WALL_SAMPLE: usize = 15;
 /// A row this many times longer than those on both sides of it is a stall, such as a checkpoint.
 const STALL_RATIO: f32 = 2.2;
 /// A rank that cuts longer rows than its peers is spread over this many columns at most.
@@ -24,6 +26,11 @@ pub struct Line {
 }
 
 impl Line {
+    /// Whether any of its time went to exchanges with other roles.
+    fn exchanges(&self) -> bool {
+        self.ready_s.iter().zip(&self.own_s).fold(false, |any, (ready, own)| any | (ready > own))
+    }
+
     fn put(&mut self, column: usize, [own_s, ready_s, wall_s, calls]: [f32; 4]) {
         if column < self.own_s.len() {
             (self.own_s[column], self.ready_s[column]) = (own_s, ready_s);
@@ -104,14 +111,18 @@ impl Grid {
 
         let mut sample: Vec<_> = sampled().map(|(number, _)| (number, Line::default())).collect();
         sample.iter_mut().for_each(|(number, line)| grid.lay_out(&cohort.seats[*number], line));
-        grid.wall_s = across(&sample, |line| &line.wall_s, 1, 0.5);
+        grid.wall_s = across(stats::spread_over(&sample, WALL_SAMPLE), |line| &line.wall_s, 1, 0.5);
         if cohort.seats.iter().any(|seat| seat.rank.lossy) {
             grid.whole_calls = quantile(across(&sample, |line| &line.calls, 1, 0.9), 0.75);
             sample.iter_mut().for_each(|(number, line)| grid.mend(&cohort.seats[*number], line));
         }
         let quorum = sample.len().min(2).max(sample.len() / 3);
         grid.own_s = across(&sample, |line| &line.own_s, quorum, 0.5);
-        grid.ready_s = across(&sample, |line| &line.ready_s, quorum, 0.5);
+        grid.ready_s = if sample.iter().any(|(_, line)| line.exchanges()) {
+            across(&sample, |line| &line.ready_s, quorum, 0.5)
+        } else {
+            grid.own_s.clone()
+        };
         grid.sample = sample;
         grid.find_stalls();
 
@@ -261,12 +272,12 @@ impl Grid {
 }
 
 /// A quantile of each column, where at least `quorum` lines have it.
-fn across(
-    lines: &[(usize, Line)],
+fn across<'a>(
+    lines: impl IntoIterator<Item = &'a (usize, Line)>,
     part: impl Fn(&Line) -> &Vec<f32>,
     quorum: usize,
     share: f32,
 ) -> Vec<f32> {
-    let parts: Vec<&[f32]> = lines.iter().map(|(_, line)| part(line).as_slice()).collect();
+    let parts: Vec<&[f32]> = lines.into_iter().map(|(_, line)| part(line).as_slice()).collect();
     super::quantiles::of_columns(&parts, quorum, share)
 }

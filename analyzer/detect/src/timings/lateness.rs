@@ -96,7 +96,7 @@ impl Background {
             if count_late(excess, limit) < MIN_COLUMNS {
                 break;
             }
-            let episode = self.episode(seat, excess, level);
+            let episode = self.episode(seat, excess, level, least_evidence);
             let Some(mut episode) = episode.filter(|episode| episode.evidence >= least_evidence)
             else {
                 continue;
@@ -109,23 +109,37 @@ impl Background {
         episodes
     }
 
-    fn episode(&self, seat: usize, excess: &[f32], level: usize) -> Option<Episode> {
+    fn episode(
+        &self,
+        seat: usize,
+        excess: &[f32],
+        level: usize,
+        least_evidence: f32,
+    ) -> Option<Episode> {
         let limit = self.limits[level];
         let own_part = f32::from(self.counted[level].binary_search(&seat).is_ok());
         let (mut late, mut seen, mut next_look) = (0.0, 0.0, MIN_COLUMNS as f32);
         let (mut best, mut rates) = (0.0, (0.0, 0.0));
-        for (column, &x) in excess.iter().enumerate().rev() {
-            late += f32::from(x > limit);
-            seen += f32::from(!x.is_nan());
-            if x > limit && (seen >= next_look || column < 4) && late >= MIN_COLUMNS as f32 {
+        let mut column = excess.len();
+        while column > 0 {
+            // A look starts on a late column, and all up to the next are counted at once.
+            let passed = ((next_look - seen) as usize).min(column.saturating_sub(3)).max(1);
+            let Some(next) = excess[..=column - passed].iter().rposition(|&x| x > limit) else {
+                break;
+            };
+            let (more_late, more_seen) = count(&excess[next..column], limit);
+            column = next;
+            (late, seen) = (late + more_late as f32, seen + more_seen as f32);
+            if (seen >= next_look || column < 4) && late >= MIN_COLUMNS as f32 {
                 next_look = seen * 1.15;
                 let others = (
                     self.hits[level][column] - own_part * late,
                     self.trials[level][column] - own_part * seen,
                 );
-                // Within three standard deviations the evidence is too weak to be worth its logarithms.
+                // The evidence is at most the square of the standard score, which needs no logarithms.
                 let usual = (others.0 + 0.5) / (others.1 + 1.0);
-                if (late - seen * usual).powi(2) > 8.0 * seen * usual * (1.0 - usual) {
+                let enough = least_evidence.max(best) * seen * usual * (1.0 - usual);
+                if (late - seen * usual).max(0.0).powi(2) > 0.7 * enough {
                     let evidence = rate_evidence((late, seen), others) * self.independence;
                     if evidence > best {
                         (best, rates) = (evidence, (late / seen, usual));
@@ -167,7 +181,7 @@ fn count_late(excess: &[f32], limit: f32) -> usize {
 }
 
 fn count(excess: &[f32], limit: f32) -> (usize, usize) {
-    (count_late(excess, limit), excess.iter().filter(|x| !x.is_nan()).count())
+    (count_late(excess, limit), excess.iter().map(|x| u32::from(!x.is_nan())).sum::<u32>() as usize)
 }
 
 /// The column from which on `rate` best explains the late steps rather than `other_rate`, and the

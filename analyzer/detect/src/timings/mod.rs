@@ -84,11 +84,11 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
             in_seconds: true,
             slack: slack(scene, &studies),
             span_s: median(grid.wall_s.iter().copied()).max(0.0).into(),
-            exposed: 1.0
-                - median(
-                    (0..grid.columns())
-                        .map(|column| main.top_ready_s[column] / grid.wall_s[column]),
-                ),
+            exposed: studies
+                .iter()
+                .filter(|study| study.is_sound())
+                .map(exposed)
+                .fold(exposed(main), f32::min),
         },
         shape: shape(&studies),
         longest_pause_s: grid.stall_s.iter().copied().fold(0.0, f32::max),
@@ -96,6 +96,10 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
         largest_group: seats().filter_map(|seat| seat.track.group_size).max().unwrap_or(0) as usize,
         used: seats().map(|seat| (seat.member, seat.rank.number(), seat.track.group)).collect(),
     }
+}
+
+fn exposed(study: &Study) -> f32 {
+    1.0 - median(study.top_ready_s.iter().zip(&study.grid.wall_s).map(|(ready, wall)| ready / wall))
 }
 
 fn slack(scene: &Scene, studies: &[Study]) -> Vec<f32> {

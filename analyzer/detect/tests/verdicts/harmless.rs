@@ -1,4 +1,4 @@
-//! Faults that cost their job next to nothing, in jobs that make them look costly.
+//! Hosts that cost their job next to nothing, in jobs that make them look costly.
 
 use crate::{job, play};
 use laggard_simulator::{Draw, Fault, FaultKind, LookAlike, Shape, Spec, draw, true_slowdown};
@@ -43,6 +43,15 @@ fn of_two_congested_stages_only_the_one_that_the_job_waits_for_is_named() {
 }
 
 #[test]
+fn congestion_from_the_start_is_named_only_on_the_stage_that_the_job_waits_for() {
+    for (host, accused) in [(0, &["node-0"][..]), (3, &[])] {
+        let faults = [Fault::new(host, FaultKind::Congestion, 0.09, 0.0)];
+        let spec = Spec { shape: Shape::Pipeline { stages: 4 }, step_s: 2.0, ..job(16, &faults) };
+        assert_eq!(play(spec, 100).accused(), accused);
+    }
+}
+
+#[test]
 fn a_link_is_not_charged_with_a_busy_switch_that_came_before_it() {
     let run = play(Spec { timings: false, ..drawn(12, 40, 218) }, 800);
     assert!(run.accused().is_empty(), "{:?}", run.accused());
@@ -52,6 +61,12 @@ fn a_link_is_not_charged_with_a_busy_switch_that_came_before_it() {
 fn a_gpu_that_looks_busier_beside_a_far_slower_one_is_not_named() {
     let run = play(Spec { timings: false, ..drawn(21, 32, 180) }, 450);
     assert_eq!(run.accused(), ["host-13"]);
+}
+
+#[test]
+fn a_gpu_that_is_unlucky_in_garbage_collection_is_not_named() {
+    let run = play(Spec { timings: false, ..drawn(202, 1024, 290) }, 90);
+    assert!(run.accused().is_empty(), "{:?}", run.accused());
 }
 
 #[test]

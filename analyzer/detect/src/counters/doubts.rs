@@ -1,0 +1,45 @@
+//! Reasons not to name a GPU that is busier than its peers.
+
+use super::activity::{Busy, SAMPLE, Subject, busy_share};
+use crate::scene::Scene;
+use crate::stats::{self, mean, median, quantile, rate_evidence};
+use crate::window::devices::gpu;
+
+/// Whether the job would not wait for a GPU that is `found` busy, so that what the job has lost
+/// belongs to a busy GPU on another host.
+pub fn is_hidden(
+    scene: &Scene,
+    found: &Busy,
+    subjects: &[Subject],
+    (busy, others): (&[Option<Busy>], &[&Subject]),
+) -> bool {
+    let subject = &subjects[found.subject];
+    let elsewhere =
+        busy.iter().flatten().filter(|other| subjects[other.subject].member != subject.member);
+    let Some(worst) = elsewhere.map(|other| other.rise).reduce(f32::max) else { return false };
+    let since = scene.buckets.start + found.onset as i64..scene.buckets.end;
+    let sound = stats::spread_over(others, 63).map(|other| busy_share(other.gpu, &since));
+    found.rise < 0.4 * worst || busy_share(subject.gpu, &since) < quantile(sound, 0.97)
+}
+
+/// Whether a GPU that idles may only have had more than its share of the pauses that all have now
+/// and then, as in garbage collection. Those are far from normal noise, so buckets are counted.
+pub fn pauses_by_chance(
+    scene: &Scene,
+    found: &Busy,
+    subject: &Subject,
+    others: &[&Subject],
+) -> bool {
+    let since = scene.buckets.start + found.onset as i64..scene.buckets.end;
+    let used = |subject: &Subject| subject.gpu.series.column(&since, gpu::UTILIZATION).collect();
+    let own: Vec<f32> = used(subject);
+    let rest: Vec<f32> =
+        stats::spread_over(others, SAMPLE).flat_map(|other| -> Vec<f32> { used(other) }).collect();
+    let limit = 0.5 * (mean(own.iter().copied()) + median(rest.iter().copied()));
+    let count = |used: &[f32]| {
+        let seen = used.iter().filter(|x| !x.is_nan());
+        (seen.clone().filter(|&&x| x < limit).count() as f32, seen.count() as f32)
+    };
+    let (own, rest) = (count(&own), count(&rest));
+    rest.0 > 0.005 * rest.1 && rate_evidence(own, rest) < scene.evidence_needed(others.len())
+}
