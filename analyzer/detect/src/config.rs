@@ -45,7 +45,7 @@ impl Default for Config {
             interval_s: 10.0,
             stale_after_s: 30.0,
             min_excess: 0.04,
-            min_job_slowdown: 0.025,
+            min_job_slowdown: 0.03,
             significance: 1e-7,
             min_evidence_s: 12.0,
             recovery_s: 20.0,

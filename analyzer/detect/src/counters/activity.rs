@@ -4,7 +4,7 @@
 //! job's GPUs have the same step, so own shares are in proportion to own times.
 
 use super::change::{MIN_BUCKETS, changed, remembered};
-use super::doubts::{is_hidden, pauses_by_chance};
+use super::doubts::{came_with_a_link, is_hidden, pauses_by_chance};
 use super::level;
 use super::noise::Noise;
 use super::signs::Sign;
@@ -173,10 +173,10 @@ pub fn examine(scene: &Scene, signs: &[Sign], step_s: Option<f64>, rhythm: &JobR
         let slow = describe(scene, found, subject, &others, &pace, (step_s, noise.per_step));
         let is_new = scene.suspected(subject.member).is_none();
         let doubtful = || {
-            is_hidden(scene, found, &subjects, (&busy, &others))
-                || (slow.cause == Cause::Cpu
-                    && !signed(subject)
-                    && pauses_by_chance(scene, found, subject, &others))
+            let by_chance =
+                || slow.cause == Cause::Cpu && pauses_by_chance(scene, found, subject, &others);
+            is_hidden(scene, found, &subjects, (&busy, &others), (&slow, &pace))
+                || (!signed(subject) && (came_with_a_link(found, subject, signs) || by_chance()))
         };
         Slow { certain: slow.certain && !(is_new && doubtful()), ..slow }
     };

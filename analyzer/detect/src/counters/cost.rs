@@ -12,10 +12,12 @@ use crate::stats::{mean, median};
 use crate::window::devices::gpu;
 use crate::window::series::{BUCKET_S, bucket_at};
 use crate::wording::percent;
-use std::collections::BTreeSet;
+use std::ops::Range;
 
 /// How far back before a sign the job's pace is taken, in seconds and in points.
 const BEFORE: (f64, f64) = (120.0, 12.0);
+/// The most other signs that each is weighed against.
+const MAX_ALIKE: usize = 64;
 
 /// What each sign costs the job, beyond the ranks that are known to be `late`.
 ///
@@ -32,13 +34,22 @@ pub fn examine(
     };
     // With no steps or no other host to see, a steady pace does not acquit a slow clock.
     let acquits = has_steps && scene.live.len() > 1;
-    let onsets: BTreeSet<_> = signs().map(|sign| (sign.onset(), sign.kind)).collect();
+    let congested = signs().filter(|sign| sign.kind == Kind::Congestion).count();
+    let mut by_onset: Vec<(usize, &Sign)> = signs().map(|sign| (sign.onset(), sign)).collect();
+    by_onset.sort_by_key(|(onset, _)| *onset);
+    let began = |buckets: Range<usize>| {
+        let place = |bucket: usize| by_onset.partition_point(|(onset, _)| *onset < bucket);
+        by_onset[place(buckets.start)..place(buckets.end)].iter().rev().take(MAX_ALIKE)
+    };
     let cost = |sign: &Sign| {
-        // The pace before some other fault is not the one to compare with.
-        let mut earlier = onsets.range(..(sign.onset(), Kind::Thermal)).rev();
-        let other = earlier.find(|(onset, kind)| *onset > 0 && *kind != sign.kind);
+        // The pace before some other host's fault is not the one to compare with.
+        let other = began(1..sign.onset().saturating_sub(1).max(1))
+            .find(|(_, other)| other.kind != sign.kind && other.member != sign.member);
         let from_s = other.map_or(f64::NEG_INFINITY, |(onset, _)| start_s(scene, onset + 1));
-        match cost(scene, sign, pace, late, from_s) {
+        // Nor does the waiting that a busy switch causes show this link to be slow.
+        let crowded = congested > 1 && sign.kind != Kind::Congestion;
+        let own = cost(scene, sign, pace, late, from_s);
+        match own.filter(|slow| slow.before.step.is_some() || !crowded) {
             Some(slow) if slow.certain || acquits => Some(slow),
             harmless => by_clock_alone(scene, sign).filter(|_| !compared).or(harmless),
         }
@@ -51,15 +62,24 @@ pub fn examine(
         .collect();
     let size = |slow: &Slow| slow.slowdown.unwrap_or(f32::INFINITY);
     costly.sort_by(|a, b| size(b.1).total_cmp(&size(a.1)));
-    costly.truncate(64);
+    costly.truncate(MAX_ALIKE);
     let among_alike = |(sign, own): (&Sign, &Option<Slow>)| {
-        let is_alike = |(other, _): &&(&Sign, &Slow)| {
+        let is_alike = |other: &Sign| {
             other.kind == sign.kind && (0.3..3.0).contains(&(sign.value / other.value))
         };
-        let alike: Vec<_> = costly.iter().filter(is_alike).copied().collect();
-        let Some(&(_, worst)) = alike.first() else { return own.clone() };
+        let Some(&(_, worst)) = costly.iter().find(|(other, _)| is_alike(other)) else {
+            return own.clone();
+        };
+        let together = began(sign.onset().saturating_sub(2)..sign.onset() + 3).map(|began| began.1);
+        let others = costly.iter().map(|costly| costly.0).chain(together);
+        let others: Vec<&Sign> =
+            others.filter(|other| is_alike(other) && other.member != sign.member).collect();
+        let part = match own {
+            // A cost that comes from a host's own traffic is its own already.
+            Some(own) if own.before.step.is_none() => own.slowdown,
+            _ => worst.slowdown.map(|cost| part_of(scene, pace, cost, sign, &others)),
+        };
         let floor = scene.least_slowdown(sign.member);
-        let part = worst.slowdown.map(|cost| part_of(scene, pace, cost, sign, &alike));
         Some(match own.clone().filter(|own| own.certain && part.is_none_or(|part| part >= floor)) {
             Some(own) => Slow { slowdown: part, ..own },
             // It is not named, but it counts, so that a shared incident cannot pass for a few hosts.
@@ -69,23 +89,16 @@ pub fn examine(
     signs().zip(&costs).filter_map(among_alike).collect()
 }
 
-/// What one of several `alike` links would cost by itself, where the job has lost `cost` to the
-/// worst of them.
-fn part_of(scene: &Scene, pace: &Pace, cost: f32, sign: &Sign, alike: &[(&Sign, &Slow)]) -> f32 {
-    // A cost that comes from a host's own traffic is its own already.
-    let own = alike.iter().find(|(other, _)| other.member == sign.member);
-    if let Some((_, own)) = own.filter(|(_, own)| own.before.step.is_none()) {
-        return own.slowdown.unwrap_or(cost);
-    }
-    if sign.kind.slows_work() || alike.iter().all(|(other, _)| other.member == sign.member) {
+/// What a link would cost by itself, where the job has lost `cost` to the worst of it and `others`.
+fn part_of(scene: &Scene, pace: &Pace, cost: f32, sign: &Sign, others: &[&Sign]) -> f32 {
+    if sign.kind.slows_work() || others.is_empty() {
         return cost;
     }
-    let slack = |sign: &Sign| slack(scene, pace, sign.member, cost / (1.0 + cost)) * (1.0 + cost);
+    let slack = |sign: &Sign| slack(scene, pace, sign, cost / (1.0 + cost)) * (1.0 + cost);
     let known_slack = |sign: &Sign| if pace.slack.is_empty() { 0.0 } else { slack(sign) };
-    let stretch = |(other, _): &(&Sign, &Slow)| {
-        (cost + known_slack(other)) * sign.severity() / other.severity()
-    };
-    (alike.iter().map(stretch).fold(f32::INFINITY, f32::min) - slack(sign)).min(cost)
+    let stretch = |other: &&Sign| (cost + known_slack(other)) * sign.severity() / other.severity();
+    (others.iter().chain([&sign]).map(stretch).fold(f32::INFINITY, f32::min) - slack(sign))
+        .min(cost)
 }
 
 /// When a bucket began, counted from the scene's first.
@@ -166,8 +179,9 @@ fn cost(scene: &Scene, sign: &Sign, pace: &Pace, late: &[Slow], from_s: f64) -> 
     };
     let from_start = sign.history.iter().filter(|x| !x.is_nan()).take(3).all(|&x| x > 0.0);
     // Among many looks at noisy steps, or at a fault that comes and goes, one shows a cost by chance.
-    let (rise, error) = pace.mean_step(|end_s| end_s > after_s).above(step);
-    let by_chance = (rise - 2.5 * error) * sign.duty() < 0.4 * least * step.mean;
+    let after = pace.mean_step(|end_s| end_s > after_s);
+    let ((rise, error), few) = (after.above(step), after.count.min(step.count) as f32);
+    let by_chance = (rise - (2.5 + 3.0 / few) * error) * sign.duty() < 0.4 * least * step.mean;
     match pace.level(well).map(slower) {
         Some(before) if !by_chance && slowed_with(scene, sign, pace, (before, least), after_s) => {
             measured(step.mean.max(before.step * 0.98))

@@ -1,9 +1,16 @@
 //! Reasons not to name a GPU that is busier than its peers.
 
 use super::activity::{Busy, SAMPLE, Subject, busy_share};
-use crate::scene::Scene;
+use super::links::bubble;
+use super::signs::Sign;
+use crate::pace::Pace;
+use crate::result::Cause;
+use crate::scene::{Scene, Slow};
 use crate::stats::{self, mean, median, quantile, rate_evidence};
 use crate::window::devices::gpu;
+
+/// A change that came with another host's link fault must last this many buckets.
+const BUCKETS_BESIDE_A_LINK: usize = 12;
 
 /// Whether the job would not wait for a GPU that is `found` busy, so that what the job has lost
 /// belongs to a busy GPU on another host.
@@ -12,6 +19,7 @@ pub fn is_hidden(
     found: &Busy,
     subjects: &[Subject],
     (busy, others): (&[Option<Busy>], &[&Subject]),
+    (slow, pace): (&Slow, &Pace),
 ) -> bool {
     let subject = &subjects[found.subject];
     let elsewhere =
@@ -19,7 +27,22 @@ pub fn is_hidden(
     let Some(worst) = elsewhere.map(|other| other.rise).reduce(f32::max) else { return false };
     let since = scene.buckets.start + found.onset as i64..scene.buckets.end;
     let sound = stats::spread_over(others, 63).map(|other| busy_share(other.gpu, &since));
-    found.rise < 0.4 * worst || busy_share(subject.gpu, &since) < quantile(sound, 0.97)
+    let own = busy_share(subject.gpu, &since);
+    // A later stage of a pipeline can idle for as long as the first forward pass takes to reach it.
+    let fills_bubble = || own * found.rise < 0.4 * bubble(scene, pace, subject.member, 0.0);
+    found.rise < 0.5 * worst
+        || own < quantile(sound, 0.97)
+        || (slow.cause == Cause::Cpu && fills_bubble())
+}
+
+/// Whether a GPU's share has only just changed, after another host's link went wrong: longer
+/// waits make every GPU's share noisier than its past shows.
+pub fn came_with_a_link(found: &Busy, subject: &Subject, signs: &[Sign]) -> bool {
+    let is_link = |sign: &&Sign| !sign.kind.slows_work() && sign.member != subject.member;
+    let came_then = |sign: &Sign| sign.onset() > 0 && found.onset + 2 >= sign.onset();
+    found.changed
+        && subject.excess.len() - found.onset < BUCKETS_BESIDE_A_LINK
+        && signs.iter().filter(is_link).any(came_then)
 }
 
 /// Whether a GPU that idles may only have had more than its share of the pauses that all have now

@@ -142,8 +142,7 @@ pub fn outliers(
     }
 
     // Otherwise it must stand alone above everyone, in a job where every role has replicas.
-    let alike = fewest_alike(scene, buckets);
-    let by_traffic = alike.map(|fewest| fewest >= 3);
+    let by_traffic = fewest_alike(scene, buckets).map(|fewest| fewest >= 3);
     let waits_once = rests.is_some_and(|n| n < 1.3);
     let gap = scene.min_excess().max(4.0 * error);
     let stacks: Vec<Vec<&[Level]>> =
@@ -161,14 +160,12 @@ pub fn outliers(
             && by_traffic == Some(true)
             && next.len() >= 3;
         let replicated = !few_hosts && by_traffic != Some(false) && (by_shape || unknown_work);
-        // Two that stand out alike are the replicas of a heavy stage, unless there are no stages.
-        let one_role =
-            rest.len() == 1 && waits_once && alike.is_none_or(|fewest| fewest == scene.live.len());
-        let most = if one_role { scene.config.widespread_hosts } else { 1 };
+        // Two that stand out alike may be the replicas of a heavy stage.
+        let alone = tops[0].len() == 1 && next.len() >= 3;
         // A faulty GPU that is no busier than sound ones is not slow, whoever is less busy.
         let only_faulty = tops.iter().all(|role| all_signed(&role));
         for level in tops.iter().copied().flatten() {
-            if only_faulty || (replicated && tops[0].len() <= most.min(next.len() / 3)) {
+            if only_faulty || (replicated && alone) {
                 consider(level, usual(next), lone_limit);
             }
         }

@@ -3,7 +3,7 @@
 use super::signs::{self, Kind, Sign};
 use crate::pace::Pace;
 use crate::scene::Scene;
-use crate::stats::{mean, median};
+use crate::stats::{self, mean, median};
 use crate::window::MemberWindow;
 use crate::window::devices::{gpu, port};
 use crate::wording::percent;
@@ -13,8 +13,10 @@ use std::ops::Range;
 const USUAL_EFFICIENCY: f32 = 0.75;
 /// The share of a step that usually goes to exchanges within a host.
 const INNER_TRANSFERS: f32 = 0.06;
-/// A job that waits for less of its step than this, beyond its transfers, is taken for no pipeline.
-const LEAST_BUBBLE: f32 = 0.12;
+/// A pipeline leaves its last stage this much slack or more.
+const LEAST_SLACK: f32 = 0.08;
+/// GPUs that wait this often in a step are taken for stages of a pipeline.
+const PIPELINE_RESTS: f32 = 1.8;
 
 fn last_minute(scene: &Scene) -> Range<i64> {
     (scene.buckets.end - 6).max(scene.buckets.start)..scene.buckets.end
@@ -29,18 +31,38 @@ fn load(scene: &Scene, host: &MemberWindow) -> (f32, f32) {
     )
 }
 
-/// The share of a step by which a host's transfers may grow at no cost: the later stages of a
-/// pipeline send their gradients while the earlier ones still work.
+/// Without timings, the share of a step that may be a pipeline's bubble: the waiting that is
+/// explained by neither a sound link nor the share that is `lost` to `member`.
+pub fn bubble(scene: &Scene, pace: &Pace, member: usize, lost: f32) -> f32 {
+    let others = stats::spread_over(&scene.live, 7).filter(|&&other| other != member);
+    let loads = others.map(|&other| load(scene, &scene.job.members[other]));
+    let sending = median(loads.map(|(bytes_per_s, link)| bytes_per_s / link));
+    (pace.exposed - sending / USUAL_EFFICIENCY - lost - INNER_TRANSFERS).max(0.0)
+}
+
+/// The share of a step by which the transfers behind a sign may grow at no cost: the later stages
+/// of a pipeline send their gradients while the earlier ones still work.
 ///
 /// Only timings tell the stages apart. Without them this is the most that any stage may have: the
-/// backward part of the waiting that is explained by neither the bytes nor the `lost` share.
-pub fn slack(scene: &Scene, pace: &Pace, member: usize, lost: f32) -> f32 {
-    pace.slack.get(member).copied().unwrap_or_else(|| {
-        let (bytes_per_s, link) = load(scene, &scene.job.members[member]);
-        let sending = bytes_per_s / link / USUAL_EFFICIENCY;
-        let bubble = pace.exposed - sending - lost - INNER_TRANSFERS;
-        if bubble >= LEAST_BUBBLE { 2.0 / 3.0 * bubble } else { 0.0 }
-    })
+/// backward part of the bubble.
+pub fn slack(scene: &Scene, pace: &Pace, sign: &Sign, lost: f32) -> f32 {
+    // NVLink carries a stage's exchanges with itself, which hold up its every pass.
+    if sign.kind == Kind::NvlinkErrors {
+        return 0.0;
+    }
+    let most = || 2.0 / 3.0 * bubble(scene, pace, sign.member, lost);
+    pace.slack.get(sign.member).copied().unwrap_or_else(most)
+}
+
+/// The same where the job may have lost nothing at all, and the link has `stretch` more to do.
+fn slack_from_start(scene: &Scene, pace: &Pace, sign: &Sign, stretch: f32) -> Option<f32> {
+    let rests = scene.memory.rhythm.and_then(|rhythm| rhythm.rests);
+    if pace.in_seconds || rests.is_some_and(|rests| rests >= PIPELINE_RESTS) {
+        return Some(slack(scene, pace, sign, 0.0));
+    }
+    let slack = slack(scene, pace, sign, stretch / USUAL_EFFICIENCY);
+    // It takes a minute to see how the GPUs rest.
+    (last_minute(scene).count() == 6).then_some(if slack < LEAST_SLACK { 0.0 } else { slack })
 }
 
 /// With no healthy past to compare with, the bytes that are sent show how long the link needs.
@@ -68,13 +90,19 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
             let computing = median(computing);
             let waits =
                 pace.in_seconds && pace.exposed >= 0.1 && (computing.is_nan() || computing <= 0.85);
-            let achieved = bytes_per_s / link / pace.exposed;
+            // NVLink's errors lengthen the waits of its own stage, and a port's those of the last.
+            let is_inner = sign.kind == Kind::NvlinkErrors;
+            let achieved = bytes_per_s / link / (pace.exposed + early * f32::from(is_inner));
             let why = format!(
                 "While it transfers, the job gets only {} of the link's rate.",
                 percent(achieved)
             );
             // The transfers of a stage that is ready early may hide behind the work of the others.
-            let most = if early > 0.02 { 0.35 } else { 0.7 };
+            let most = match (early > 0.02, is_inner) {
+                (false, _) => 0.7,
+                (true, true) => 0.5,
+                (true, false) => 0.35,
+            };
             // A job that hardly uses the link is not held up by it.
             return (storm && waits && (0.05..=most / ease).contains(&achieved))
                 .then_some((None, why));
@@ -82,10 +110,8 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
         _ => return None,
     };
     // Transfers that take longer than the ranks wait are hidden behind their work.
-    let unseen = (on_this - bytes_per_s / link) / USUAL_EFFICIENCY;
-    let extra = (on_this - on_sound - slack(scene, pace, sign.member, unseen))
-        .clamp(0.0, 1.0)
-        .min(pace.exposed);
+    let slack = slack_from_start(scene, pace, sign, on_this - on_sound)?;
+    let extra = (on_this - on_sound - slack).clamp(0.0, 1.0).min(pace.exposed);
     let why = format!(
         "The job's traffic fills that path {} of the time; a sound one, {}.",
         percent(on_this),

@@ -77,6 +77,9 @@ fn search(scene: &Scene) -> JobRhythm {
     };
     let step_s = steps().filter(backed).reduce(f32::max).map(|step_s| median(near(step_s)));
     let rests = |rhythm: &Rhythm| Some(rhythm.rests * step_s? / rhythm.step_s as f32);
+    // Short rests are often missed, so their number falls only slowly.
+    let known = scene.memory.rhythm.and_then(|known| known.rests);
+    let settle = |now: f32| known.map_or(now, |known| now.max(0.9 * known + 0.1 * now));
     let powered = hosts()
         .map(|host| &host.gpu_wave)
         .find(|wave| wave.parts.last().is_some_and(|part| part.instantaneous));
@@ -89,7 +92,7 @@ fn search(scene: &Scene) -> JobRhythm {
         blurred: power.is_some_and(|power| !has_two_levels(&power)),
         made_s: scene.now_s,
         step_s: step_s.map(f64::from),
-        rests: gpus.iter().filter_map(rests).reduce(f32::max),
+        rests: gpus.iter().filter_map(rests).reduce(f32::max).map(settle).or(known),
     }
 }
 

@@ -1,6 +1,6 @@
 use crate::{Run, job, judge, play};
 use laggard_detect::result::{Cause, Verdict};
-use laggard_simulator::{Fault, FaultKind, LookAlike, Sensors, Shape, Spec};
+use laggard_simulator::{Draw, Fault, FaultKind, LookAlike, Sensors, Shape, Spec, draw};
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
 use laggard_telemetry::sample::{GpuSample, JobRef, throttle};
@@ -140,4 +140,7 @@ fn the_two_replicas_of_a_heavy_stage_are_not_accused() {
             Spec { shape, look_alikes, seed, step_s: 1.5 + 1.5 * seed as f64, ..job(16, &[]) };
         assert!(without_timings(spec, 200).accused().is_empty(), "{seed}");
     }
+    // Its steps are so short that power readings miss most of the waits within them.
+    let spec = draw(Draw { seed: 22 << 32 | 1101, most_hosts: 32, fault_sizes: None });
+    assert!(without_timings(spec, 300).accused().is_empty());
 }

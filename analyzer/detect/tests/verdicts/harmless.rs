@@ -31,6 +31,7 @@ fn lateness_that_overlapping_calls_count_many_times_costs_the_job_once() {
 fn a_dead_port_on_a_stage_that_finishes_early_is_not_named() {
     for timings in [true, false] {
         accuses_nobody(Spec { timings, ..drawn(21, 32, 1088) }, 80);
+        accuses_nobody(Spec { timings, ..drawn(23, 32, 1152) }, 120);
     }
 }
 
@@ -61,6 +62,18 @@ fn a_link_is_not_charged_with_a_busy_switch_that_came_before_it() {
 fn a_gpu_that_looks_busier_beside_a_far_slower_one_is_not_named() {
     let run = play(Spec { timings: false, ..drawn(21, 32, 180) }, 450);
     assert_eq!(run.accused(), ["host-13"]);
+}
+
+#[test]
+fn longer_waits_for_a_slow_link_make_no_gpu_a_suspect() {
+    let run = play(Spec { timings: false, ..drawn(23, 32, 228) }, 260);
+    assert_eq!(run.accused(), ["host-13", "host-28"]);
+}
+
+#[test]
+fn a_stage_that_idles_within_the_bubble_is_not_named() {
+    let run = play(Spec { timings: false, ..drawn(23, 32, 140) }, 400);
+    assert!(!run.accused().contains(&"host-22"));
 }
 
 #[test]
