@@ -9,7 +9,7 @@ use crate::scene::Scene;
 use crate::view::{Comparison, HeatMap, HostInfo, Member, Step};
 use crate::window::rank::MIN_ROWS;
 use crate::window::{Commons, JobWindow};
-use crate::{Config, charts};
+use crate::{Config, charts, cores};
 use foldhash::HashMap;
 use laggard_telemetry::report::Batch;
 use std::collections::BTreeMap;
@@ -158,18 +158,19 @@ impl Engine {
         self.host_count = self.hosts.values().map(HashMap::len).sum();
         self.jobs.retain(|_, job| now_s - job.window.last_data_s < config.window_s);
 
-        let mut jobs = Vec::new();
-        for (key, job) in &mut self.jobs {
+        let judge = |(key, job): (&JobKey, &mut Job)| {
             let hosts = self.hosts.get(&key.cluster);
             for member in &mut job.window.members {
                 let host = hosts.and_then(|hosts| hosts.get(&member.host.name));
                 member.heard_s = host.map_or(member.heard_s, |host| host.info.last_report_s);
             }
-            if job.is_due(now_s, config) {
+            job.is_due(now_s, config).then(|| {
                 job.window.drop_before(now_s - config.window_s);
-                jobs.push(JobResult { key: key.clone(), ..job.evaluate(config, now_s) });
-            }
-        }
+                JobResult { key: key.clone(), ..job.evaluate(config, now_s) }
+            })
+        };
+        let jobs =
+            cores::map(&mut self.jobs, self.host_count, judge).into_iter().flatten().collect();
         self.commons.recount(config.max_ranks, self.jobs.values().map(|job| &job.window));
         Document { jobs }
     }

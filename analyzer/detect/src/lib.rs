@@ -5,6 +5,7 @@
 
 mod charts;
 mod config;
+mod cores;
 mod counters;
 mod engine;
 mod evidence;

@@ -9,6 +9,7 @@ mod overlap;
 pub mod peers;
 mod quantiles;
 
+use crate::cores;
 use crate::pace::{Pace, Point};
 use crate::scene::{Scene, Slow};
 use crate::stats::{mean, median};
@@ -45,8 +46,8 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
     let cohorts = peers::cohorts(scene);
     let seats = || cohorts.iter().flat_map(|cohort| &cohort.seats);
     let needed = scene.evidence_needed(seats().count());
-    let mut studies: Vec<Study> =
-        cohorts.iter().map(|cohort| Study::new(scene, cohort, needed)).collect();
+    let mut studies =
+        cores::map(&cohorts, scene.live.len(), |cohort| Study::new(scene, cohort, needed));
     let slow = late_ranks::conclude(scene, &mut studies, needed, signed);
     let Some(main) = studies.first() else { return Timings::default() };
 
