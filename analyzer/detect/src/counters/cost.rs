@@ -49,8 +49,12 @@ pub fn examine(
         // Nor does the waiting that a busy switch causes show this link to be slow.
         let crowded = congested > 1 && sign.kind != Kind::Congestion;
         let own = cost(scene, sign, pace, late, from_s);
+        let would_clear = |slow: &Slow| {
+            let floor = scene.least_slowdown(sign.member);
+            scene.suspected(sign.member).is_some() && slow.slowdown.is_some_and(|cost| cost < floor)
+        };
         match own.filter(|slow| slow.before.step.is_some() || !crowded) {
-            Some(slow) if slow.certain || acquits => Some(slow),
+            Some(slow) if acquits || (slow.certain && !would_clear(&slow)) => Some(slow),
             harmless => by_clock_alone(scene, sign).filter(|_| !compared).or(harmless),
         }
     };
