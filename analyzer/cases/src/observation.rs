@@ -10,6 +10,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 const COLUMNS: usize = 60;
 /// The most hosts that are compared with their peers after one evaluation.
 const MAX_COMPARISONS: usize = 8;
+/// No further job's window is copied after one evaluation once those of this many hosts have been.
+const ENOUGH_EVIDENCE_HOSTS: usize = 32;
 
 /// One cluster at one moment: its suspects, and whatever its cases asked after.
 #[derive(Clone, Debug, Default)]
@@ -89,6 +91,7 @@ struct Taken {
     compared_s: HashMap<String, f64>,
     evidence_due_s: f64,
     evidence_gap_s: f64,
+    waits_for_evidence: bool,
 }
 
 impl Observer {
@@ -130,7 +133,9 @@ impl Observer {
         }
 
         let mut earlier = std::mem::take(&mut self.taken);
-        let mut allowance = (MAX_COMPARISONS, max_evidence_hosts);
+        // Jobs that have no evidence yet come before those that would renew theirs.
+        let renews = earlier.values().all(|taken| !taken.waits_for_evidence);
+        let mut allowance = (MAX_COMPARISONS, ENOUGH_EVIDENCE_HOSTS);
         for result in &document.jobs {
             let key = &result.key;
             let watched = self.watches.get(&key.cluster).is_some_and(|watch| {
@@ -157,7 +162,8 @@ impl Observer {
             };
             if job.suspects().next().is_some() {
                 let mut taken = earlier.remove(key).unwrap_or_default();
-                taken.attach(&mut job, engine, now_s, &mut allowance);
+                let fits = job.hosts.len() <= max_evidence_hosts;
+                taken.attach(&mut job, engine, now_s, (fits, renews), &mut allowance);
                 self.taken.insert(key.clone(), taken);
             }
             clusters.entry(key.cluster.clone()).or_default().jobs.push(job);
@@ -178,11 +184,13 @@ impl Observer {
 
 impl Taken {
     /// Adds what is due, within the comparisons and the hosts' worth of evidence that are left.
+    /// Only a job that `fits` has evidence.
     fn attach(
         &mut self,
         job: &mut SeenJob,
         engine: &Engine,
         now_s: f64,
+        (fits, renews): (bool, bool),
         left: &mut (usize, usize),
     ) {
         let (key, window_s) = (&job.result.key, engine.config().window_s);
@@ -199,8 +207,10 @@ impl Taken {
         }
         let hosts = due.iter().map(ToString::to_string);
         job.comparisons.extend(hosts.zip(engine.compare(key, &due, COLUMNS)));
-        if now_s >= self.evidence_due_s && job.hosts.len() <= left.1 {
-            left.1 -= job.hosts.len();
+        let is_first = self.evidence_gap_s == 0.0;
+        self.waits_for_evidence = fits && is_first && left.1 == 0;
+        if fits && left.1 > 0 && now_s >= self.evidence_due_s && (is_first || renews) {
+            left.1 = left.1.saturating_sub(job.hosts.len());
             self.evidence_gap_s = (self.evidence_gap_s * 2.0).max(window_s / 4.0);
             self.evidence_due_s = now_s + self.evidence_gap_s;
             job.evidence = engine.evidence(key);
