@@ -54,15 +54,26 @@ pub fn slack(scene: &Scene, pace: &Pace, sign: &Sign, lost: f32) -> f32 {
     pace.slack.get(sign.member).copied().unwrap_or_else(most)
 }
 
-/// The same where the job may have lost nothing at all, and the link has `stretch` more to do.
-fn slack_from_start(scene: &Scene, pace: &Pace, sign: &Sign, stretch: f32) -> Option<f32> {
+/// How often the GPUs wait in a step. It takes a minute to see that, and to see that it is unknown.
+fn rests(scene: &Scene) -> Option<f32> {
     let rests = scene.memory.rhythm.and_then(|rhythm| rhythm.rests);
-    if pace.in_seconds || rests.is_some_and(|rests| rests >= PIPELINE_RESTS) {
-        return Some(slack(scene, pace, sign, 0.0));
+    (last_minute(scene).count() == 6).then_some(rests.unwrap_or(f32::NAN))
+}
+
+/// The slack of a link that has always needed `stretch` more of the step than a sound one. `None`
+/// if that may all be slack.
+fn slack_from_start(scene: &Scene, pace: &Pace, sign: &Sign, stretch: f32) -> Option<f32> {
+    let if_harmless = slack(scene, pace, sign, 0.0);
+    if pace.in_seconds {
+        return Some(if_harmless);
     }
-    let slack = slack(scene, pace, sign, stretch / USUAL_EFFICIENCY);
-    // It takes a minute to see how the GPUs rest.
-    (last_minute(scene).count() == 6).then_some(if slack < LEAST_SLACK { 0.0 } else { slack })
+    let lost = stretch / USUAL_EFFICIENCY;
+    let if_costly = slack(scene, pace, sign, lost);
+    let has_stages = if_costly >= LEAST_SLACK / 2.0 && rests(scene)? >= PIPELINE_RESTS;
+    if has_stages || if_costly >= LEAST_SLACK {
+        return (lost > if_harmless).then_some(if_costly);
+    }
+    rests(scene).map(|_| 0.0)
 }
 
 /// With no healthy past to compare with, the bytes that are sent show how long the link needs.
@@ -88,8 +99,14 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
             let computing =
                 host.gpus.iter().map(|gpu| mean(gpu.series.column(&recent, gpu::COMPUTING)));
             let computing = median(computing);
-            let waits =
-                pace.in_seconds && pace.exposed >= 0.1 && (computing.is_nan() || computing <= 0.85);
+            // Without timings, only a job that is seen to wait once a step is known to have no stages.
+            let seen_from_start = scene.now_s - scene.job.first_data_s < scene.config.window_s;
+            let is_ring = sign.kind != Kind::NvlinkErrors
+                && (seen_from_start || ease < 1.0)
+                && rests(scene).is_some_and(|rests| rests < 1.3);
+            let waits = (pace.in_seconds || is_ring)
+                && pace.exposed >= 0.1
+                && (computing.is_nan() || computing <= 0.85);
             // NVLink's errors lengthen the waits of its own stage, and a port's those of the last.
             let is_inner = sign.kind == Kind::NvlinkErrors;
             let achieved = bytes_per_s / link / (pace.exposed + early * f32::from(is_inner));
@@ -99,6 +116,7 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
             );
             // The transfers of a stage that is ready early may hide behind the work of the others.
             let most = match (early > 0.02, is_inner) {
+                _ if !pace.in_seconds => 0.5,
                 (false, _) => 0.7,
                 (true, true) => 0.5,
                 (true, false) => 0.35,
@@ -110,7 +128,9 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
         _ => return None,
     };
     // Transfers that take longer than the ranks wait are hidden behind their work.
-    let slack = slack_from_start(scene, pace, sign, on_this - on_sound)?;
+    let stretch =
+        if sign.kind.is_low_bad() { on_sound * sign.severity() } else { on_this - on_sound };
+    let slack = slack_from_start(scene, pace, sign, stretch)?;
     let extra = (on_this - on_sound - slack).clamp(0.0, 1.0).min(pace.exposed);
     let why = format!(
         "The job's traffic fills that path {} of the time; a sound one, {}.",

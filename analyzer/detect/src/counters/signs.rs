@@ -56,7 +56,7 @@ impl Kind {
         )
     }
 
-    fn is_low_bad(self) -> bool {
+    pub fn is_low_bad(self) -> bool {
         matches!(self, Kind::LowClock | Kind::PcieDowngrade | Kind::LinkRate)
     }
 
