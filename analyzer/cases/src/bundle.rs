@@ -31,8 +31,7 @@ struct Window {
 
 /// A window as it is stored.
 pub(crate) fn pack(evidence: Evidence, result: JobResult) -> anyhow::Result<String> {
-    let batches =
-        evidence.batches.iter().map(|batch| Ok(BASE64_STANDARD.encode(wire::encode(batch)?)));
+    let batches = evidence.batches().map(|batch| Ok(BASE64_STANDARD.encode(wire::encode(&batch)?)));
     let batches = batches.collect::<anyhow::Result<_>>()?;
     Ok(serde_json::to_string(&Window { result, memory: evidence.memory, batches })?)
 }
@@ -69,9 +68,8 @@ pub(crate) fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
         serde_json::from_str(window.get()).context("its window is damaged")?;
     memory.config.check()?;
     let batches = batches.iter().map(|text| Ok(wire::decode(&BASE64_STANDARD.decode(text)?)?));
-    let batches = batches.collect::<anyhow::Result<_>>().context("its window is damaged")?;
-    let replayed =
-        Evidence { batches, memory }.verdict().context("its window holds no data of the job")?;
+    let batches = batches.collect::<anyhow::Result<Vec<_>>>().context("its window is damaged")?;
+    let replayed = memory.verdict(batches).context("its window holds no data of the job")?;
     let accused = |result: &JobResult| {
         let hosts = result.suspects.iter().map(|suspect| suspect.host.clone());
         (result.verdict, hosts.collect::<std::collections::BTreeSet<_>>())

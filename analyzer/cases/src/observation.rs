@@ -217,3 +217,35 @@ impl Taken {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use laggard_simulator::{Fault, FaultKind, Job, Spec};
+
+    #[test]
+    fn every_slow_job_has_evidence_before_any_renews_its_own() {
+        let spec = |number: usize| Spec {
+            faults: vec![Fault::new(2, FaultKind::Thermal, 0.3, 0.0)],
+            gpus_per_host: 1,
+            ..Spec::new(&format!("job-{number}"), &format!("node-{number}"), ENOUGH_EVIDENCE_HOSTS)
+        };
+        let mut engine = Engine::new(Default::default());
+        let mut jobs: Vec<Job> = (0..3).map(spec).map(Job::new).collect();
+        let mut document = Document::default();
+        for now_s in (1..=12).map(|tick| f64::from(tick) * 5.0) {
+            let batches = jobs.iter_mut().flat_map(|job| job.advance(now_s));
+            batches.for_each(|batch| engine.ingest(&batch, now_s).unwrap());
+            document = engine.evaluate(now_s);
+        }
+        // Each renewal is made due at once.
+        let mut observer = Observer::default();
+        let copied = (0..4).flat_map(|look| {
+            observer.taken.values_mut().for_each(|taken| taken.evidence_due_s = 0.0);
+            let seen = observer.observe(&engine, &document, 60.0 + f64::from(look), 256);
+            let jobs = seen.into_values().flat_map(|seen| seen.jobs);
+            jobs.filter(|job| job.evidence.is_some()).map(|job| job.result.key.id)
+        });
+        assert_eq!(copied.collect::<Vec<_>>(), ["job-0", "job-1", "job-2", "job-0"]);
+    }
+}

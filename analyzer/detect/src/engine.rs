@@ -1,14 +1,12 @@
 //! Holds every job's window, and judges them.
 
-use crate::evidence::{self, Evidence, Memory};
+use crate::evidence::{Evidence, Memory};
 use crate::hosts::{HostRecord, cluster_of};
-use crate::judge::judge;
-use crate::memory::JobMemory;
+use crate::job::Job;
 use crate::result::{Document, JobKey, JobResult};
 use crate::scene::Scene;
 use crate::view::{Comparison, HeatMap, HostInfo, Member, Step};
-use crate::window::rank::MIN_ROWS;
-use crate::window::{Commons, JobWindow};
+use crate::window::Commons;
 use crate::{Config, charts, cores};
 use foldhash::HashMap;
 use laggard_telemetry::report::Batch;
@@ -23,58 +21,6 @@ pub enum Refusal {
     TooManyJobs,
     #[error("the analyzer already follows detect.max_ranks processes")]
     TooManyRanks,
-}
-
-#[derive(Default)]
-pub(crate) struct Job {
-    pub window: JobWindow,
-    pub memory: JobMemory,
-    steps: Vec<Step>,
-    /// When it was last judged, and the end of its data then.
-    judged: Option<(f64, f64)>,
-}
-
-impl Job {
-    /// A job that has ended is judged once more, on its last data.
-    fn is_due(&self, now_s: f64, config: &Config) -> bool {
-        let members = || self.window.members.iter();
-        let runs = members()
-            .any(|member| !member.has_left() && now_s - member.reported_s <= config.stale_after_s);
-        let may_run = members().all(|member| !member.has_left());
-        runs || may_run || self.judged.is_none_or(|(_, data_s)| data_s < self.window.last_data_s)
-    }
-
-    fn evaluate(&mut self, config: &Config, now_s: f64) -> JobResult {
-        let judgement = judge(&Scene::new(&self.window, config, &self.memory, now_s));
-        self.window.has_timed_steps = !judgement.steps.is_empty();
-        if self.window.has_timed_steps {
-            self.steps = judgement.steps;
-        } else {
-            self.steps.retain(|step| now_s - step.time_s < config.window_s && step.time_s < now_s);
-            self.steps
-                .extend(judgement.result.step_time_s.map(|step_s| Step { time_s: now_s, step_s }));
-        }
-        // Tracks that hold no peers are kept just long enough to take over if the choice changes.
-        let mut used = judgement.used_tracks;
-        used.sort();
-        let mut used = used.as_slice();
-        for (index, member) in self.window.members.iter_mut().enumerate() {
-            let own;
-            (own, used) = used.split_at(used.iter().take_while(|track| track.0 == index).count());
-            for rank in member.ranks.iter_mut().filter(|rank| rank.tracks.len() > 1) {
-                let number = rank.number();
-                let spare = |group: u64| own.binary_search(&(index, number, group)).is_err();
-                if !rank.tracks.iter().all(|track| spare(track.group)) {
-                    rank.tracks
-                        .iter_mut()
-                        .filter(|track| spare(track.group))
-                        .for_each(|track| track.keep_last(MIN_ROWS));
-                }
-            }
-        }
-        (self.memory, self.judged) = (judgement.memory, Some((now_s, self.window.last_data_s)));
-        judgement.result
-    }
 }
 
 /// The detector.
@@ -130,13 +76,14 @@ impl Engine {
                     outcome = Err(Refusal::TooManyJobs);
                     continue;
                 }
-                let window = &mut self.jobs.entry(key).or_default().window;
-                outcome = outcome.and(window.add(
+                let job = self.jobs.entry(key).or_default();
+                outcome = outcome.and(job.window.add(
                     &host.identity,
                     (report, share),
                     host.offset_s,
                     &mut self.commons,
                 ));
+                job.took(share, &self.config, now_s);
             }
         }
         if outcome.is_err() {
@@ -232,6 +179,6 @@ impl Engine {
             first_data_s: scene.job.first_data_s,
             remembered: scene.memory.clone(),
         };
-        Some(Evidence { batches: evidence::batches(job, &scene), memory })
+        Some(Evidence { window: scene.job.clone(), memory })
     }
 }

@@ -3,20 +3,27 @@
 use crate::memory::JobMemory;
 use crate::result::{JobKey, JobResult};
 use crate::scene::Scene;
-use crate::window::MemberWindow;
 use crate::window::devices::{cpu, gpu, port};
 use crate::window::series::BUCKET_S;
+use crate::window::{JobWindow, MemberWindow};
 use crate::{Config, Engine};
 use laggard_telemetry::report::{Batch, Gpu, Job, Port, Rank, Report};
 use serde::{Deserialize, Serialize};
+use std::fmt;
 
 /// All that a job's verdict rests on.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone)]
 pub struct Evidence {
-    /// The window, as the wire format has it. Each batch keeps within that format's limits.
-    pub batches: Vec<Batch>,
+    /// A tenth of the size of its batches, and far quicker to copy out of the engine.
+    pub(crate) window: JobWindow,
     /// What the engine remembers from before the window.
     pub memory: Memory,
+}
+
+impl fmt::Debug for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Evidence").field("memory", &self.memory).finish_non_exhaustive()
+    }
 }
 
 /// The part of [`Evidence`] that is not in the wire format.
@@ -30,12 +37,28 @@ pub struct Memory {
 }
 
 impl Evidence {
-    /// Judges the job again, from the evidence alone. `None` if it holds no such job or bad settings.
-    pub fn verdict(&self) -> Option<JobResult> {
-        let Memory { job: key, now_s, config, first_data_s, remembered } = &self.memory;
+    /// The window, as the wire format has it. Each batch keeps within that format's limits.
+    pub fn batches(&self) -> impl Iterator<Item = Batch> {
+        let Memory { job, now_s, config, remembered, .. } = &self.memory;
+        let scene = Scene::new(&self.window, config, remembered, *now_s);
+        self.window.members.iter().flat_map(move |member| {
+            let batch = |reports: &mut [Report]| Batch {
+                host: (*member.host).clone(),
+                sent_s: *now_s,
+                reports: reports.iter_mut().map(std::mem::take).collect(),
+            };
+            reports(job, &scene, member).chunks_mut(4).map(batch).collect::<Vec<_>>()
+        })
+    }
+}
+
+impl Memory {
+    /// Judges the job again, from its evidence alone. `None` if that holds no such job or bad settings.
+    pub fn verdict(&self, batches: impl IntoIterator<Item = Batch>) -> Option<JobResult> {
+        let Memory { job: key, now_s, config, first_data_s, remembered } = self;
         config.check().ok()?;
         let mut engine = Engine::new(config.clone());
-        self.batches.iter().try_for_each(|batch| engine.ingest(batch, *now_s)).ok()?;
+        batches.into_iter().try_for_each(|batch| engine.ingest(&batch, *now_s)).ok()?;
         let job = engine.jobs.get_mut(key)?;
         (job.window.first_data_s, job.memory) = (*first_data_s, remembered.clone());
         engine.evaluate(*now_s).jobs.into_iter().find(|job| job.key == *key)
@@ -100,16 +123,4 @@ fn reports(key: &JobKey, scene: &Scene, member: &MemberWindow) -> Vec<Report> {
     let jobs = vec![Job { id: key.id.clone(), attempt: key.attempt, ranks, ..Job::default() }];
     reports.push(Report { start_s: last_s, end_s: last_s, jobs, ..Report::default() });
     reports
-}
-
-pub fn batches(key: &JobKey, scene: &Scene) -> Vec<Batch> {
-    let of_member = |member: &MemberWindow| {
-        let batch = |reports: &mut [Report]| Batch {
-            host: (*member.host).clone(),
-            sent_s: scene.now_s,
-            reports: reports.iter_mut().map(std::mem::take).collect(),
-        };
-        reports(key, scene, member).chunks_mut(4).map(batch).collect::<Vec<_>>()
-    };
-    scene.job.members.iter().flat_map(of_member).collect()
 }

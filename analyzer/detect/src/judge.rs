@@ -40,7 +40,7 @@ pub struct Judgement {
     pub memory: JobMemory,
     /// From timings; an estimate from counters is only in the result.
     pub steps: Vec<Step>,
-    pub used_tracks: Vec<(usize, u32, u64)>,
+    pub needed_tracks: Vec<timings::peers::TrackId>,
 }
 
 /// What the tests found.
@@ -117,7 +117,7 @@ fn suspect(scene: &Scene, slow: &Slow, signs: &[Sign]) -> Suspect {
         physical_evidence: !causes.is_empty(),
         job_slowdown: slow.slowdown.and_then(rounded),
         delay_s: slow.delay_s.and_then(rounded),
-        flagged_after_s: tenths(scene.now_s - scene.job.first_data_s),
+        flagged_after_s: tenths(scene.age_s()),
         onset_after_s: tenths((slow.onset_s - scene.job.first_data_s).max(0.0)),
         evidence,
         proposed_report: Some(ProposedReport::straggler()),
@@ -369,5 +369,5 @@ pub fn judge(scene: &Scene) -> Judgement {
             .collect(),
         suspicions,
     };
-    Judgement { result, memory, steps: timings.steps, used_tracks: timings.used }
+    Judgement { result, memory, steps: timings.steps, needed_tracks: timings.needed_tracks }
 }

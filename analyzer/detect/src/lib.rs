@@ -10,6 +10,7 @@ mod counters;
 mod engine;
 mod evidence;
 mod hosts;
+mod job;
 mod judge;
 mod memory;
 mod pace;

@@ -5,7 +5,7 @@ use crate::memory::{Before, JobMemory};
 use crate::result::Cause;
 use crate::window::devices::GpuWindow;
 use crate::window::rank::RankWindow;
-use crate::window::series::bucket_at;
+use crate::window::series::{BUCKET_S, bucket_at};
 use crate::window::{JobWindow, MemberWindow};
 use std::ops::Range;
 
@@ -34,6 +34,26 @@ impl<'a> Scene<'a> {
             live,
             buckets: first..bucket_at(job.last_data_s.min(now_s + 60.0)) + 1,
         }
+    }
+
+    /// For how long the job has been seen.
+    pub fn age_s(&self) -> f64 {
+        self.now_s - self.job.first_data_s
+    }
+
+    /// The last `count` buckets, or all of fewer.
+    pub fn last(&self, count: i64) -> Range<i64> {
+        (self.buckets.end - count).max(self.buckets.start)..self.buckets.end
+    }
+
+    /// The buckets from the one at `place` on.
+    pub fn since(&self, place: usize) -> Range<i64> {
+        self.buckets.start + place as i64..self.buckets.end
+    }
+
+    /// When the bucket at `place` began.
+    pub fn start_s(&self, place: usize) -> f64 {
+        self.since(place).start as f64 * BUCKET_S
     }
 
     pub fn members(&self) -> impl Iterator<Item = (usize, &'a MemberWindow)> + Clone {

@@ -41,7 +41,7 @@ fn judge(bodies: &[Vec<u8>]) -> Document {
     for job in &document.jobs {
         engine.heat_map(&job.key, 16);
         engine.compare(&job.key, &["node-2"], 16);
-        engine.evidence(&job.key).map(|evidence| evidence.verdict());
+        engine.evidence(&job.key).map(|evidence| evidence.memory.verdict(evidence.batches()));
     }
     engine.evaluate(1590.0);
     document

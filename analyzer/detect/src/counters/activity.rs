@@ -200,7 +200,7 @@ fn describe(
     let own = since(&subject.own);
     let busiest = quantile(stats::spread_over(others, SAMPLE).map(|other| since(&other.own)), 0.97);
     let delay = (own * (1.0 - (-found.rise).exp())).min(0.9);
-    let onset_s = (scene.buckets.start + found.onset as i64) as f64 * BUCKET_S;
+    let onset_s = scene.start_s(found.onset);
     // The job may have slowed for some other reason before.
     let (all, last) = (
         pace.mean_step(|end_s| end_s < onset_s),
@@ -208,7 +208,7 @@ fn describe(
     );
     let past = if last.count >= 2 && last.mean > all.mean + all.error { last } else { all };
     let step = scene.step_before(subject.member, false).or((past.count >= 2).then_some(past.mean));
-    let range = scene.buckets.start + found.onset as i64..scene.buckets.end;
+    let range = scene.since(found.onset);
     let idle_of =
         |subject: &Subject| 1.0 - median(subject.gpu.series.column(&range, gpu::UTILIZATION));
     let idle =

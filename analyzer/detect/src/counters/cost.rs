@@ -45,7 +45,7 @@ pub fn examine(
         // The pace before some other host's fault is not the one to compare with.
         let other = began(1..sign.onset().saturating_sub(1).max(1))
             .find(|(_, other)| other.kind != sign.kind && other.member != sign.member);
-        let from_s = other.map_or(f64::NEG_INFINITY, |(onset, _)| start_s(scene, onset + 1));
+        let from_s = other.map_or(f64::NEG_INFINITY, |(onset, _)| scene.start_s(onset + 1));
         // Nor does the waiting that a busy switch causes show this link to be slow.
         let crowded = congested > 1 && sign.kind != Kind::Congestion;
         let own = cost(scene, sign, pace, late, from_s);
@@ -105,17 +105,12 @@ fn part_of(scene: &Scene, pace: &Pace, cost: f32, sign: &Sign, others: &[&Sign])
         .min(cost)
 }
 
-/// When a bucket began, counted from the scene's first.
-fn start_s(scene: &Scene, bucket: usize) -> f64 {
-    (scene.buckets.start + bucket as i64) as f64 * BUCKET_S
-}
-
 fn slow(scene: &Scene, sign: &Sign) -> Slow {
     Slow {
         member: sign.member,
         gpus: sign.gpu.into_iter().collect(),
         certain: true,
-        onset_s: start_s(scene, sign.onset()).max(scene.job.first_data_s),
+        onset_s: scene.start_s(sign.onset()).max(scene.job.first_data_s),
         cause: sign.kind.cause(),
         in_work: sign.kind.slows_work(),
         ..Slow::default()

@@ -25,7 +25,7 @@ pub fn is_hidden(
     let elsewhere =
         busy.iter().flatten().filter(|other| subjects[other.subject].member != subject.member);
     let Some(worst) = elsewhere.map(|other| other.rise).reduce(f32::max) else { return false };
-    let since = scene.buckets.start + found.onset as i64..scene.buckets.end;
+    let since = scene.since(found.onset);
     let sound = stats::spread_over(others, 63).map(|other| busy_share(other.gpu, &since));
     let own = busy_share(subject.gpu, &since);
     // A later stage of a pipeline can idle for as long as the first forward pass takes to reach it.
@@ -53,7 +53,7 @@ pub fn pauses_by_chance(
     subject: &Subject,
     others: &[&Subject],
 ) -> bool {
-    let since = scene.buckets.start + found.onset as i64..scene.buckets.end;
+    let since = scene.since(found.onset);
     let used = |subject: &Subject| subject.gpu.series.column(&since, gpu::UTILIZATION).collect();
     let own: Vec<f32> = used(subject);
     let rest: Vec<f32> =

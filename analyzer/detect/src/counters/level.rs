@@ -143,7 +143,7 @@ pub fn outliers(
 
     // Otherwise it must stand alone above everyone, in a job where every role has replicas.
     let by_traffic = fewest_alike(scene, buckets).map(|fewest| fewest >= 3);
-    let waits_once = rests.is_some_and(|n| n < 1.3);
+    let waits_once = rests.is_some_and(|n| n < super::waveform::RING_RESTS);
     let gap = scene.min_excess().max(4.0 * error);
     let stacks: Vec<Vec<&[Level]>> =
         places.values_mut().map(|place| clusters(place, |l| l.busy, gap)).collect();

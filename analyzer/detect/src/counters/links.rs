@@ -1,13 +1,14 @@
 //! What a host's bytes and waits say of the time that its link costs.
 
 use super::signs::{self, Kind, Sign};
+use super::waveform::{PIPELINE_RESTS, RING_RESTS};
 use crate::pace::Pace;
 use crate::scene::Scene;
 use crate::stats::{self, mean, median};
 use crate::window::MemberWindow;
 use crate::window::devices::{gpu, port};
+use crate::window::series::bucket_at;
 use crate::wording::percent;
-use std::ops::Range;
 
 /// The share of a link's rate that a ring usually gets.
 const USUAL_EFFICIENCY: f32 = 0.75;
@@ -15,19 +16,15 @@ const USUAL_EFFICIENCY: f32 = 0.75;
 const INNER_TRANSFERS: f32 = 0.06;
 /// A pipeline leaves its last stage this much slack or more.
 const LEAST_SLACK: f32 = 0.08;
-/// GPUs that wait this often in a step are taken for stages of a pipeline.
-const PIPELINE_RESTS: f32 = 1.8;
-
-fn last_minute(scene: &Scene) -> Range<i64> {
-    (scene.buckets.end - 6).max(scene.buckets.start)..scene.buckets.end
-}
+/// In buckets.
+const MINUTE: i64 = 6;
 
 /// The bytes a second that a host's busiest port sends, and that its slowest link could.
 fn load(scene: &Scene, host: &MemberWindow) -> (f32, f32) {
     let rate = |bucket| Some(signs::worst_port(host, bucket, port::LINK_RATE)?.0);
     (
-        median(last_minute(scene).map(|bucket| signs::busiest_port(host, bucket))),
-        median(last_minute(scene).filter_map(rate)) / 8.0,
+        median(scene.last(MINUTE).map(|bucket| signs::busiest_port(host, bucket))),
+        median(scene.last(MINUTE).filter_map(rate)) / 8.0,
     )
 }
 
@@ -57,7 +54,8 @@ pub fn slack(scene: &Scene, pace: &Pace, sign: &Sign, lost: f32) -> f32 {
 /// How often the GPUs wait in a step. It takes a minute to see that, and to see that it is unknown.
 fn rests(scene: &Scene) -> Option<f32> {
     let rests = scene.memory.rhythm.and_then(|rhythm| rhythm.rests);
-    (last_minute(scene).count() == 6).then_some(rests.unwrap_or(f32::NAN))
+    let seen = bucket_at(scene.job.last_data_s) + 1 - bucket_at(scene.job.first_data_s + 1e-3);
+    (seen >= MINUTE).then_some(rests.unwrap_or(f32::NAN))
 }
 
 /// The slack of a link that has always needed `stretch` more of the step than a sound one. `None`
@@ -78,7 +76,7 @@ fn slack_from_start(scene: &Scene, pace: &Pace, sign: &Sign, stretch: f32) -> Op
 
 /// With no healthy past to compare with, the bytes that are sent show how long the link needs.
 pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f32>, String)> {
-    let (host, recent) = (&scene.job.members[sign.member], last_minute(scene));
+    let (host, recent) = (&scene.job.members[sign.member], scene.last(MINUTE));
     let (bytes_per_s, link) = load(scene, host);
     let has_dead_port =
         host.ports.iter().any(|p| median(p.series.column(&recent, port::LINK_RATE)) == 0.0);
@@ -100,10 +98,10 @@ pub fn from_traffic(scene: &Scene, sign: &Sign, pace: &Pace) -> Option<(Option<f
                 host.gpus.iter().map(|gpu| mean(gpu.series.column(&recent, gpu::COMPUTING)));
             let computing = median(computing);
             // Without timings, only a job that is seen to wait once a step is known to have no stages.
-            let seen_from_start = scene.now_s - scene.job.first_data_s < scene.config.window_s;
+            let seen_from_start = scene.age_s() < scene.config.window_s;
             let is_ring = sign.kind != Kind::NvlinkErrors
                 && (seen_from_start || ease < 1.0)
-                && rests(scene).is_some_and(|rests| rests < 1.3);
+                && rests(scene).is_some_and(|rests| rests < RING_RESTS);
             let waits = (pace.in_seconds || is_ring)
                 && pace.exposed >= 0.1
                 && (computing.is_nan() || computing <= 0.85);

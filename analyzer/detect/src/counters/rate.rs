@@ -56,7 +56,7 @@ pub fn pace(
         let over = |values: &[f32]| values[end - run..end].iter().sum::<f32>() / run as f32;
         let (step, own) = (1.0 / over(&rate), over(&own));
         (step.is_finite() && !(has_gpus && own.is_nan())).then_some(Point {
-            end_s: (buckets.start + end as i64) as f64 * BUCKET_S,
+            end_s: scene.start_s(end),
             step,
             own: if kind == 3 || blurred { f32::NAN } else { own * step },
             top: f32::NAN,

@@ -7,7 +7,6 @@ use crate::window::MemberWindow;
 use crate::window::devices::{GpuWindow, PortWindow, cpu, gpu, port};
 use crate::wording::percent;
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 /// A sign counts while it shows in the last two buckets that have data, among this many.
 const RECENT: i64 = 3;
@@ -216,10 +215,6 @@ struct Norm {
     spread: f32,
 }
 
-fn recent(scene: &Scene) -> Range<i64> {
-    (scene.buckets.end - RECENT).max(scene.buckets.start)..scene.buckets.end
-}
-
 impl Norm {
     /// `None` if no device has the counter.
     fn of(kind: Kind, levels: &[f32]) -> Option<Norm> {
@@ -234,7 +229,7 @@ impl Norm {
     /// The device's [`Sign::history`], if the sign shows now.
     fn history(&self, scene: &Scene, value: impl Fn(i64) -> f32) -> Option<Vec<f32>> {
         let is_bad = |x: &f32| self.kind.is_bad(*x, self.usual, self.spread);
-        let readings = recent(scene).rev().map(&value).filter(|x| !x.is_nan());
+        let readings = scene.last(RECENT).rev().map(&value).filter(|x| !x.is_nan());
         let shown = |x: f32| match x {
             _ if x.is_nan() => x,
             _ if is_bad(&x) => x.max(1e-9),
@@ -255,7 +250,7 @@ fn scan<D: Copy>(
 ) -> Vec<Sign> {
     let norm = |&kind: &Kind| {
         let level = |&(_, device): &(usize, D)| {
-            mean(recent(scene).map(|bucket| value(kind, device, bucket)))
+            mean(scene.last(RECENT).map(|bucket| value(kind, device, bucket)))
         };
         Norm::of(kind, &stats::spread_over(devices, 127).map(level).collect::<Vec<_>>())
     };
@@ -284,7 +279,8 @@ fn of_gpus(scene: &Scene, devices: &[(usize, &GpuWindow)]) -> Vec<Sign> {
     if signs.is_empty() {
         return signs;
     }
-    let level = |device: &GpuWindow, column| mean(device.series.column(&recent(scene), column));
+    let level =
+        |device: &GpuWindow, column| mean(device.series.column(&scene.last(RECENT), column));
     let peers = |column, share| {
         quantile(stats::spread_over(devices, 127).map(|(_, device)| level(device, column)), share)
     };
@@ -328,7 +324,7 @@ fn fainter_congestion(scene: &Scene, signs: &[Sign]) -> Vec<Sign> {
     let Some(&&Sign { usual, .. }) = congested.first() else { return Vec::new() };
     let least = usual + 0.35 * median(congested.iter().map(|sign| sign.severity()));
     let fainter = |(member, host): (usize, &MemberWindow)| {
-        let value = mean(recent(scene).map(|bucket| host_value(kind, host, bucket)));
+        let value = mean(scene.last(RECENT).map(|bucket| host_value(kind, host, bucket)));
         let is_new = congested.binary_search_by_key(&member, |sign| sign.member).is_err();
         (is_new && value >= least).then(|| {
             let text = kind.sentence("The host", value, usual);

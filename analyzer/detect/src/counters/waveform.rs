@@ -33,6 +33,11 @@ enum Source {
     Instants,
 }
 
+/// GPUs that rest less often than this in a step wait once, as in a ring with no stages.
+pub const RING_RESTS: f32 = 1.3;
+/// GPUs that rest this often in a step are taken for stages of a pipeline.
+pub const PIPELINE_RESTS: f32 = 1.8;
+
 /// Each sample's end, length and level.
 type Samples = [(f64, f32, f32)];
 
@@ -52,7 +57,7 @@ pub struct JobRhythm {
 }
 
 pub fn job_rhythm(scene: &Scene) -> JobRhythm {
-    let young = scene.now_s - scene.job.first_data_s < 6.0 * STANDS_S;
+    let young = scene.age_s() < 6.0 * STANDS_S;
     let stands =
         |known: &JobRhythm| !young && (0.0..STANDS_S).contains(&(scene.now_s - known.made_s));
     scene.memory.rhythm.filter(stands).unwrap_or_else(|| search(scene))

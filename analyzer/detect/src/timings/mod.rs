@@ -37,8 +37,7 @@ pub struct Timings {
     pub pattern: Option<u32>,
     /// The most members that any group is said to have.
     pub largest_group: usize,
-    /// Each track that was used, as its member, its rank's number and its group.
-    pub used: Vec<(usize, u32, u64)>,
+    pub needed_tracks: Vec<peers::TrackId>,
 }
 
 /// `signed` says whether a member's counters show a fault that slows its computing.
@@ -85,7 +84,7 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
             in_seconds: true,
             slack: slack(scene, &studies),
             span_s: median(grid.wall_s.iter().copied()).max(0.0).into(),
-            exposed: studies
+            exposed: studies[1..]
                 .iter()
                 .filter(|study| study.is_sound())
                 .map(exposed)
@@ -95,7 +94,7 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
         longest_pause_s: grid.stall_s.iter().copied().fold(0.0, f32::max),
         pattern,
         largest_group: seats().filter_map(|seat| seat.track.group_size).max().unwrap_or(0) as usize,
-        used: seats().map(|seat| (seat.member, seat.rank.number(), seat.track.group)).collect(),
+        needed_tracks: peers::needed_tracks(&cohorts),
     }
 }
 

@@ -50,6 +50,10 @@ fn has_equal_work(seats: &[Seat]) -> bool {
             .all(|group| exchanges.insert(group))
 }
 
+fn spans_hosts(seats: &[Seat]) -> bool {
+    seats.iter().any(|seat| seat.member != seats[0].member)
+}
+
 /// Whether the track has kept up with the rank's others.
 fn is_current(track: &TrackWindow, rank: &RankWindow) -> bool {
     let newest_s = rank.tracks.iter().map(|track| track.end_s).fold(f64::NEG_INFINITY, f64::max);
@@ -79,12 +83,11 @@ pub fn cohorts<'a>(scene: &Scene<'a>) -> Vec<Cohort<'a>> {
             .push(rank.tracks.iter().filter(|track| is_current(track, rank)).map(choose).collect());
     }
     let merit = |seats: &Vec<Seat>| {
-        let spans_hosts = seats.iter().any(|seat| seat.member != seats[0].member);
         let track = seats[0].track;
         (
             seats.len() > 1,
             has_equal_work(seats),
-            spans_hosts,
+            spans_hosts(seats),
             seats.len(),
             -i64::from(track.op),
             track.group,
@@ -102,4 +105,27 @@ pub fn cohorts<'a>(scene: &Scene<'a>) -> Vec<Cohort<'a>> {
         cohorts.map(|((seats, merit), _)| Cohort { seats, equal_work: merit.1 }).collect();
     cohorts.sort_by_key(|cohort| std::cmp::Reverse(cohort.seats.len()));
     cohorts
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TrackId {
+    pub member: usize,
+    /// The rank's.
+    pub number: u32,
+    pub group: u64,
+}
+
+/// The tracks of `cohorts`. A rank whose peers are all on its own host needs its other tracks too,
+/// because better peers may not have been heard yet.
+pub fn needed_tracks(cohorts: &[Cohort]) -> Vec<TrackId> {
+    let mut needed = Vec::new();
+    for Cohort { seats, .. } in cohorts {
+        let is_settled = spans_hosts(seats);
+        for &Seat { member, rank, track } in seats {
+            let groups = rank.tracks.iter().map(|track| track.group);
+            let groups = groups.filter(|&group| group == track.group || !is_settled);
+            needed.extend(groups.map(|group| TrackId { member, number: rank.number(), group }));
+        }
+    }
+    needed
 }

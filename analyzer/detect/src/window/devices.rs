@@ -57,6 +57,7 @@ columns!(cpu, report::Report, {
     PRESSURE: cpu_pressure,
 });
 
+#[derive(Clone)]
 pub struct GpuWindow {
     pub index: u32,
     pub uuid: String,
@@ -64,6 +65,7 @@ pub struct GpuWindow {
     pub series: Series<{ gpu::COUNT }>,
 }
 
+#[derive(Clone)]
 pub struct PortWindow {
     pub name: Arc<str>,
     pub series: Series<{ port::COUNT }>,

@@ -1,6 +1,7 @@
 //! What is kept of one job's reports. All times are on the analyzer's clock.
 
 pub mod devices;
+mod packed;
 pub mod rank;
 pub mod rows;
 pub mod series;
@@ -68,6 +69,7 @@ impl Commons {
 }
 
 /// One host's part in a job.
+#[derive(Clone)]
 pub struct MemberWindow {
     pub host: Arc<Host>,
     /// The end of the host's latest report that had this job at work.
@@ -179,6 +181,7 @@ impl MemberWindow {
 }
 
 /// One attempt of one job.
+#[derive(Clone)]
 pub struct JobWindow {
     /// In order of name after each [`Self::drop_before`].
     pub members: Vec<MemberWindow>,

@@ -13,7 +13,7 @@ const MAX_TRACKS: usize = 8;
 /// The most calls without start times that are kept for one process.
 const MAX_DURATIONS: usize = 4096;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct TrackWindow {
     /// The latest track's description, without its rows.
     pub group: u64,
@@ -130,6 +130,7 @@ pub struct Timed {
     pub seen_s: f64,
 }
 
+#[derive(Clone)]
 pub struct RankWindow {
     pub id: ProcessId,
     pub gpu: Option<u32>,

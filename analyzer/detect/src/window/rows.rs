@@ -1,26 +1,12 @@
 //! A track's rows in order of sequence number, at eight bytes each: they are most of a window.
 
+use super::packed::Packed;
 use std::collections::VecDeque;
 
 const SHARE: f32 = u16::MAX as f32;
 
-/// From 15 microseconds to 18 hours, within 0.025%: eleven bits of a float's mantissa and five of
-/// its exponent.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Seconds(u16);
-
-impl Seconds {
-    const LEAST_BITS: u32 = (127 - 16) << 23;
-
-    fn new(seconds: f32) -> Self {
-        let bits = (seconds.to_bits().saturating_sub(Self::LEAST_BITS) + (1 << 11)) >> 12;
-        Seconds(bits.try_into().unwrap_or(u16::MAX))
-    }
-
-    fn get(self) -> f32 {
-        f32::from_bits((u32::from(self.0) << 12) + Self::LEAST_BITS)
-    }
-}
+/// From 15 microseconds to 18 hours, within 0.025%.
+type Seconds = Packed<11, 16>;
 
 /// The time from the end of one call to the end of a later one in the same stream.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,7 +88,7 @@ impl Run {
 }
 
 /// The caller keeps fewer than 65,535 rows, and gives none a span of zero.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Rows {
     cells: VecDeque<Cell>,
     runs: Vec<Run>,
@@ -278,6 +264,6 @@ mod tests {
         for seconds in [2e-5, 0.0381, 0.9999, 5.9, 108.0, 60_000.0] {
             assert!((Seconds::new(seconds).get() / seconds - 1.0).abs() < 2.5e-4, "{seconds}");
         }
-        assert_eq!([1e-6, 1e13].map(Seconds::new), [Seconds(0), Seconds(u16::MAX)]);
+        assert_eq!([1e-6, 1e13].map(Seconds::new), [Packed(0), Packed(u16::MAX)]);
     }
 }

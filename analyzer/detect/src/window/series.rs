@@ -1,5 +1,6 @@
 //! Counters over the window, as means in ten-second buckets of two bytes a value.
 
+use super::packed::Packed;
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -12,23 +13,18 @@ pub fn bucket_at(time_s: f64) -> i64 {
 
 /// A value from 2^-20 to 2^44 within 0.05%, or zero, or none.
 #[derive(Clone, Copy, Default)]
-struct Packed(u16);
+struct Value(Packed<10, 20>);
 
-impl Packed {
-    const LEAST_BITS: u32 = (127 - 20) << 23;
-
+impl Value {
     fn new(value: f32) -> Self {
-        Packed(
-            ((value.abs().to_bits().saturating_sub(Self::LEAST_BITS) + (1 << 12)) >> 13)
-                .clamp(1, 0xffff) as u16,
-        )
+        Value(Packed(Packed::<10, 20>::new(value).0.max(1)))
     }
 
     fn get(self) -> f32 {
         match self.0 {
-            0 => f32::NAN,
-            1 => 0.0,
-            bits => f32::from_bits((u32::from(bits) << 13) + Self::LEAST_BITS),
+            Packed(0) => f32::NAN,
+            Packed(1) => 0.0,
+            packed => packed.get(),
         }
     }
 }
@@ -36,11 +32,11 @@ impl Packed {
 #[derive(Clone, Copy)]
 struct Bucket<const N: usize> {
     reports: u16,
-    values: [Packed; N],
+    values: [Value; N],
 }
 
 /// `N` counters of one device.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Series<const N: usize> {
     first: i64,
     buckets: VecDeque<Bucket<N>>,
@@ -49,7 +45,7 @@ pub struct Series<const N: usize> {
 impl<const N: usize> Series<N> {
     /// Adds a report's values. The caller keeps `bucket` within the window.
     pub fn add(&mut self, bucket: i64, values: [Option<f32>; N]) {
-        let empty = Bucket { reports: 0, values: [Packed::default(); N] };
+        let empty = Bucket { reports: 0, values: [Value::default(); N] };
         if self.buckets.is_empty() {
             self.first = bucket;
         }
@@ -65,7 +61,7 @@ impl<const N: usize> Series<N> {
         for (mean, value) in means.iter_mut().zip(values) {
             if let Some(value) = value {
                 let old = mean.get();
-                *mean = Packed::new(if old.is_nan() {
+                *mean = Value::new(if old.is_nan() {
                     value
                 } else {
                     old + (value - old) / f32::from(*reports)
@@ -114,7 +110,7 @@ mod tests {
     #[test]
     fn values_keep_their_precision_and_zero_is_not_missing() {
         for value in [1e-5, 0.8137, 1980.0, 4e11] {
-            assert!((Packed::new(value).get() / value - 1.0).abs() < 5e-4);
+            assert!((Value::new(value).get() / value - 1.0).abs() < 5e-4);
         }
         let mut series = Series::<2>::default();
         series.add(7, [Some(0.0), None]);

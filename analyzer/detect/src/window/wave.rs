@@ -6,7 +6,7 @@ use laggard_telemetry::report::Wave;
 const MAX_SAMPLES: usize = 4096;
 
 /// Waves with the time at which each starts, in order.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct WaveWindow {
     pub parts: Vec<Wave>,
 }

@@ -1,6 +1,7 @@
-use crate::{Run, job, judge, play};
+use crate::{Run, job, judge, judge_with, play};
+use laggard_detect::Config;
 use laggard_detect::result::{Cause, Verdict};
-use laggard_simulator::{Draw, Fault, FaultKind, LookAlike, Sensors, Shape, Spec, draw};
+use laggard_simulator::{Draw, Fault, FaultKind, Job, LookAlike, Sensors, Shape, Spec, draw};
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
 use laggard_telemetry::sample::{GpuSample, JobRef, throttle};
@@ -143,4 +144,13 @@ fn the_two_replicas_of_a_heavy_stage_are_not_accused() {
     // Its steps are so short that power readings miss most of the waits within them.
     let spec = draw(Draw { seed: 22 << 32 | 1101, most_hosts: 32, fault_sizes: None });
     assert!(without_timings(spec, 300).accused().is_empty());
+}
+
+#[test]
+fn a_link_that_is_slow_from_the_start_is_named_within_a_short_window() {
+    let spec = job(8, &[Fault::new(5, FaultKind::LinkRate, 0.25, 0.0)]);
+    let mut job = Job::new(Spec { timings: false, ..spec });
+    let config = Config { window_s: 40.0, recovery_s: 20.0, ..Config::default() };
+    config.check().unwrap();
+    assert_eq!(judge_with(config, 150, |now_s| job.advance(now_s)).accused(), ["node-5"]);
 }

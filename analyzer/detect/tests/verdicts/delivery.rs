@@ -7,6 +7,7 @@ use laggard_simulator::{Fault, FaultKind, Job, Shape, Spec};
 use laggard_telemetry::report::Batch;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use std::collections::BTreeMap;
 
 fn straggling() -> Spec {
     job(5, &[Fault::new(3, FaultKind::Thermal, 0.2, 50.0)])
@@ -78,7 +79,8 @@ fn evidence_reproduces_the_verdict() {
         [(true, Shape::Data), (true, Shape::Tensor { width: 2 }), (false, Shape::Data)]
     {
         let run = play(Spec { timings, shape, ..straggling() }, 750);
-        let again = run.engine.evidence(&run.last().key).unwrap().verdict().unwrap();
+        let evidence = run.engine.evidence(&run.last().key).unwrap();
+        let again = evidence.memory.verdict(evidence.batches()).unwrap();
         let (now, then) = (&again.suspects[0], &run.last().suspects[0]);
         assert_eq!(
             (again.verdict, &now.host, now.cause),
@@ -112,4 +114,36 @@ fn the_names_of_refused_jobs_are_not_kept() {
     assert_eq!(engine.ingest(&batch, 5.0), Err(Refusal::TooManyJobs));
     let kept = &engine.host("default", "node-0").unwrap().jobs;
     assert_eq!(kept.iter().map(|key| &key.id).collect::<Vec<_>>(), ["4711"]);
+}
+
+#[test]
+fn a_resent_window_is_kept_whole_only_in_the_groups_that_hold_peers() {
+    let spec = Spec { shape: Shape::Tensor { width: 2 }, step_s: 0.5, ..straggling() };
+    let mut job = Job::new(spec);
+    let mut batches: Vec<Batch> =
+        (1..=100).flat_map(|tick| job.advance(f64::from(tick) * 5.0)).collect();
+    // Each host's latest report, then the rest, with the first host alone in the job throughout.
+    batches.sort_by_key(|batch| (batch.host.name.clone(), batch.sent_s < 500.0));
+    let mut engine = Engine::new(Config::default());
+    engine.ingest(&Batch { sent_s: 500.0, ..batches[0].clone() }, 500.0).unwrap();
+    let key = engine.evaluate(500.0).jobs.remove(0).key;
+    for batch in batches {
+        engine.ingest(&Batch { sent_s: 500.0, ..batch }, 500.0).unwrap();
+    }
+    let rows = |host: &str| {
+        let evidence = engine.evidence(&key).unwrap();
+        let batches = evidence.batches().filter(|batch| batch.host.name == host);
+        let jobs = batches.flat_map(|batch| batch.reports).flat_map(|report| report.jobs);
+        let mut rows = BTreeMap::<u64, usize>::new();
+        for track in jobs.flat_map(|job| job.ranks).flat_map(|rank| rank.tracks) {
+            *rows.entry(track.group).or_default() += track.spans.len();
+        }
+        let mut rows: Vec<usize> = rows.into_values().collect();
+        rows.sort_unstable();
+        rows
+    };
+    for host in ["node-0", "node-1"] {
+        assert!(matches!(rows(host)[..], [.., ..100, (500..), (500..)]), "{:?}", rows(host));
+    }
+    assert_eq!(engine.evaluate(500.0).jobs[0].suspects[0].host, "node-3");
 }

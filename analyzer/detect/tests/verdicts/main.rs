@@ -23,8 +23,12 @@ fn job(hosts: usize, faults: &[Fault]) -> Spec {
 }
 
 /// Judges every 10 s what `batches` gives every 5 s.
-fn judge(for_s: u32, mut batches: impl FnMut(f64) -> Vec<Batch>) -> Run {
-    let (mut engine, mut results) = (Engine::new(Config::default()), Vec::new());
+fn judge(for_s: u32, batches: impl FnMut(f64) -> Vec<Batch>) -> Run {
+    judge_with(Config::default(), for_s, batches)
+}
+
+fn judge_with(config: Config, for_s: u32, mut batches: impl FnMut(f64) -> Vec<Batch>) -> Run {
+    let (mut engine, mut results) = (Engine::new(config), Vec::new());
     for now_s in (5..=for_s).step_by(5).map(f64::from) {
         batches(now_s).iter().for_each(|batch| engine.ingest(batch, now_s).unwrap());
         if now_s % 10.0 == 0.0 {
