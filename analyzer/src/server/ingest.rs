@@ -4,17 +4,17 @@
 //! queue is the waiting requests themselves, and its limit is on their bytes.
 
 use super::access::Gate;
-use super::listener::Peer;
+use super::client::{Peer, Rests};
 use super::problem::Problem;
 use super::tokens::{Holder, Role, random_hex};
 use crate::analyzer::Analyzer;
 use crate::metrics::Reason;
-use axum::Router;
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::{HeaderName, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
+use axum::{Extension, Router};
 use http_body_util::BodyExt;
 use laggard_detect::Engine;
 use laggard_telemetry::wire::{self, MAX_BODY_BYTES};
@@ -62,11 +62,12 @@ pub fn route(analyzer: Arc<Analyzer>, gate: Arc<Gate>) -> anyhow::Result<Router>
 async fn push(State(ingest): State<Arc<Ingest>>, request: Request) -> Response {
     let counters = &ingest.analyzer.counters;
     let peer = request.extensions().get::<Peer>().copied();
+    let is_routine = request.body().size_hint().lower() <= INLINE_BYTES as u64;
     let mut response = match ingest.take(request, peer).await {
         Ok(reports) => {
             counters.batches_accepted.inc();
             counters.reports_accepted.inc_by(reports as u64);
-            StatusCode::NO_CONTENT.into_response()
+            (is_routine.then_some(Extension(Rests)), StatusCode::NO_CONTENT).into_response()
         }
         Err((reason, problem)) => {
             let count = counters.batches_refused.with_label_values(&[reason.name()]);

@@ -1,35 +1,24 @@
-//! Accepts connections, within limits on their number, buffers and idle time.
+//! Accepts connections, within a limit on their number.
 
+use super::client::{Client, Counted, Peer};
 use crate::analyzer::Analyzer;
 use crate::config;
 use anyhow::{Context, Result};
 use axum::Router;
-use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::{GracefulShutdown, Watcher};
-use hyper_util::service::TowerToHyperService;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsAcceptor;
 
-/// The most that a connection buffers, and so the longest head of a request.
-const BUFFER_BYTES: usize = 16 << 10;
 /// Open files that connections may not take, kept for the store and the schedulers.
 const SPARE_FILES: u64 = 128;
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-
-/// The address that a request came from.
-#[derive(Clone, Copy)]
-pub struct Peer(pub IpAddr);
 
 pub struct Listener {
     pub url: String,
@@ -37,7 +26,8 @@ pub struct Listener {
     analyzer: Arc<Analyzer>,
     max_connections: i64,
     tls: watch::Sender<Option<TlsAcceptor>>,
-    open: GracefulShutdown,
+    /// Each connection holds a receiver, and ends when it hears from this.
+    closing: watch::Sender<()>,
 }
 
 impl Listener {
@@ -56,7 +46,7 @@ impl Listener {
             socket,
             max_connections: files.min(config.max_connections as u64) as i64,
             tls: watch::Sender::new(tls),
-            open: GracefulShutdown::new(),
+            closing: watch::Sender::new(()),
             analyzer,
         })
     }
@@ -68,7 +58,7 @@ impl Listener {
 
     pub async fn serve(&self, router: Router) {
         let counters = &self.analyzer.counters;
-        let patience = self.analyzer.config.server.patience();
+        let (patience, first_tick) = (self.analyzer.config.server.patience(), Instant::now());
         loop {
             let (stream, address) = match self.socket.accept().await {
                 Ok(accepted) => accepted,
@@ -92,8 +82,9 @@ impl Listener {
                 peer: Peer(address.ip().to_canonical()),
                 router: router.clone(),
                 patience,
-                watcher: self.open.watcher(),
-                _counted: Counted::new(counters.connections.clone()),
+                closing: self.closing.subscribe(),
+                first_tick,
+                connections: Counted::new(counters.connections.clone()),
             };
             // Two kinds of task, so that a plain connection does not carry the room for TLS.
             match self.tls.borrow().clone() {
@@ -109,47 +100,8 @@ impl Listener {
 
     pub async fn close(self) {
         drop(self.socket);
-        let _ = timeout(SHUTDOWN_GRACE, self.open.shutdown()).await;
-    }
-}
-
-struct Counted(prometheus::IntGauge);
-
-impl Counted {
-    fn new(gauge: prometheus::IntGauge) -> Counted {
-        gauge.inc();
-        Counted(gauge)
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.dec();
-    }
-}
-
-struct Client {
-    peer: Peer,
-    router: Router,
-    patience: Duration,
-    watcher: Watcher,
-    _counted: Counted,
-}
-
-impl Client {
-    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-        let (router, peer) = (TowerToHyperService::new(self.router), self.peer);
-        let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
-            request.extensions_mut().insert(peer);
-            router.call(request)
-        });
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(self.patience)
-            .max_buf_size(BUFFER_BYTES)
-            .serve_connection(TokioIo::new(stream), service);
-        // A client that goes away or talks nonsense harms only itself.
-        let _ = self.watcher.watch(connection).await;
+        self.closing.send_replace(());
+        let _ = timeout(SHUTDOWN_GRACE, self.closing.closed()).await;
     }
 }
 

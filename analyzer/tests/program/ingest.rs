@@ -1,7 +1,8 @@
 use crate::harness::{Serving, batch, last_words, status, wait_for};
 use laggard_telemetry::wire::{self, MAX_BODY_BYTES};
 use rustix::process::Signal;
-use std::net::Shutdown;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Shutdown, TcpStream};
 
 fn head(length: usize) -> Vec<u8> {
     format!("POST {} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n", wire::PATH)
@@ -70,6 +71,35 @@ fn slow_clients_are_dropped() {
     assert_eq!(last_words(silent), "");
     assert_eq!(last_words(half_head), "");
     assert!(last_words(half_body).starts_with("HTTP/1.1 408"));
+}
+
+fn push_request() -> Vec<u8> {
+    let body = wire::encode(&batch("a")).unwrap();
+    [head(body.len()), body].concat()
+}
+
+/// Reads a reply that has no body, and gives its first line.
+fn reply(stream: &TcpStream) -> String {
+    let lines = BufReader::new(stream).lines().map(Result::unwrap);
+    lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().remove(0)
+}
+
+#[test]
+fn a_whole_fleet_keeps_its_connections_from_batch_to_batch() {
+    let server = Serving::start("");
+    let mut agents: Vec<TcpStream> = (0..300).map(|_| server.raw(b"")).collect();
+    for _ in 0..3 {
+        agents.iter_mut().for_each(|agent| agent.write_all(&push_request()).unwrap());
+        agents.iter().for_each(|agent| assert_eq!(reply(agent), "HTTP/1.1 204 No Content"));
+    }
+    assert_eq!(server.metric("laggard_ingest_reports_total"), Some(900.0));
+}
+
+#[test]
+fn batches_that_do_not_wait_for_replies_are_answered_and_the_idle_connection_is_dropped() {
+    let server = Serving::start("[server]\nclient_timeout_s = 1");
+    let replies = last_words(server.raw(&push_request().repeat(3)));
+    assert_eq!(replies.matches("HTTP/1.1 204").count(), 3, "{replies}");
 }
 
 #[test]
