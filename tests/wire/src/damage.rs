@@ -1,7 +1,7 @@
 //! Damaged and hostile batches.
 
-use crate::{fixture, pack, push_bytes, push_edited_job, read};
-use laggard_telemetry::report::{Batch, Job, Rank, Report, Track};
+use crate::{fixture, job, judge, pack, push_bytes, push_edited_job, read};
+use laggard_telemetry::report::{Batch, Job, Rank, Report, Track, Wave};
 use laggard_telemetry::wire::{self, WireError};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -71,5 +71,23 @@ fn a_number_that_is_not_finite_is_refused() {
         spoil(&mut batch.reports[0]);
         let refusal = wire::decode(&wire::encode(&batch).unwrap()).unwrap_err();
         assert!(refusal.to_string().contains("not finite"), "{refusal}");
+    }
+}
+
+#[test]
+fn a_wave_that_is_dated_far_ahead_is_left_out() {
+    let judged = |change: &dyn Fn(&mut Option<Wave>)| {
+        let mut batches = job("0.1.0");
+        for batch in &mut batches {
+            let shares = batch.reports.iter_mut().flat_map(|report| &mut report.jobs);
+            shares.for_each(|share| share.ranks.clear());
+            change(&mut batch.reports[3].port_wave);
+            change(&mut batch.reports[3].jobs[0].gpu_wave);
+        }
+        judge(&batches.iter().map(|batch| wire::encode(batch).unwrap()).collect::<Vec<_>>())
+    };
+    for start_s in [1e12, 1e300] {
+        let ahead = judged(&|wave| wave.as_mut().unwrap().start_s = start_s);
+        assert_eq!(ahead, judged(&|wave| *wave = None));
     }
 }

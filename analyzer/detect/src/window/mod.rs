@@ -238,8 +238,8 @@ impl JobWindow {
         self.first_data_s = self.first_data_s.min((report.start_s + offset_s).max(end_s - 60.0));
         self.last_data_s = self.last_data_s.max(end_s);
         if index < WAVE_HOSTS && !self.has_timed_steps {
-            job.gpu_wave.iter().for_each(|wave| member.gpu_wave.add(wave, offset_s));
-            report.port_wave.iter().for_each(|wave| member.port_wave.add(wave, offset_s));
+            job.gpu_wave.iter().for_each(|wave| member.gpu_wave.add(wave, report, offset_s));
+            report.port_wave.iter().for_each(|wave| member.port_wave.add(wave, report, offset_s));
         }
         member.add_ranks(job, end_s, commons)?;
         member.add_counters(report, job, bucket_at(end_s), commons)

@@ -1,6 +1,6 @@
 //! The recent shape of one signal of one host.
 
-use laggard_telemetry::report::Wave;
+use laggard_telemetry::report::{Report, Wave};
 
 /// About 400 s at 10 Hz.
 const MAX_SAMPLES: usize = 4096;
@@ -12,9 +12,11 @@ pub struct WaveWindow {
 }
 
 impl WaveWindow {
-    /// `offset_s` turns the host's times into the analyzer's.
-    pub fn add(&mut self, wave: &Wave, offset_s: f64) {
-        if wave.levels.len() > MAX_SAMPLES || wave.levels.is_empty() {
+    /// Takes a wave of `report`. `offset_s` turns the host's times into the analyzer's.
+    pub fn add(&mut self, wave: &Wave, report: &Report, offset_s: f64) {
+        // One that is dated later would never leave the window.
+        let is_timely = wave.start_s <= report.end_s + 1.0;
+        if !is_timely || !(1..=MAX_SAMPLES).contains(&wave.levels.len()) {
             return;
         }
         let start_s = wave.start_s + offset_s;
