@@ -141,7 +141,8 @@ fn an_action_needs_an_operators_token_on_loopback_too() {
     assert_eq!(status(with_tokens().post("/api/v1/automation/pause").bearer_auth(READER)), 403);
 
     let pause = || laggard(&["pause", "--analyzer", &server.url]);
-    assert!(complaint(&mut pause()).contains("operator's token"));
+    let refusal = complaint(&mut pause());
+    assert!(refusal.contains("operator's token") && refusal.contains("--token-file"), "{refusal}");
     output(pause().arg("--token-file=data/operator.token").current_dir(&server.dir));
     assert!(server.json("/api/v1/automation")["paused"].is_object());
 }

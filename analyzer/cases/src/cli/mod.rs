@@ -260,7 +260,8 @@ async fn fetch(request: RequestBuilder) -> Result<Vec<u8>> {
     if !reply.status.is_success() {
         let unexplained = |_| anyhow!("the analyzer answered {}", reply.status);
         let CaseError { error } = serde_json::from_slice(&reply.body).map_err(unexplained)?;
-        bail!("{}", plain(&error));
+        let lacks_token = reply.status == reqwest::StatusCode::UNAUTHORIZED;
+        bail!("{}{}", plain(&error), if lacks_token { "; pass --token-file" } else { "" });
     }
     Ok(reply.body)
 }
