@@ -134,9 +134,10 @@ pub fn warned(recording: &Recording, words: &str) -> bool {
     recording.warnings().iter().any(|warning| warning.contains(words))
 }
 
-/// A folder of others' data that is kept beside the repository. CI must have it.
+/// A folder of others' data that is kept beside the repository, or in `LAGGARD_SHARED`. CI must have it.
 pub fn shared(path: &str) -> Option<PathBuf> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared").join(path);
+    let folder = std::env::var_os("LAGGARD_SHARED").unwrap_or("../shared".into());
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(folder).join(path);
     if !path.exists() {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "{} is missing", path.display());
         // Unlike `eprintln!`, this shows although the test passes.
