@@ -38,7 +38,7 @@ fn shape(Shape { stalls, rotating, heavy_role }: Shape) -> (&'static str, &'stat
         )
     } else if rotating >= heavy_role {
         (
-            "Waits for a late rank that keeps changing",
+            "Delays that move from rank to rank",
             "Look at uneven batches, data loading and garbage collection.",
         )
     } else {

@@ -20,8 +20,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 const BUFFER_BYTES: usize = 16 << 10;
 /// What a resting connection buffers: enough to notice a request.
 const RESTING_BYTES: usize = 16;
-/// A request that is answered by itself finds the processor's caches cold, and costs several times
-/// as much. From `BUSY_CONNECTIONS` on, those that have rested are answered together at each tick.
+/// A request that is answered by itself finds the processor's caches cold, and so costs more. From
+/// `BUSY_CONNECTIONS` on, those that have rested are answered together at each tick.
 const TICK: Duration = Duration::from_millis(250);
 const BUSY_CONNECTIONS: i64 = 256;
 
