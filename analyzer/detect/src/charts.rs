@@ -1,7 +1,7 @@
 //! The window as series over time: the heat map, and one host beside its peers.
 
-use crate::counters::{activity, signs};
-use crate::scene::Scene;
+use crate::measure::{activity, symptoms};
+use crate::model::Snapshot;
 use crate::stats::{self, mean, median};
 use crate::timings::grid::{Grid, Line};
 use crate::timings::peers::{self, Cohort};
@@ -21,11 +21,11 @@ struct Axis {
 }
 
 impl Axis {
-    fn new(scene: &Scene, columns: usize) -> Self {
-        let start_s = scene.job.first_data_s.max(scene.now_s - scene.config.window_s);
+    fn new(snapshot: &Snapshot, columns: usize) -> Self {
+        let start_s = snapshot.job.first_data_s.max(snapshot.now_s - snapshot.config.window_s);
         Axis {
             start_s,
-            end_s: scene.job.last_data_s.max(start_s + 1.0),
+            end_s: snapshot.job.last_data_s.max(start_s + 1.0),
             columns: columns.clamp(1, MAX_COLUMNS),
         }
     }
@@ -74,9 +74,9 @@ fn own_times(
 }
 
 /// Each host's place in its pipeline, from 1.
-fn stages(scene: &Scene) -> HashMap<usize, usize> {
+fn stages(snapshot: &Snapshot) -> HashMap<usize, usize> {
     let links = || {
-        scene
+        snapshot
             .ranks()
             .flat_map(|(member, _, rank)| peers::links(rank).map(move |link| (member, link)))
     };
@@ -90,20 +90,21 @@ fn stages(scene: &Scene) -> HashMap<usize, usize> {
     links().map(|(member, [own, _])| (member, depth(own))).collect()
 }
 
-pub fn heat_map(scene: &Scene, step_s: Option<f64>, columns: usize) -> HeatMap {
-    let axis = Axis::new(scene, columns);
-    let mut busiest = vec![vec![f32::NAN; axis.columns]; scene.job.members.len()];
+pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> HeatMap {
+    let axis = Axis::new(snapshot, columns);
+    let mut busiest = vec![vec![f32::NAN; axis.columns]; snapshot.job.members.len()];
     let mut take = |member: usize, values: Vec<f32>| {
         busiest[member].iter_mut().zip(values).for_each(|(most, value)| *most = most.max(value));
     };
-    let mut usual: Vec<Vec<f32>> = peers::cohorts(scene)
+    let mut usual: Vec<Vec<f32>> = peers::cohorts(snapshot)
         .iter()
         .map(|cohort| own_times(&axis, cohort, None, &mut take))
         .collect();
     let timed = !usual.is_empty();
     if !timed {
-        let (subjects, _) = activity::subjects(scene, &scene.buckets, step_s);
-        let at = |bucket: i64| usize::try_from(bucket - scene.buckets.start).unwrap_or(usize::MAX);
+        let (subjects, _) = activity::subjects(snapshot, &snapshot.buckets, step_s);
+        let at =
+            |bucket: i64| usize::try_from(bucket - snapshot.buckets.start).unwrap_or(usize::MAX);
         let own = |subject: &activity::Subject| {
             axis.of_buckets(|b| subject.own.get(at(b)).copied().unwrap_or(f32::NAN))
         };
@@ -112,15 +113,15 @@ pub fn heat_map(scene: &Scene, step_s: Option<f64>, columns: usize) -> HeatMap {
     }
     let usual: Vec<f32> =
         (0..axis.columns).map(|column| median(usual.iter().map(|values| values[column]))).collect();
-    let stages = stages(scene);
+    let stages = stages(snapshot);
     let last_stage = stages.values().max().copied().unwrap_or(0);
-    let mut members: Vec<usize> = (0..scene.job.members.len()).collect();
+    let mut members: Vec<usize> = (0..snapshot.job.members.len()).collect();
     members.sort_by_key(|member| stages.get(member).copied().unwrap_or(usize::MAX));
     let cell = |(own, usual): (&f32, &f32)| {
         Some((own / usual - 1.0) * 100.0).filter(|x| x.is_finite()).map(|x| x.round() as i16)
     };
     let row = |member: usize| HeatRow {
-        host: scene.name(member).into(),
+        host: snapshot.name(member).into(),
         role: match stages.get(&member) {
             Some(stage) => format!("stage {stage} of {last_stage}"),
             None => if last_stage == 0 { "all ranks" } else { "role not seen" }.into(),
@@ -138,13 +139,19 @@ pub fn heat_map(scene: &Scene, step_s: Option<f64>, columns: usize) -> HeatMap {
 }
 
 /// Each of `hosts` beside its peers. A host that is not in the job has no comparisons.
-pub fn compare(scene: &Scene, hosts: &[&str], columns: usize) -> Vec<Vec<Comparison>> {
-    let (axis, cohorts) = (Axis::new(scene, columns), peers::cohorts(scene));
-    let of_host = |host: &&str| Some(compare_one(scene, &cohorts, scene.job.member(host)?, &axis));
+pub fn compare(snapshot: &Snapshot, hosts: &[&str], columns: usize) -> Vec<Vec<Comparison>> {
+    let (axis, cohorts) = (Axis::new(snapshot, columns), peers::cohorts(snapshot));
+    let of_host =
+        |host: &&str| Some(compare_one(snapshot, &cohorts, snapshot.job.member(host)?, &axis));
     hosts.iter().map(|host| of_host(host).unwrap_or_default()).collect()
 }
 
-fn compare_one(scene: &Scene, cohorts: &[Cohort], member: usize, axis: &Axis) -> Vec<Comparison> {
+fn compare_one(
+    snapshot: &Snapshot,
+    cohorts: &[Cohort],
+    member: usize,
+    axis: &Axis,
+) -> Vec<Comparison> {
     let mut comparisons = Vec::new();
     let mut add = |signal: &str, unit: &str, scale: f32, host: Vec<f32>, peers: Vec<f32>| {
         let shown = |values: Vec<f32>| {
@@ -179,9 +186,9 @@ fn compare_one(scene: &Scene, cohorts: &[Cohort], member: usize, axis: &Axis) ->
         add("Own time in a step", "s", 1.0, own, usual);
     }
 
-    let host = &scene.job.members[member];
+    let host = &snapshot.job.members[member];
     let others: Vec<&MemberWindow> =
-        scene.members().filter(|(index, _)| *index != member).map(|(_, host)| host).collect();
+        snapshot.members().filter(|(index, _)| *index != member).map(|(_, host)| host).collect();
     let mut add_counter = |signal, unit, scale, value: &dyn Fn(&MemberWindow, i64) -> f32| {
         let peers = axis.of_buckets(|bucket| {
             median(stats::spread_over(&others, 31).map(|other| value(other, bucket)))
@@ -212,7 +219,7 @@ fn compare_one(scene: &Scene, cohorts: &[Cohort], member: usize, axis: &Axis) ->
         ("Congestion events", "/s", 1.0, port::CONGESTION),
     ] {
         add_counter(signal, unit, scale, &|host, bucket| {
-            signs::worst_port(host, bucket, column).map_or(f32::NAN, |w| w.0)
+            symptoms::worst_port(host, bucket, column).map_or(f32::NAN, |w| w.0)
         });
     }
     for (signal, column) in [("CPU steal", cpu::STEAL), ("CPU pressure", cpu::PRESSURE)] {

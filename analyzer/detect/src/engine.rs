@@ -3,25 +3,14 @@
 use crate::evidence::{Evidence, Memory};
 use crate::hosts::{HostRecord, cluster_of};
 use crate::job::Job;
+use crate::model::Snapshot;
 use crate::result::{Document, JobKey, JobResult};
-use crate::scene::Scene;
 use crate::view::{Comparison, HeatMap, HostInfo, Member, Step};
-use crate::window::Commons;
+use crate::window::{Commons, Refusal};
 use crate::{Config, charts, cores};
 use foldhash::HashMap;
 use laggard_telemetry::report::Batch;
 use std::collections::BTreeMap;
-
-/// Why part of a batch was not kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("the analyzer already follows detect.max_hosts hosts")]
-    TooManyHosts,
-    #[error("the analyzer already follows detect.max_jobs jobs")]
-    TooManyJobs,
-    #[error("the analyzer already follows detect.max_ranks processes")]
-    TooManyRanks,
-}
 
 /// The detector.
 pub struct Engine {
@@ -132,9 +121,9 @@ impl Engine {
     }
 
     /// A job as it was when last judged.
-    fn scene(&self, job: &JobKey) -> Option<Scene<'_>> {
+    fn snapshot(&self, job: &JobKey) -> Option<Snapshot<'_>> {
         let job = self.jobs.get(job)?;
-        Some(Scene::new(&job.window, &self.config, &job.memory, job.judged?.0))
+        Some(Snapshot::new(&job.window, &self.config, &job.memory, job.judged?.0))
     }
 
     /// A job's hosts. This and the views below answer for a window's length after the job ends.
@@ -155,7 +144,7 @@ impl Engine {
 
     pub fn heat_map(&self, job: &JobKey, columns: usize) -> Option<HeatMap> {
         Some(charts::heat_map(
-            &self.scene(job)?,
+            &self.snapshot(job)?,
             self.steps(job).last().map(|step| step.step_s),
             columns,
         ))
@@ -163,22 +152,22 @@ impl Engine {
 
     /// Each of `hosts` beside its peers, signal by signal. Several cost little more than one.
     pub fn compare(&self, job: &JobKey, hosts: &[&str], columns: usize) -> Vec<Vec<Comparison>> {
-        match self.scene(job).filter(|_| !hosts.is_empty()) {
-            Some(scene) => charts::compare(&scene, hosts, columns),
+        match self.snapshot(job).filter(|_| !hosts.is_empty()) {
+            Some(snapshot) => charts::compare(&snapshot, hosts, columns),
             None => vec![Vec::new(); hosts.len()],
         }
     }
 
     /// What the last evaluation of a job rested on.
     pub fn evidence(&self, job: &JobKey) -> Option<Evidence> {
-        let scene = self.scene(job)?;
+        let snapshot = self.snapshot(job)?;
         let memory = Memory {
             job: job.clone(),
-            now_s: scene.now_s,
+            now_s: snapshot.now_s,
             config: self.config.clone(),
-            first_data_s: scene.job.first_data_s,
-            remembered: scene.memory.clone(),
+            first_data_s: snapshot.job.first_data_s,
+            remembered: snapshot.memory.clone(),
         };
-        Some(Evidence { window: scene.job.clone(), memory })
+        Some(Evidence { window: snapshot.job.clone(), memory })
     }
 }

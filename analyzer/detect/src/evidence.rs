@@ -1,8 +1,8 @@
 //! A job's window as reports again, so that its verdict can be reproduced elsewhere.
 
 use crate::memory::JobMemory;
+use crate::model::Snapshot;
 use crate::result::{JobKey, JobResult};
-use crate::scene::Scene;
 use crate::window::devices::{cpu, gpu, port};
 use crate::window::series::BUCKET_S;
 use crate::window::{JobWindow, MemberWindow};
@@ -40,14 +40,14 @@ impl Evidence {
     /// The window, as the wire format has it. Each batch keeps within that format's limits.
     pub fn batches(&self) -> impl Iterator<Item = Batch> {
         let Memory { job, now_s, config, remembered, .. } = &self.memory;
-        let scene = Scene::new(&self.window, config, remembered, *now_s);
+        let snapshot = Snapshot::new(&self.window, config, remembered, *now_s);
         self.window.members.iter().flat_map(move |member| {
             let batch = |reports: &mut [Report]| Batch {
                 host: (*member.host).clone(),
                 sent_s: *now_s,
                 reports: reports.iter_mut().map(std::mem::take).collect(),
             };
-            reports(job, &scene, member).chunks_mut(4).map(batch).collect::<Vec<_>>()
+            reports(job, &snapshot, member).chunks_mut(4).map(batch).collect::<Vec<_>>()
         })
     }
 }
@@ -66,15 +66,15 @@ impl Memory {
 }
 
 /// The reports of one member, each with an end of its own so that none is taken for a repeat.
-fn reports(key: &JobKey, scene: &Scene, member: &MemberWindow) -> Vec<Report> {
-    let last_s = member.reported_s.max(scene.now_s - scene.config.window_s + 1.0);
+fn reports(key: &JobKey, snapshot: &Snapshot, member: &MemberWindow) -> Vec<Report> {
+    let last_s = member.reported_s.max(snapshot.now_s - snapshot.config.window_s + 1.0);
     let mut reports: Vec<Report> = Vec::new();
     let mut add = |end_s: f64, job: Job, report: Report| {
         let end_s = end_s.min(last_s) - 1e-5 * (reports.len() + 1) as f64;
         let jobs = vec![Job { id: key.id.clone(), attempt: key.attempt, ..job }];
         reports.push(Report { start_s: end_s, end_s, jobs, ..report });
     };
-    for bucket in scene.buckets.clone() {
+    for bucket in snapshot.buckets.clone() {
         let mut report = Report::default();
         for (device, values) in
             member.gpus.iter().filter_map(|gpu| Some((gpu, gpu.series.values(bucket)?)))

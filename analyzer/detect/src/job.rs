@@ -1,10 +1,10 @@
 //! One job's window, with what its last evaluation left behind.
 
 use crate::Config;
-use crate::judge::judge;
 use crate::memory::JobMemory;
+use crate::model::Snapshot;
+use crate::pipeline::judge;
 use crate::result::JobResult;
-use crate::scene::Scene;
 use crate::timings::peers::{self, TrackId};
 use crate::view::Step;
 use crate::window::JobWindow;
@@ -36,7 +36,7 @@ impl Job {
     }
 
     pub fn evaluate(&mut self, config: &Config, now_s: f64) -> JobResult {
-        let judgement = judge(&Scene::new(&self.window, config, &self.memory, now_s));
+        let judgement = judge(&Snapshot::new(&self.window, config, &self.memory, now_s));
         self.window.has_timed_steps = !judgement.steps.is_empty();
         if self.window.has_timed_steps {
             self.steps = judgement.steps;
@@ -56,8 +56,8 @@ impl Job {
         let tracks = share.ranks.iter().flat_map(|rank| &rank.tracks);
         self.rows_since_cut += tracks.map(|track| track.spans.len()).sum::<usize>();
         if self.rows_since_cut > ROWS_BETWEEN_CUTS * self.window.members.len() {
-            let scene = Scene::new(&self.window, config, &self.memory, now_s);
-            self.cut_spare_tracks(peers::needed_tracks(&peers::cohorts(&scene)));
+            let snapshot = Snapshot::new(&self.window, config, &self.memory, now_s);
+            self.cut_spare_tracks(peers::needed_tracks(&peers::cohorts(&snapshot)));
         }
     }
 

@@ -1,7 +1,5 @@
 //! What is remembered of a job from one evaluation to the next. Evidence bundles store it.
 
-use crate::counters::waveform::JobRhythm;
-use crate::pace::Baseline;
 use crate::result::{Suspect, Verdict};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -44,4 +42,41 @@ pub struct Before {
     pub gpus: BTreeMap<u32, f32>,
     /// The job's step, in the unit of its pace.
     pub step: Option<f32>,
+}
+
+/// A job's pace over some time: the medians of its points, in the unit of that pace.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Level {
+    pub step: f32,
+    /// The standard error of `step`.
+    pub error: f32,
+    /// The part of the step in which a typical rank works.
+    pub own: Option<f32>,
+    /// The same for the slowest rank.
+    pub top: Option<f32>,
+}
+
+/// The best pace that an attempt has kept up. It never rises, so a lasting slowdown never becomes
+/// normal.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Baseline {
+    /// The `kind` of the pace that it was taken from.
+    pub kind: u64,
+    pub level: Level,
+}
+
+/// The latest estimate of a job's step from its counters. The search is the costliest part of judging a small job, so an
+/// estimate stands for a while.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobRhythm {
+    pub made_s: f64,
+    /// Where the job's hosts agree on one.
+    pub step_s: Option<f64>,
+    /// The GPUs' waits in a step.
+    #[serde(rename = "rests")]
+    pub waits: Option<f32>,
+    /// The time between samples, where the GPUs give only their power at an instant.
+    pub instants_s: Option<f32>,
+    /// Whether that power is too smooth to tell work from waiting, as it is when averaged.
+    pub blurred: bool,
 }

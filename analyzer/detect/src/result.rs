@@ -3,6 +3,15 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+/// The most findings, and the most hosts that are not named, that are listed for a job.
+pub(crate) const MAX_LISTED: usize = 256;
+
+/// A number as the result gives it: to four decimals, or unknown.
+pub(crate) fn rounded(value: f32) -> Option<f64> {
+    const SCALE: f64 = 1e4;
+    value.is_finite().then(|| (f64::from(value) * SCALE).round() / SCALE)
+}
+
 /// What `laggard analyze --json` and `GET /api/v1/jobs` give.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Document {
@@ -38,6 +47,12 @@ pub struct JobResult {
     pub suspects: Vec<Suspect>,
     /// Hosts that are degraded or slow and are not accused.
     pub findings: Vec<Finding>,
+    /// Up to 256 hosts that came under suspicion and are not accused, with the rule that decided.
+    pub not_named: Vec<NotNamed>,
+    /// Up to 16 ranks that others wait for, worst first. It is a measurement, and accuses nobody.
+    pub late_ranks: Vec<LateRank>,
+    /// Whatever weakens the answer, such as a short recording or lost calls.
+    pub warnings: Vec<String>,
     /// In a hung job, the ranks that never arrived.
     pub missing_ranks: Vec<MissingRank>,
     /// How much longer the mean step is than it would be without what the verdict names.
@@ -53,6 +68,31 @@ pub struct JobResult {
     pub gpu_count: usize,
     /// Equal for two attempts that communicate alike. `null` without timings.
     pub pattern: Option<u32>,
+}
+
+impl JobResult {
+    /// Why a host of this job is a suspect, or is not one.
+    pub fn why(&self, host: &str) -> NotNamed {
+        let suspect = self.suspects.iter().find(|suspect| suspect.host == host);
+        let finding = self.findings.iter().find(|finding| finding.host == host);
+        let (rule, text) = if let Some(suspect) = suspect {
+            ("suspect", format!("It is a suspect. {}", suspect.evidence.join(" ")))
+        } else if let Some(listed) = self.not_named.iter().find(|listed| listed.host == host) {
+            return listed.clone();
+        } else if self.hosts_without_data.iter().any(|unseen| unseen == host) {
+            ("no_data", "It is not named, because its data is missing.".into())
+        } else if let Some(Finding { text, .. }) = finding {
+            (
+                "no_measured_cost",
+                format!("{text} It is not named, because that is not seen to slow the job."),
+            )
+        } else if matches!(self.verdict, Verdict::Unknown | Verdict::Hung) {
+            ("not_compared", format!("It could not be compared with its peers. {}", self.summary))
+        } else {
+            ("like_its_peers", "It is not named, because it is like its peers.".into())
+        };
+        NotNamed { host: host.into(), rule: rule.into(), text }
+    }
 }
 
 /// Gives an enum its spelling in JSON, metrics and logs.
@@ -116,6 +156,8 @@ named! {
         Gpu = "gpu",
         Cpu = "cpu",
         Network = "network",
+        /// The rank is late only between steps, as when it waits for its batch.
+        Input = "input",
         #[default]
         Compute = "compute",
     }
@@ -177,6 +219,29 @@ pub struct Finding {
     pub host: String,
     pub cause: Cause,
     pub text: String,
+}
+
+/// Why a host is not a suspect.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct NotNamed {
+    pub host: String,
+    /// The rule that decided, such as `costs_too_little`. More may be added.
+    pub rule: String,
+    /// What was measured and why that does not name the host, as plain sentences.
+    pub text: String,
+}
+
+/// A rank that others wait for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct LateRank {
+    pub rank: Option<u32>,
+    /// Given where the rank is not known.
+    pub pid: Option<u32>,
+    pub host: String,
+    /// How much later than its peers it is in one step, in seconds.
+    pub late_s: f64,
+    /// The share of steps in which it is the last to arrive.
+    pub last_share: f64,
 }
 
 /// A process that the rest of a hung job waits for.

@@ -5,6 +5,9 @@ use statrs::distribution::{ContinuousCDF, Normal};
 /// Turns a median absolute deviation into the standard deviation of normal noise.
 pub const MAD_TO_SD: f32 = 1.4826;
 
+/// A healthy rank is never this much slower than its peers: five times the spread of an old fleet.
+pub const BEYOND_ANY_FLEET: f32 = 0.15;
+
 /// The value that has `share` of the others below it, rounding down. NaN if there is none.
 pub fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> f32 {
     let mut values: Vec<f32> = values.into_iter().filter(|x| !x.is_nan()).collect();

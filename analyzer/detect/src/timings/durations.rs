@@ -1,9 +1,10 @@
 //! Names a straggler from the lengths of calls alone: it is the rank that waits least, in all.
 
-use crate::scene::{Scene, Slow};
+use crate::impact::{Basis, Candidate};
+use crate::model::Snapshot;
 use crate::stats::{self, Estimate, median, quantile};
 use crate::window::rank::RankWindow;
-use crate::wording::percent;
+use crate::words::percent;
 use foldhash::HashMap;
 use laggard_telemetry::sample::Op;
 use std::collections::BTreeMap;
@@ -50,7 +51,7 @@ struct Waits {
 #[derive(Default)]
 pub struct Durations {
     pub compared: bool,
-    pub slow: Vec<Slow>,
+    pub slow: Vec<Candidate>,
 }
 
 fn streams(subjects: &[(usize, &RankWindow)]) -> Vec<Stream> {
@@ -119,8 +120,8 @@ fn waits(streams: &[Stream], widest: &[(usize, u64)], suffix: f64) -> Vec<Waits>
     waits
 }
 
-pub fn examine(scene: &Scene) -> Durations {
-    let timed = scene.ranks().filter(|(_, _, rank)| !rank.durations.is_empty());
+pub fn examine(snapshot: &Snapshot) -> Durations {
+    let timed = snapshot.ranks().filter(|(_, _, rank)| !rank.durations.is_empty());
     let subjects: Vec<(usize, &RankWindow)> =
         timed.map(|(member, _, rank)| (member, rank)).collect();
     let streams = streams(&subjects);
@@ -138,11 +139,11 @@ pub fn examine(scene: &Scene) -> Durations {
     let elapsed_s = (elapsed_s >= MIN_ELAPSED_S).then_some(elapsed_s + 5.0);
 
     let mut result = Durations::default();
-    let mut best: BTreeMap<usize, (f32, Slow)> = BTreeMap::new();
+    let mut best: BTreeMap<usize, (f32, Candidate)> = BTreeMap::new();
     let mut latest = vec![(0.0, 0.0); subjects.len()];
     for suffix in SUFFIXES
         .into_iter()
-        .filter(|suffix| elapsed_s.is_none_or(|s| s * suffix >= scene.config.min_evidence_s))
+        .filter(|suffix| elapsed_s.is_none_or(|s| s * suffix >= snapshot.config.min_evidence_s))
     {
         let waits = waits(&streams, &widest, suffix);
         let span_s = elapsed_s.map(|elapsed_s| (elapsed_s * suffix) as f32);
@@ -172,11 +173,10 @@ pub fn examine(scene: &Scene) -> Durations {
         result.compared |= !measured.is_empty();
         let excesses: Vec<f32> =
             measured.iter().map(|&(_, _, deficit_s, _, own_s)| deficit_s / own_s).collect();
-        let floor = scene.min_excess() * if span_s.is_some() { 1.0 } else { 3.0 };
+        let floor = snapshot.min_excess() * if span_s.is_some() { 1.0 } else { 3.0 };
         let limit = stats::healthy_limit(&excesses, groups.len(), floor);
-        let limit =
-            if span_s.is_some() { limit.min(crate::scene::BEYOND_ANY_FLEET) } else { limit };
-        let needed = scene.deviations_needed(subjects.len());
+        let limit = if span_s.is_some() { limit.min(stats::BEYOND_ANY_FLEET) } else { limit };
+        let needed = snapshot.deviations_needed(subjects.len());
         for (at, peers, deficit_s, error_s, own_s) in measured {
             let ((member, rank), excess, deviations) =
                 (subjects[at], deficit_s / own_s, deficit_s / error_s);
@@ -189,27 +189,31 @@ pub fn examine(scene: &Scene) -> Durations {
             }
             let less = deficit_s
                 / (waits[at].among_peers.seconds + waits[at].elsewhere.seconds + deficit_s);
-            let slow = Slow {
+            let slow = Candidate {
                 member,
                 ranks: rank.job_rank().into_iter().collect(),
                 gpus: rank.gpu.into_iter().collect(),
-                certain: deviations >= needed || scene.suspected(member).is_some(),
-                onset_s: scene.job.last_data_s - f64::from(span_s.unwrap_or(0.0)),
-                excess: span_s.map(|_| (excess, peers - 1)),
-                slowdown: span_s.map(|span_s| deficit_s / (span_s - deficit_s).max(0.01 * span_s)),
-                evidence: vec![format!(
-                    "Process {} spends {} less time in calls than its peers, who wait for it ({} matched calls).",
-                    rank.number(),
-                    percent(less),
-                    waits[at].matched
-                )],
-                ..Slow::default()
+                onset_s: snapshot.job.last_data_s - f64::from(span_s.unwrap_or(0.0)),
+                cost: span_s.map(|span_s| deficit_s / (span_s - deficit_s).max(0.01 * span_s)),
+                basis: Basis::Timings {
+                    certain: deviations >= needed || snapshot.suspected(member).is_some(),
+                    excess: span_s.map(|_| (excess, peers - 1)),
+                    evidence: vec![format!(
+                        "Process {} spends {} less time in calls than its peers, who wait for it ({} matched calls).",
+                        rank.number(),
+                        percent(less),
+                        waits[at].matched
+                    )],
+                },
+                delay_s: None,
+                before: Default::default(),
             };
             best.insert(at, (deviations, slow));
         }
     }
     best.retain(|&at, (_, slow)| {
-        latest[at].0 + 2.0 * latest[at].1 >= 0.5 * slow.excess.map_or(0.1, |excess| excess.0)
+        latest[at].0 + 2.0 * latest[at].1
+            >= 0.5 * slow.basis.excess().map_or(0.1, |excess| excess.0)
     });
     // Where sends and receives were not recorded, each stage of a slow pipeline looks guilty.
     let unrecorded = |&at: &usize| {

@@ -4,10 +4,11 @@ use super::grid::{Grid, Line};
 use super::lateness::{Background, Episode};
 use super::overlap::magnification;
 use super::peers::{Cohort, Seat};
+use crate::impact::{Basis, Candidate as Slow};
 use crate::memory::Before;
-use crate::scene::{BEYOND_ANY_FLEET, Scene, Slow};
-use crate::stats::{self, Estimate, mean, median};
-use crate::wording::{percent, seconds};
+use crate::model::Snapshot;
+use crate::stats::{self, BEYOND_ANY_FLEET, Estimate, mean, median};
+use crate::words::{percent, seconds};
 
 /// The columns that give a rank's own past, where it has no equals.
 const PAST_COLUMNS: usize = 15;
@@ -41,7 +42,7 @@ pub struct Study<'a> {
 }
 
 impl<'a> Study<'a> {
-    pub fn new(scene: &Scene, cohort: &'a Cohort<'a>, evidence_needed: f32) -> Self {
+    pub fn new(snapshot: &Snapshot, cohort: &'a Cohort<'a>, evidence_needed: f32) -> Self {
         let mut grid = Grid::new(cohort);
         // Where calls overlap nearly all of the work, own time is too small to divide by.
         let scale: Vec<f32> = grid
@@ -60,7 +61,7 @@ impl<'a> Study<'a> {
                     .zip(&scale)
                     .map(|((own, peers), by)| (own - peers) * by),
             );
-            let remembered = scene
+            let remembered = snapshot
                 .suspected(seat.member)
                 .and_then(|before| before.ranks.get(&seat.rank.number()));
             let past = || median(excess.iter().copied().filter(|x| !x.is_nan()).take(PAST_COLUMNS));
@@ -76,8 +77,10 @@ impl<'a> Study<'a> {
             measure(&cohort.seats[*number], line, &mut excess);
             (*number, excess)
         };
-        let background =
-            Background::new(&sample.iter().map(excess_of).collect::<Vec<_>>(), scene.min_excess());
+        let background = Background::new(
+            &sample.iter().map(excess_of).collect::<Vec<_>>(),
+            snapshot.min_excess(),
+        );
 
         let (mut top_own_s, mut top_ready_s) = (grid.own_s.clone(), grid.ready_s.clone());
         let mut least_ready_s = grid.ready_s.clone();
@@ -209,10 +212,10 @@ fn raise(top: &mut [f32], times: &[f32]) {
 
 /// The ranks that are slow now. The others are counted into their studies' tops.
 pub fn conclude(
-    scene: &Scene,
+    snapshot: &Snapshot,
     studies: &mut [Study],
     needed: f32,
-    signed: &dyn Fn(usize) -> bool,
+    has_symptom: &dyn Fn(usize) -> bool,
 ) -> Vec<Slow> {
     let equals = || studies.iter().filter(|study| study.is_sound() && study.cohort.equal_work);
     let excesses: Vec<f32> =
@@ -220,23 +223,23 @@ pub fn conclude(
     // Where transfers run behind the work, one lateness is counted in each of them.
     let most =
         BEYOND_ANY_FLEET.max(7.0 * stats::MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
-    let limit = stats::healthy_limit(&excesses, equals().count(), scene.min_excess()).min(most);
-    let limit = limit.max(1.5 * stats::edge_of_bulk(&excesses, scene.min_excess()));
+    let limit = stats::healthy_limit(&excesses, equals().count(), snapshot.min_excess()).min(most);
+    let limit = limit.max(1.5 * stats::edge_of_bulk(&excesses, snapshot.min_excess()));
 
     let mut slow = Vec::new();
     for (number, study) in studies.iter_mut().enumerate() {
         for candidate in std::mem::take(&mut study.candidates) {
             let member = study.cohort.seats[candidate.seat].member;
-            let suspected = scene.suspected(member).is_some();
-            let floor = scene.min_excess() * if suspected { 0.5 } else { 1.0 };
+            let suspected = snapshot.suspected(member).is_some();
+            let floor = snapshot.min_excess() * if suspected { 0.5 } else { 1.0 };
             let accept = |episode: &Episode| {
                 let during =
                     Estimate::of(candidate.excess[episode.onset..episode.end].iter().copied());
                 let before = study.changed_from(&candidate, episode, floor);
-                let known = scene.suspected(member).is_some_and(|before| {
+                let known = snapshot.suspected(member).is_some_and(|before| {
                     before.ranks.contains_key(&study.cohort.seats[candidate.seat].rank.number())
                 });
-                let stands_out = during.mean - 2.0 * during.error >= limit || signed(member);
+                let stands_out = during.mean - 2.0 * during.error >= limit || has_symptom(member);
                 let real = before.is_some() || known || (study.cohort.equal_work && stands_out);
                 (real
                     && during.mean >= floor
@@ -275,31 +278,32 @@ pub fn conclude(
     for (number, member, candidate, episode, before) in slow {
         let study = &studies[number];
         // A counter that shows the fault is evidence of its own.
-        let needed = if signed(member) && 5 * episode.late >= 4 * episode.seen {
+        let needed = if has_symptom(member) && 5 * episode.late >= 4 * episode.seen {
             needed / 2.0
         } else {
             needed
         };
         let wall_s = mean(study.grid.wall_s[episode.onset..].iter().copied());
-        let mut slow = describe(scene, study, &candidate, &episode, before, needed);
+        let mut slow = describe(snapshot, study, &candidate, &episode, before, needed);
         let own = |times: &[f32]| mean(times[episode.onset..].iter().copied()) / wall_s;
         let (seat, owns) = (
             &study.cohort.seats[candidate.seat],
             (own(&candidate.line.own_s), own(&study.grid.own_s)),
         );
-        let counted = magnification(scene, (study.cohort, seat), slow.onset_s, owns);
+        let counted = magnification(snapshot, (study.cohort, seat), slow.onset_s, owns);
         let share = study.saving_s(&candidate, &episode, alone) / wall_s / counted;
-        let remembered = scene
+        let remembered = snapshot
             .step_before(slow.member, true)
-            .filter(|_| before.is_none() || scene.suspected(member).is_some());
-        let past = || before.map(|_| study.step_before(&candidate, &episode, scene.min_excess()));
+            .filter(|_| before.is_none() || snapshot.suspected(member).is_some());
+        let past =
+            || before.map(|_| study.step_before(&candidate, &episode, snapshot.min_excess()));
         slow.before.step = remembered.or_else(past).filter(|step_s| *step_s > 0.0);
         let seen = slow.before.step.map(|before_s| study.step_during(&episode) / before_s - 1.0);
         found.push((slow, share, seen));
     }
 
     // Every other slow rank counts as already mended, for as long as it has been slow.
-    let end_s = scene.job.last_data_s;
+    let end_s = snapshot.job.last_data_s;
     let mut costliest: Vec<(f64, f32)> =
         found.iter().map(|(slow, share, _)| (slow.onset_s, *share)).collect();
     costliest.sort_by(|a, b| b.1.total_cmp(&a.1));
@@ -314,13 +318,13 @@ pub fn conclude(
         let modelled = share / (1.0 - mended).max(0.01);
         // Part of the extra work may fill time that was spent waiting for transfers anyway.
         let most = seen.filter(|_| slow.onset_s < first_onset_s + 10.0).unwrap_or(f32::INFINITY);
-        Slow { slowdown: Some(modelled.min(most).max(0.0)), ..slow }
+        Slow { cost: Some(modelled.min(most).max(0.0)), ..slow }
     };
     found.into_iter().map(cost).collect()
 }
 
 fn describe(
-    scene: &Scene,
+    snapshot: &Snapshot,
     study: &Study,
     candidate: &Candidate,
     episode: &Episode,
@@ -344,9 +348,9 @@ fn describe(
         .job_rank()
         .map_or(format!("Process {}", seat.rank.number()), |rank| format!("Rank {rank}"));
     let steps = (episode.seen as f32 * steps_per_column).round();
-    let proven = episode.evidence >= needed && lasted_s >= scene.config.min_evidence_s;
+    let proven = episode.evidence >= needed && lasted_s >= snapshot.config.min_evidence_s;
     let remembered =
-        scene.suspected(seat.member).and_then(|before| before.ranks.get(&seat.rank.number()));
+        snapshot.suspected(seat.member).and_then(|before| before.ranks.get(&seat.rank.number()));
     let mut evidence = vec![
         format!(
             "{who} works {} a step, against {} for its peers.",
@@ -368,11 +372,13 @@ fn describe(
         member: seat.member,
         ranks: seat.rank.job_rank().into_iter().collect(),
         gpus: seat.rank.gpu.into_iter().collect(),
-        certain: proven || scene.suspected(seat.member).is_some(),
         onset_s,
-        excess: Some((excess, study.cohort.seats.len() - 1)),
         delay_s: Some(own_s - peers_s),
-        evidence,
+        basis: Basis::Timings {
+            certain: proven || snapshot.suspected(seat.member).is_some(),
+            excess: Some((excess, study.cohort.seats.len() - 1)),
+            evidence,
+        },
         before: Before {
             ranks: [(
                 seat.rank.number(),
@@ -381,6 +387,6 @@ fn describe(
             .into(),
             ..Before::default()
         },
-        ..Slow::default()
+        cost: None,
     }
 }

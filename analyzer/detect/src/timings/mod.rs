@@ -2,7 +2,6 @@
 
 pub mod durations;
 pub mod grid;
-pub mod hang;
 mod late_ranks;
 mod lateness;
 mod overlap;
@@ -10,25 +9,18 @@ pub mod peers;
 mod quantiles;
 
 use crate::cores;
-use crate::pace::{Pace, Point};
-use crate::scene::{Scene, Slow};
+use crate::impact::{Candidate, Shape};
+use crate::measure::pace::{Pace, Point};
+use crate::model::Snapshot;
 use crate::stats::{mean, median};
 use crate::view::Step;
 use late_ranks::Study;
-
-/// The shares of the mean step that the job's own shape costs.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Shape {
-    pub stalls: f32,
-    pub rotating: f32,
-    pub heavy_role: f32,
-}
 
 #[derive(Default)]
 pub struct Timings {
     /// Whether any rank could be compared with a peer over enough steps.
     pub compared: bool,
-    pub slow: Vec<Slow>,
+    pub slow: Vec<Candidate>,
     pub steps: Vec<Step>,
     pub step_s: Option<f64>,
     pub pace: Pace,
@@ -40,14 +32,14 @@ pub struct Timings {
     pub needed_tracks: Vec<peers::TrackId>,
 }
 
-/// `signed` says whether a member's counters show a fault that slows its computing.
-pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
-    let cohorts = peers::cohorts(scene);
+/// `has_symptom` says whether a member's counters show a fault that slows its computing.
+pub fn examine(snapshot: &Snapshot, has_symptom: &dyn Fn(usize) -> bool) -> Timings {
+    let cohorts = peers::cohorts(snapshot);
     let seats = || cohorts.iter().flat_map(|cohort| &cohort.seats);
-    let needed = scene.evidence_needed(seats().count());
+    let needed = snapshot.evidence_needed(seats().count());
     let mut studies =
-        cores::map(&cohorts, scene.live.len(), |cohort| Study::new(scene, cohort, needed));
-    let slow = late_ranks::conclude(scene, &mut studies, needed, signed);
+        cores::map(&cohorts, snapshot.live.len(), |cohort| Study::new(snapshot, cohort, needed));
+    let slow = late_ranks::conclude(snapshot, &mut studies, needed, has_symptom);
     let Some(main) = studies.first() else { return Timings::default() };
 
     let grid = &main.grid;
@@ -66,7 +58,7 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
         own: per_step(grid.own_s[column]),
         top: per_step(main.top_own_s[column]),
     };
-    let mut patterns: Vec<u32> = scene.ranks().map(|(_, _, rank)| rank.pattern).collect();
+    let mut patterns: Vec<u32> = snapshot.ranks().map(|(_, _, rank)| rank.pattern).collect();
     patterns.retain(|&pattern| pattern != 0);
     let pattern = crate::stats::mode(patterns);
     let seqs_per_step = grid.seqs_per_step();
@@ -82,7 +74,7 @@ pub fn examine(scene: &Scene, signed: &dyn Fn(usize) -> bool) -> Timings {
             points: timed().filter(|&column| grid.stall_s[column] == 0.0).map(point).collect(),
             block: 10,
             in_seconds: true,
-            slack: slack(scene, &studies),
+            slack: slack(snapshot, &studies),
             span_s: median(grid.wall_s.iter().copied()).max(0.0).into(),
             exposed: studies[1..]
                 .iter()
@@ -102,8 +94,8 @@ fn exposed(study: &Study) -> f32 {
     1.0 - median(study.top_ready_s.iter().zip(&study.grid.wall_s).map(|(ready, wall)| ready / wall))
 }
 
-fn slack(scene: &Scene, studies: &[Study]) -> Vec<f32> {
-    let mut ready = vec![f32::NAN; scene.job.members.len()];
+fn slack(snapshot: &Snapshot, studies: &[Study]) -> Vec<f32> {
+    let mut ready = vec![f32::NAN; snapshot.job.members.len()];
     for Study { grid, cohort, .. } in studies.iter().filter(|study| study.exchanges) {
         let share = median(grid.ready_s.iter().zip(&grid.wall_s).map(|(ready, wall)| ready / wall));
         cohort.seats.iter().for_each(|seat| ready[seat.member] = ready[seat.member].max(share));

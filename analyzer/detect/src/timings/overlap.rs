@@ -2,8 +2,8 @@
 //! the job loses that time only once. The GPUs' own activity shows by how much timings overstate it.
 
 use super::peers::{Cohort, Seat};
-use crate::counters::activity::busy_share;
-use crate::scene::Scene;
+use crate::measure::activity::busy_share;
+use crate::model::Snapshot;
 use crate::stats::{self, mean, median};
 use crate::window::devices::gpu;
 use crate::window::series::bucket_at;
@@ -17,14 +17,14 @@ const MOST: f32 = 6.0;
 /// How many times the lateness of `seat` since `onset_s` is counted. `own` and `peers` are the
 /// shares of that time which it and its peers spent outside calls.
 pub fn magnification(
-    scene: &Scene,
+    snapshot: &Snapshot,
     (cohort, seat): (&Cohort, &Seat),
     onset_s: f64,
     (own, peers): (f32, f32),
 ) -> f32 {
-    let since = (bucket_at(onset_s) + 1).max(scene.buckets.start)..scene.buckets.end;
+    let since = (bucket_at(onset_s) + 1).max(snapshot.buckets.start)..snapshot.buckets.end;
     let busy = |seat: &Seat| {
-        let device = scene.job.members[seat.member].gpu(seat.rank.gpu?)?;
+        let device = snapshot.job.members[seat.member].gpu(seat.rank.gpu?)?;
         let has_activity = mean(device.series.column(&since, gpu::SM_ACTIVE)) > 0.0;
         has_activity.then(|| busy_share(device, &since))
     };

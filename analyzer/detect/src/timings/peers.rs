@@ -1,6 +1,6 @@
 //! Finds each rank's peers from the pattern of its communication.
 
-use crate::scene::Scene;
+use crate::model::Snapshot;
 use crate::window::rank::{RankWindow, TrackWindow};
 use foldhash::{HashMap, HashSet};
 
@@ -64,11 +64,11 @@ fn is_current(track: &TrackWindow, rank: &RankWindow) -> bool {
 }
 
 /// The cohort that suits each rank best, largest first. A rank with no peers has one to itself.
-pub fn cohorts<'a>(scene: &Scene<'a>) -> Vec<Cohort<'a>> {
+pub fn cohorts<'a>(snapshot: &Snapshot<'a>) -> Vec<Cohort<'a>> {
     let mut numbers = HashMap::default();
     let mut candidates: Vec<Vec<Seat>> = Vec::new();
     let mut choices: Vec<Vec<usize>> = Vec::new();
-    for (member, host, rank) in scene.ranks() {
+    for (member, host, rank) in snapshot.ranks() {
         let model =
             rank.gpu.map_or(host.gpus.first(), |index| host.gpu(index)).map(|gpu| &gpu.model);
         let choose = |track: &'a TrackWindow| {

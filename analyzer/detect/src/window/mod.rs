@@ -7,7 +7,6 @@ pub mod rows;
 pub mod series;
 pub mod wave;
 
-use crate::Refusal;
 use devices::{GpuWindow, PortWindow, cpu, gpu, port};
 use foldhash::{HashMap, HashSet};
 use laggard_telemetry::report::{Host, Job, Report};
@@ -20,6 +19,17 @@ use wave::WaveWindow;
 
 /// The hosts of a job whose waves are kept, while it has no timings.
 pub const WAVE_HOSTS: usize = 3;
+
+/// Why part of a batch was not kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the analyzer already follows detect.max_hosts hosts")]
+    TooManyHosts,
+    #[error("the analyzer already follows detect.max_jobs jobs")]
+    TooManyJobs,
+    #[error("the analyzer already follows detect.max_ranks processes")]
+    TooManyRanks,
+}
 
 /// Grows a queue by a little rather than doubling it: windows are most of the analyzer's memory.
 fn make_room<T>(queue: &mut VecDeque<T>, extra: usize) {

@@ -1,7 +1,7 @@
 //! How far a GPU's excess strays by chance.
 
 use super::activity::Subject;
-use super::waveform::JobRhythm;
+use crate::memory::JobRhythm;
 use crate::stats::{self, MAD_TO_SD, mean, median};
 use crate::window::series::BUCKET_S;
 

@@ -1,9 +1,9 @@
 //! A job's pace without timings, from how fast it does its work or sends its bytes.
 
 use super::activity::{Subject, work};
-use super::signs;
-use crate::pace::{Pace, Point};
-use crate::scene::Scene;
+use super::symptoms;
+use crate::measure::pace::{Pace, Point};
+use crate::model::Snapshot;
 use crate::stats::{self, mean, median, quantile};
 use crate::window::series::BUCKET_S;
 use std::ops::Range;
@@ -22,7 +22,7 @@ fn common(series: Vec<Vec<f32>>, buckets: usize) -> Vec<f32> {
 
 /// `blurred` says that the GPUs' own shares cannot be trusted.
 pub fn pace(
-    scene: &Scene,
+    snapshot: &Snapshot,
     subjects: &[Subject],
     buckets: &Range<i64>,
     step_s: Option<f64>,
@@ -34,9 +34,9 @@ pub fn pace(
         || sample().map(|s| buckets.clone().map(|bucket| work(s.gpu, bucket)).collect()).collect();
     let by_traffic = || {
         let hosts =
-            stats::spread_over(&scene.live, SAMPLE).map(|&member| &scene.job.members[member]);
+            stats::spread_over(&snapshot.live, SAMPLE).map(|&member| &snapshot.job.members[member]);
         hosts
-            .map(|host| buckets.clone().map(|bucket| signs::traffic(host, bucket)).collect())
+            .map(|host| buckets.clone().map(|bucket| symptoms::traffic(host, bucket)).collect())
             .collect()
     };
     let by_share = || if blurred { Vec::new() } else { vec![own.clone()] };
@@ -56,7 +56,7 @@ pub fn pace(
         let over = |values: &[f32]| values[end - run..end].iter().sum::<f32>() / run as f32;
         let (step, own) = (1.0 / over(&rate), over(&own));
         (step.is_finite() && !(has_gpus && own.is_nan())).then_some(Point {
-            end_s: scene.start_s(end),
+            end_s: snapshot.start_s(end),
             step,
             own: if kind == 3 || blurred { f32::NAN } else { own * step },
             top: f32::NAN,

@@ -1,7 +1,7 @@
 //! Tells a job whose collectives have stopped from one that pauses, and finds who never arrived.
 
+use crate::model::Snapshot;
 use crate::result::MissingRank;
-use crate::scene::Scene;
 use crate::window::rank::RankWindow;
 use foldhash::HashMap;
 
@@ -13,11 +13,12 @@ pub struct Silence {
     pub missing: Vec<MissingRank>,
 }
 
-pub fn find(scene: &Scene, step_s: Option<f64>, longest_pause_s: f32) -> Option<Silence> {
-    let alive = || scene.ranks().filter(|(_, host, rank)| !host.has_left() && host.is_alive(rank));
+pub fn find(snapshot: &Snapshot, step_s: Option<f64>, longest_pause_s: f32) -> Option<Silence> {
+    let alive =
+        || snapshot.ranks().filter(|(_, host, rank)| !host.has_left() && host.is_alive(rank));
     let seconds = alive().map(|(_, _, rank)| rank.quiet_s).reduce(f32::min)?;
     // Before its first steps a job may compile or load for many minutes.
-    let hang_after_s = scene.config.hang_after_s;
+    let hang_after_s = snapshot.config.hang_after_s;
     let limit_s = step_s.map_or(5.0 * hang_after_s, |step_s| hang_after_s.max(10.0 * step_s));
     if f64::from(seconds) < limit_s.max(3.0 * f64::from(longest_pause_s)) {
         return None;
@@ -42,7 +43,7 @@ pub fn find(scene: &Scene, step_s: Option<f64>, longest_pause_s: f32) -> Option<
         [&|rank| free(rank) && behind(rank), &free, &behind];
     let passing = |test: &dyn Fn(&RankWindow) -> bool| -> Vec<MissingRank> {
         let missing = |(member, _, rank): (usize, _, &RankWindow)| MissingRank {
-            host: scene.name(member).into(),
+            host: snapshot.name(member).into(),
             rank: rank.job_rank(),
             pid: rank.job_rank().is_none().then(|| rank.number()),
         };

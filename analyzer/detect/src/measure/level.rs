@@ -6,9 +6,9 @@
 use super::activity::{Busy, Subject, work};
 use super::change::MIN_UNBACKED_BUCKETS;
 use super::noise::Noise;
-use super::signs;
-use crate::scene::{BEYOND_ANY_FLEET, Scene};
-use crate::stats::{self, mean, median};
+use super::symptoms;
+use crate::model::Snapshot;
+use crate::stats::{self, BEYOND_ANY_FLEET, mean, median};
 use crate::window::devices::gpu;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -37,7 +37,7 @@ fn usual(levels: &[Level]) -> f32 {
 }
 
 /// How far a healthy GPU may lie above its role, by how far the members of `roles` do.
-fn limit(scene: &Scene, roles: &[&[Level]]) -> f32 {
+fn limit(snapshot: &Snapshot, roles: &[&[Level]]) -> f32 {
     let roles = || roles.iter().filter(|role| role.len() > 1);
     let apart = |role: &&[Level]| {
         let usual = usual(role);
@@ -46,29 +46,29 @@ fn limit(scene: &Scene, roles: &[&[Level]]) -> f32 {
     stats::healthy_limit(
         &roles().flat_map(apart).collect::<Vec<_>>(),
         roles().count(),
-        scene.min_excess(),
+        snapshot.min_excess(),
     )
 }
 
 /// The size of the smallest set of hosts that send alike: a pipeline's ends send less.
-fn fewest_alike(scene: &Scene, buckets: &Range<i64>) -> Option<usize> {
-    let sent = |host| mean(buckets.clone().map(|bucket| signs::traffic(host, bucket))).ln();
+fn fewest_alike(snapshot: &Snapshot, buckets: &Range<i64>) -> Option<usize> {
+    let sent = |host| mean(buckets.clone().map(|bucket| symptoms::traffic(host, bucket))).ln();
     let mut sent: Vec<f32> =
-        scene.members().map(|(_, host)| sent(host)).filter(|x| x.is_finite()).collect();
+        snapshot.members().map(|(_, host)| sent(host)).filter(|x| x.is_finite()).collect();
     sent.sort_by(f32::total_cmp);
     sent.chunk_by(|a, b| b - a <= 0.04).map(<[f32]>::len).min()
 }
 
-/// `rests` is how often in a step the GPUs wait.
+/// `waits` is how often in a step the GPUs wait.
 pub fn outliers(
-    scene: &Scene,
+    snapshot: &Snapshot,
     subjects: &[Subject],
     buckets: &Range<i64>,
-    signed: &dyn Fn(&Subject) -> bool,
+    has_symptom: &dyn Fn(&Subject) -> bool,
     noise: Noise,
-    rests: Option<f32>,
+    waits: Option<f32>,
 ) -> Vec<Busy> {
-    let few_hosts = scene.live.len() < 3;
+    let few_hosts = snapshot.live.len() < 3;
     let mut places: BTreeMap<_, Vec<Level>> = BTreeMap::new();
     for (number, subject) in subjects.iter().enumerate() {
         let seen = || buckets.clone().zip(&subject.excess).filter(|(_, excess)| !excess.is_nan());
@@ -92,24 +92,27 @@ pub fn outliers(
             .flatten()
             .map(|level| noise.error(&[], level.count).max(noise.bias(level.count) / 3.0)),
     );
-    let needed = scene.deviations_needed(subjects.len());
+    let needed = snapshot.deviations_needed(subjects.len());
     let mut found = Vec::new();
     let mut consider = |level: &Level, usual: f32, limit: f32| {
         let subject = &subjects[level.subject];
         let rise = level.busy - usual;
-        if rise < 0.5 * scene.min_excess() {
+        if rise < 0.5 * snapshot.min_excess() {
             return;
         }
         let idles = mean(subject.gpu.series.column(buckets, gpu::UTILIZATION)) < 0.95;
         // The first GPU's process often logs or loads for the rest.
-        let is_first = subject.gpu.index == 0 && scene.live.first() == Some(&subject.member);
+        let is_first = subject.gpu.index == 0 && snapshot.live.first() == Some(&subject.member);
         let limit = if idles && is_first { limit.max(0.13) } else { limit };
-        let (limit, needed) =
-            if signed(subject) { (scene.min_excess(), 0.7 * needed) } else { (limit, needed) };
-        let ease = if scene.suspected(subject.member).is_some() { 0.7 } else { 1.0 };
+        let (limit, needed) = if has_symptom(subject) {
+            (snapshot.min_excess(), 0.7 * needed)
+        } else {
+            (limit, needed)
+        };
+        let ease = if snapshot.suspected(subject.member).is_some() { 0.7 } else { 1.0 };
         let error = ease * noise.error(&subject.excess, level.count);
         // A host that the first minute makes look slow may have started otherwise than its peers.
-        let lasted = signed(subject) || level.count >= MIN_UNBACKED_BUCKETS;
+        let lasted = has_symptom(subject) || level.count >= MIN_UNBACKED_BUCKETS;
 
         if rise - noise.bias(level.count) >= ease * limit && rise >= 0.7 * needed * error {
             let certain = lasted && rise >= needed * error;
@@ -129,7 +132,7 @@ pub fn outliers(
     let same_work = SAME_WORK.max(3.0 * error);
     let roles: Vec<&[Level]> =
         by_work.values_mut().flat_map(|place| clusters(place, |l| l.work, same_work)).collect();
-    let work_limit = limit(scene, &roles).min(BEYOND_ANY_FLEET);
+    let work_limit = limit(snapshot, &roles).min(BEYOND_ANY_FLEET);
     for role in roles.iter().filter(|role| role.len() > 1 && !few_hosts || role.len() > 3) {
         let (usual, per_work) =
             (usual(role), median(role.iter().map(|level| level.busy - level.work)));
@@ -142,28 +145,28 @@ pub fn outliers(
     }
 
     // Otherwise it must stand alone above everyone, in a job where every role has replicas.
-    let by_traffic = fewest_alike(scene, buckets).map(|fewest| fewest >= 3);
-    let waits_once = rests.is_some_and(|n| n < super::waveform::RING_RESTS);
-    let gap = scene.min_excess().max(4.0 * error);
+    let by_traffic = fewest_alike(snapshot, buckets).map(|fewest| fewest >= 3);
+    let waits_once = waits.is_some_and(|n| n < super::waveform::RING_WAITS);
+    let gap = snapshot.min_excess().max(4.0 * error);
     let stacks: Vec<Vec<&[Level]>> =
         places.values_mut().map(|place| clusters(place, |l| l.busy, gap)).collect();
-    let lone_limit = limit(scene, &stacks.concat());
+    let lone_limit = limit(snapshot, &stacks.concat());
     for stack in &stacks {
-        let all_signed =
-            |role: &&&[Level]| role.iter().all(|level| signed(&subjects[level.subject]));
-        let tops = stack.iter().rev().take_while(all_signed).count().max(1);
+        let all_have_symptoms =
+            |role: &&&[Level]| role.iter().all(|level| has_symptom(&subjects[level.subject]));
+        let tops = stack.iter().rev().take_while(all_have_symptoms).count().max(1);
         let (rest, tops) = stack.split_at(stack.len() - tops);
         let Some(next) = rest.last() else { continue };
         let by_shape = rest.iter().all(|role| role.len() >= 3) && (rest.len() > 1 || waits_once);
         let unknown_work = tops[0][0].work.is_nan()
-            && rests.is_none()
+            && waits.is_none()
             && by_traffic == Some(true)
             && next.len() >= 3;
         let replicated = !few_hosts && by_traffic != Some(false) && (by_shape || unknown_work);
         // Two that stand out alike may be the replicas of a heavy stage.
         let alone = tops[0].len() == 1 && next.len() >= 3;
         // A faulty GPU that is no busier than sound ones is not slow, whoever is less busy.
-        let only_faulty = tops.iter().all(|role| all_signed(&role));
+        let only_faulty = tops.iter().all(|role| all_have_symptoms(&role));
         for level in tops.iter().copied().flatten() {
             if only_faulty || (replicated && alone) {
                 consider(level, usual(next), lone_limit);

@@ -1,15 +1,14 @@
-//! One job at one moment, as every test sees it, and what a test says of a host.
+//! One job at one moment, as every later stage sees it.
 
 use crate::Config;
 use crate::memory::{Before, JobMemory};
-use crate::result::Cause;
 use crate::window::devices::GpuWindow;
 use crate::window::rank::RankWindow;
 use crate::window::series::{BUCKET_S, bucket_at};
 use crate::window::{JobWindow, MemberWindow};
 use std::ops::Range;
 
-pub struct Scene<'a> {
+pub struct Snapshot<'a> {
     pub job: &'a JobWindow,
     pub config: &'a Config,
     pub memory: &'a JobMemory,
@@ -20,13 +19,13 @@ pub struct Scene<'a> {
     pub buckets: Range<i64>,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> Snapshot<'a> {
     pub fn new(job: &'a JobWindow, config: &'a Config, memory: &'a JobMemory, now_s: f64) -> Self {
         let fresh = |&index: &usize| now_s - job.members[index].reported_s <= config.stale_after_s;
         let first =
             (bucket_at(now_s - config.window_s) + 1).max(bucket_at(job.first_data_s + 1e-3));
         let live = (0..job.members.len()).filter(fresh).collect();
-        Scene {
+        Snapshot {
             job,
             config,
             memory,
@@ -112,50 +111,4 @@ impl<'a> Scene<'a> {
     pub fn min_excess(&self) -> f32 {
         self.config.min_excess as f32
     }
-}
-
-/// A healthy rank is never this much slower than its peers: five times the spread of an old fleet.
-pub const BEYOND_ANY_FLEET: f32 = 0.15;
-
-/// A host that a test has found slow. Whether that makes it a suspect is decided later.
-#[derive(Clone, Debug, Default)]
-pub struct Slow {
-    pub member: usize,
-    pub ranks: Vec<u32>,
-    pub gpus: Vec<u32>,
-    /// False while the evidence only leans that way.
-    pub certain: bool,
-    pub onset_s: f64,
-    /// How much longer than its peers it works, and how many peers those are.
-    pub excess: Option<(f32, usize)>,
-    pub delay_s: Option<f32>,
-    /// What it costs the job, where that can be measured.
-    pub slowdown: Option<f32>,
-    pub cause: Cause,
-    /// Whether a sign in its GPUs or processors is all that shows its work to be slow.
-    pub in_work: bool,
-    pub evidence: Vec<String>,
-    pub before: Before,
-}
-
-/// Joins what was found of one host's ranks or GPUs. The costliest speaks for the host.
-pub fn by_host(mut found: Vec<Slow>) -> Vec<Slow> {
-    let weight = |slow: &Slow| slow.slowdown.unwrap_or(0.05) + f32::from(slow.certain) * 1e3;
-    found.sort_by(|a, b| a.member.cmp(&b.member).then(weight(b).total_cmp(&weight(a))));
-    found.dedup_by(|other, host| {
-        let same = other.member == host.member;
-        if same {
-            host.ranks.append(&mut other.ranks);
-            host.gpus.append(&mut other.gpus);
-            host.before.ranks.append(&mut other.before.ranks);
-            host.before.gpus.append(&mut other.before.gpus);
-            host.before.step = host.before.step.or(other.before.step);
-        }
-        same
-    });
-    for list in found.iter_mut().flat_map(|slow| [&mut slow.ranks, &mut slow.gpus]) {
-        list.sort_unstable();
-        list.dedup();
-    }
-    found
 }

@@ -1,21 +1,11 @@
 //! Verdicts as plain sentences, with what to do next.
 
-use crate::judge::Reason;
-use crate::pace::Growth;
+use super::{count, percent};
+use crate::decision::Incident;
+use crate::decision::verdict::Reason;
+use crate::impact::Shape;
+use crate::measure::pace::Growth;
 use crate::result::{Cause, JobResult, MissingRank, Signal, Verdict};
-use crate::timings::Shape;
-
-pub fn percent(share: f32) -> String {
-    format!("{:.0}%", share * 100.0)
-}
-
-pub fn seconds(seconds: f32) -> String {
-    if seconds < 1.0 { format!("{:.0} ms", seconds * 1e3) } else { format!("{seconds:.2} s") }
-}
-
-fn count(number: usize, thing: &str) -> String {
-    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
-}
 
 fn missing(ranks: &[MissingRank]) -> String {
     let name = |missing: &MissingRank| match (missing.rank, missing.pid) {
@@ -114,7 +104,7 @@ pub fn explain(reason: &Reason, job: &mut JobResult, unseen_ranks: usize) {
                 next_step,
             )
         }
-        Reason::Together { hosts, label, network } => {
+        Reason::Together(Incident { hosts, label, network, .. }) => {
             let place = label.as_ref().map_or(String::new(), |label| format!(" under {label}"));
             let summary = format!(
                 "{hosts} of {} hosts{place} are slow together, and slow the job{by}.",

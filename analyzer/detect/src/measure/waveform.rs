@@ -1,10 +1,10 @@
 //! Estimates the step time from the rhythm of a GPU's or a port's samples, or withholds it.
 
-use crate::scene::Scene;
+use crate::memory::JobRhythm;
+use crate::model::Snapshot;
 use crate::stats::{mean, median, quantile};
 use crate::window::wave::WaveWindow;
 use realfft::RealFftPlanner;
-use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
 
 /// The least correlation of a wave with itself one step later.
@@ -19,8 +19,8 @@ const UPSAMPLING: usize = 4;
 #[derive(Clone, Copy, Debug)]
 pub struct Rhythm {
     pub step_s: f64,
-    /// How many times a step the signal rests: once in data parallelism, more in a pipeline.
-    pub rests: f32,
+    /// How many times a step the signal waits: once in data parallelism, more in a pipeline.
+    pub waits: f32,
 }
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -34,42 +34,27 @@ enum Source {
 }
 
 /// GPUs that rest less often than this in a step wait once, as in a ring with no stages.
-pub const RING_RESTS: f32 = 1.3;
+pub const RING_WAITS: f32 = 1.3;
 /// GPUs that rest this often in a step are taken for stages of a pipeline.
-pub const PIPELINE_RESTS: f32 = 1.8;
+pub const PIPELINE_WAITS: f32 = 1.8;
 
 /// Each sample's end, length and level.
 type Samples = [(f64, f32, f32)];
 
-/// The latest estimate for a job. The search is the costliest part of judging a small job, so an
-/// estimate stands for a while.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct JobRhythm {
-    made_s: f64,
-    /// Where the job's hosts agree on one.
-    pub step_s: Option<f64>,
-    /// The GPUs' rests in a step.
-    pub rests: Option<f32>,
-    /// The time between samples, where the GPUs give only their power at an instant.
-    pub instants_s: Option<f32>,
-    /// Whether that power is too smooth to tell work from waiting, as it is when averaged.
-    pub blurred: bool,
-}
-
-pub fn job_rhythm(scene: &Scene) -> JobRhythm {
-    let young = scene.age_s() < 6.0 * STANDS_S;
+pub fn job_rhythm(snapshot: &Snapshot) -> JobRhythm {
+    let young = snapshot.age_s() < 6.0 * STANDS_S;
     let stands =
-        |known: &JobRhythm| !young && (0.0..STANDS_S).contains(&(scene.now_s - known.made_s));
-    scene.memory.rhythm.filter(stands).unwrap_or_else(|| search(scene))
+        |known: &JobRhythm| !young && (0.0..STANDS_S).contains(&(snapshot.now_s - known.made_s));
+    snapshot.memory.rhythm.filter(stands).unwrap_or_else(|| search(snapshot))
 }
 
-fn search(scene: &Scene) -> JobRhythm {
-    let hosts = || scene.members().take(crate::window::WAVE_HOSTS).map(|(_, host)| host);
+fn search(snapshot: &Snapshot) -> JobRhythm {
+    let hosts = || snapshot.members().take(crate::window::WAVE_HOSTS).map(|(_, host)| host);
     let gpus: Vec<Rhythm> = hosts()
-        .filter_map(|host| rhythm(&host.gpu_wave, Source::Activity, scene.job.last_data_s))
+        .filter_map(|host| rhythm(&host.gpu_wave, Source::Activity, snapshot.job.last_data_s))
         .collect();
     let ports: Vec<Rhythm> = hosts()
-        .filter_map(|host| rhythm(&host.port_wave, Source::Bytes, scene.job.last_data_s))
+        .filter_map(|host| rhythm(&host.port_wave, Source::Bytes, snapshot.job.last_data_s))
         .collect();
     let steps = || gpus.iter().chain(&ports).map(|rhythm| rhythm.step_s as f32);
     // A wave that repeats within the step gives a whole fraction of it, and so agrees.
@@ -81,23 +66,23 @@ fn search(scene: &Scene) -> JobRhythm {
         3 * same >= all && 3 * steps().filter(|&other| divides(other, step_s)).count() >= 2 * all
     };
     let step_s = steps().filter(backed).reduce(f32::max).map(|step_s| median(near(step_s)));
-    let rests = |rhythm: &Rhythm| Some(rhythm.rests * step_s? / rhythm.step_s as f32);
-    // Short rests are often missed, so their number falls only slowly.
-    let known = scene.memory.rhythm.and_then(|known| known.rests);
+    let waits = |rhythm: &Rhythm| Some(rhythm.waits * step_s? / rhythm.step_s as f32);
+    // Short waits are often missed, so their number falls only slowly.
+    let known = snapshot.memory.rhythm.and_then(|known| known.waits);
     let settle = |now: f32| known.map_or(now, |known| now.max(0.9 * known + 0.1 * now));
     let powered = hosts()
         .map(|host| &host.gpu_wave)
         .find(|wave| wave.parts.last().is_some_and(|part| part.instantaneous));
-    let power = powered.map(|wave| wave.samples(scene.job.last_data_s - 120.0));
+    let power = powered.map(|wave| wave.samples(snapshot.job.last_data_s - 120.0));
     JobRhythm {
         instants_s: power
             .as_ref()
             .map(|power| median(power.iter().map(|sample| sample.1)))
             .filter(|s| s.is_finite()),
         blurred: power.is_some_and(|power| !has_two_levels(&power)),
-        made_s: scene.now_s,
+        made_s: snapshot.now_s,
         step_s: step_s.map(f64::from),
-        rests: gpus.iter().filter_map(rests).reduce(f32::max).map(settle).or(known),
+        waits: gpus.iter().filter_map(waits).reduce(f32::max).map(settle).or(known),
     }
 }
 
@@ -210,10 +195,10 @@ fn estimate(samples: &Samples, source: Source) -> Option<Rhythm> {
     } else {
         is_deep(samples, period, source)
     };
-    let rests = rests(samples) as f32 * period / samples.len() as f32;
-    // Every other peak of a wave with two samples to a step is missed, but its rests are not.
+    let waits = waits(samples) as f32 * period / samples.len() as f32;
+    // Every other peak of a wave with two samples to a step is missed, but its waits are not.
     let flickers = dips(samples) as f32 * period / samples.len() as f32 > period / 3.2;
-    (period >= 2.9 && genuine && !flickers).then_some(Rhythm { step_s, rests })
+    (period >= 2.9 && genuine && !flickers).then_some(Rhythm { step_s, waits })
 }
 
 /// Whether the samples are either high or far lower, with few between.
@@ -240,7 +225,7 @@ fn dips(samples: &Samples) -> usize {
 }
 
 /// The times that it stays low for two samples: single ones also drop out in mid-step.
-fn rests(samples: &Samples) -> usize {
+fn waits(samples: &Samples) -> usize {
     lows(samples).windows(3).filter(|three| three == &[false, true, true]).count()
 }
 

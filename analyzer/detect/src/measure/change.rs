@@ -2,7 +2,7 @@
 
 use super::activity::{Busy, Subject};
 use super::noise::Noise;
-use crate::scene::Scene;
+use crate::model::Snapshot;
 use crate::stats::{self, MAD_TO_SD, mean, median};
 use crate::window::series::BUCKET_S;
 
@@ -37,15 +37,15 @@ fn others_spread(subjects: &[Subject], member: usize, onset: usize) -> f32 {
     MAD_TO_SD * median(others.map(|other| rise(other).abs()))
 }
 
-/// The likeliest lasting rise in a GPU's excess. `signed` says that a counter shows a fault in it.
+/// The likeliest lasting rise in a GPU's excess. `has_symptom` says that a counter shows a fault in it.
 pub fn changed(
-    scene: &Scene,
+    snapshot: &Snapshot,
     subjects: &[Subject],
     number: usize,
     noise: Noise,
-    signed: bool,
+    has_symptom: bool,
 ) -> Option<Busy> {
-    let (subject, needed) = (&subjects[number], scene.deviations_needed(subjects.len()));
+    let (subject, needed) = (&subjects[number], snapshot.deviations_needed(subjects.len()));
     let values: Vec<f32> = subject.excess.iter().copied().filter(|x| !x.is_nan()).collect();
     let least_score = 0.6 * needed * noise.error(&[], 1);
     let (_, split) = Some(likeliest_split(&values)).filter(|best| best.0 >= least_score)?;
@@ -54,7 +54,7 @@ pub fn changed(
     let rise = noise.level(since) - usual;
     let sure_rise = rise - noise.bias(past.len()).hypot(noise.bias(since.len()));
     let error = noise.error(past, past.len()).hypot(noise.error(past, since.len()));
-    if sure_rise < scene.min_excess()
+    if sure_rise < snapshot.min_excess()
         || rise < 0.6 * needed * error
         || !noise.still_raised(since, usual, rise)
     {
@@ -62,10 +62,10 @@ pub fn changed(
     }
     let onset = (0..subject.excess.len()).filter(|&at| !subject.excess[at].is_nan()).nth(split)?;
     let lasted = since.len() >= MIN_UNBACKED_BUCKETS
-        || (sure_rise >= 3.0 * scene.min_excess() && since.len() > MIN_BUCKETS);
+        || (sure_rise >= 3.0 * snapshot.min_excess() && since.len() > MIN_BUCKETS);
     let certain =
-        signed || (lasted && past.len() >= MIN_UNBACKED_BUCKETS - 1 && rise >= needed * error);
-    let unremarkable = !signed && rise < 5.0 * others_spread(subjects, subject.member, onset);
+        has_symptom || (lasted && past.len() >= MIN_UNBACKED_BUCKETS - 1 && rise >= needed * error);
+    let unremarkable = !has_symptom && rise < 5.0 * others_spread(subjects, subject.member, onset);
     // A GPU that has risen to the level of the others, and left none behind, had a low start.
     let is_peer =
         |other: &&Subject| other.member != subject.member && other.gpu.index == subject.gpu.index;
@@ -77,7 +77,7 @@ pub fn changed(
             .map(|other| mean(other.excess[onset..].iter().copied()) - usual)
     };
     let near = |height: f32| levels().filter(|level| (level - height).abs() < 0.4 * rise).count();
-    let started_low = !signed && near(rise) > 0 && 8 * near(0.0) < near(rise);
+    let started_low = !has_symptom && near(rise) > 0 && 8 * near(0.0) < near(rise);
     (!unremarkable && !started_low).then_some(Busy {
         subject: number,
         onset,
@@ -89,14 +89,19 @@ pub fn changed(
 }
 
 /// A suspect's GPU, against what was usual for it before the fault.
-pub fn remembered(scene: &Scene, number: usize, subject: &Subject, noise: Noise) -> Option<Busy> {
-    let usual = *scene.suspected(subject.member)?.gpus.get(&subject.gpu.index)?;
-    let began_s = scene.job.first_data_s
-        + scene.memory.suspicions.get(scene.name(subject.member))?.suspect.onset_after_s;
-    let onset = (((began_s / BUCKET_S).round() as i64 - scene.buckets.start).max(0) as usize)
+pub fn remembered(
+    snapshot: &Snapshot,
+    number: usize,
+    subject: &Subject,
+    noise: Noise,
+) -> Option<Busy> {
+    let usual = *snapshot.suspected(subject.member)?.gpus.get(&subject.gpu.index)?;
+    let began_s = snapshot.job.first_data_s
+        + snapshot.memory.suspicions.get(snapshot.name(subject.member))?.suspect.onset_after_s;
+    let onset = (((began_s / BUCKET_S).round() as i64 - snapshot.buckets.start).max(0) as usize)
         .min(subject.excess.len());
     let rise = mean(subject.excess[onset..].iter().copied()) - usual;
     let lasts =
-        rise >= scene.min_excess() / 2.0 && noise.still_raised(&subject.excess, usual, rise);
+        rise >= snapshot.min_excess() / 2.0 && noise.still_raised(&subject.excess, usual, rise);
     lasts.then_some(Busy { subject: number, onset, rise, usual, certain: true, changed: true })
 }

@@ -1,7 +1,7 @@
 //! How fast a whole job goes, against its own past.
 
+use crate::memory::{Baseline, Level};
 use crate::stats::{self, Estimate, median};
-use serde::{Deserialize, Serialize};
 
 /// One stretch of the job. With timings the values are seconds a step; with counters they are in
 /// proportion to that. NaN is unknown, and stalls are left out.
@@ -15,7 +15,7 @@ pub struct Point {
     pub top: f32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Pace {
     /// Paces are comparable only if this is equal.
     pub kind: u64,
@@ -30,22 +30,6 @@ pub struct Pace {
     pub in_seconds: bool,
     /// About how much time each point covers.
     pub span_s: f64,
-}
-
-/// The medians of some points.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Level {
-    pub step: f32,
-    error: f32,
-    own: Option<f32>,
-    top: Option<f32>,
-}
-
-/// The best that an attempt has kept up. It never rises, so a lasting slowdown never becomes normal.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Baseline {
-    kind: u64,
-    level: Level,
 }
 
 /// The part of a step that grew.

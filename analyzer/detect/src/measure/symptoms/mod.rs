@@ -1,14 +1,13 @@
-//! Physical signs: counters in which one device stands apart from the rest of its job's.
+//! Physical symptoms: counters in which one device stands apart from the rest of its job's.
 
+use crate::model::Snapshot;
 use crate::result::Cause;
-use crate::scene::Scene;
 use crate::stats::{self, mean, median, quantile};
 use crate::window::MemberWindow;
 use crate::window::devices::{GpuWindow, PortWindow, cpu, gpu, port};
-use crate::wording::percent;
 use std::collections::BTreeMap;
 
-/// A sign counts while it shows in the last two buckets that have data, among this many.
+/// A symptom counts while it shows in the last two buckets that have data, among this many.
 const RECENT: i64 = 3;
 /// A port with less than this share of its host's busiest is for management, or unused.
 const IN_USE: f32 = 0.1;
@@ -74,70 +73,34 @@ impl Kind {
             Kind::DeadSibling => value >= 1.6 * usual,
         }
     }
-
-    fn sentence(self, device: &str, value: f32, usual: f32) -> String {
-        let shares = |what: &str| {
-            format!(
-                "{device} {what} {} of the time; its peers, {}.",
-                percent(value),
-                percent(usual)
-            )
-        };
-        let rates =
-            |what: &str| format!("{device} has {value:.0} {what} a second; its peers, {usual:.0}.");
-        match self {
-            Kind::Thermal => shares("is thermally throttled"),
-            Kind::PowerBrake => shares("is under a power brake or hardware slowdown"),
-            Kind::Steal => shares("has its processors stolen"),
-            Kind::Pressure => shares("has tasks waiting for a processor"),
-            Kind::LowClock => {
-                format!("{device} runs at {value:.0} MHz under load; its peers, at {usual:.0} MHz.")
-            }
-            Kind::EccStorm => rates("ECC errors"),
-            Kind::PcieReplays => rates("PCIe replays"),
-            Kind::NvlinkErrors => rates("NVLink errors"),
-            Kind::PortErrors => rates("link errors"),
-            Kind::Congestion => rates("congestion events"),
-            Kind::PcieDowngrade => {
-                format!(
-                    "{device} has a PCIe link of {:.0} GB/s; its peers, {:.0} GB/s.",
-                    value / 1e9,
-                    usual / 1e9
-                )
-            }
-            Kind::LinkRate => {
-                format!("{device} has a link of {} of its peers' rate.", percent(value / usual))
-            }
-            Kind::DeadSibling => {
-                format!(
-                    "{device} carries {} of its host's traffic; its peers, {}.",
-                    percent(value),
-                    percent(usual)
-                )
-            }
-        }
-    }
 }
 
-pub struct Sign {
+#[derive(Clone, Debug)]
+pub struct Symptom {
     pub member: usize,
     pub gpu: Option<u32>,
     pub kind: Kind,
     pub value: f32,
     pub usual: f32,
-    /// Its value in each of the scene's buckets: zero where it did not show, NaN where unknown.
+    /// Its value in each of the snapshot's buckets: zero where it did not show, NaN where unknown.
     /// Mild congestion has none.
     pub history: Vec<f32>,
-    pub text: String,
+    /// The port that shows it, if it is one port's.
+    pub port: Option<String>,
     /// Too faint to be what slows the job: throttling that has left the clock as it was, or
     /// congestion that only goes with another host's.
     pub is_mild: bool,
 }
 
-impl Sign {
+impl Symptom {
     /// Whether it is evidence that the device works more slowly.
     pub fn shows_slow_work(&self) -> bool {
         self.kind.slows_work() && !self.is_mild
+    }
+
+    /// Whether it is in one of `gpus` or in their whole host. No `gpus` stands for all of the host's.
+    pub fn touches(&self, gpus: &[u32]) -> bool {
+        self.gpu.is_none_or(|gpu| gpus.is_empty() || gpus.contains(&gpu))
     }
 
     /// How bad it is, on a scale that holds within its kind.
@@ -145,7 +108,7 @@ impl Sign {
         if self.kind.is_low_bad() { self.usual / self.value - 1.0 } else { self.value - self.usual }
     }
 
-    /// For a sign that keeps coming back, how much of its present strength it has had since it first came.
+    /// For a symptom that keeps coming back, how much of its present strength it has had since it first came.
     pub fn duty(&self) -> f32 {
         let strength = |&x: &f32| if self.kind.is_low_bad() && x > 0.0 { 1.0 } else { x };
         let since = |bucket: usize| mean(self.history[bucket..].iter().map(strength));
@@ -154,7 +117,7 @@ impl Sign {
         first.map_or(1.0, |first| since(first) / since(self.onset()))
     }
 
-    /// The first bucket, counted from the scene's first, of the run that it is in now.
+    /// The first bucket, counted from the snapshot's first, of the run that it is in now.
     pub fn onset(&self) -> usize {
         self.history.iter().rposition(|&value| value == 0.0).map_or(0, |clear| clear + 1)
     }
@@ -226,75 +189,85 @@ impl Norm {
         (!usual.is_nan()).then_some(Norm { kind, usual: if alone { 0.0 } else { usual }, spread })
     }
 
-    /// The device's [`Sign::history`], if the sign shows now.
-    fn history(&self, scene: &Scene, value: impl Fn(i64) -> f32) -> Option<Vec<f32>> {
+    /// The device's [`Symptom::history`], if the symptom shows now.
+    fn history(&self, snapshot: &Snapshot, value: impl Fn(i64) -> f32) -> Option<Vec<f32>> {
         let is_bad = |x: &f32| self.kind.is_bad(*x, self.usual, self.spread);
-        let readings = scene.last(RECENT).rev().map(&value).filter(|x| !x.is_nan());
+        let readings = snapshot.last(RECENT).rev().map(&value).filter(|x| !x.is_nan());
         let shown = |x: f32| match x {
             _ if x.is_nan() => x,
             _ if is_bad(&x) => x.max(1e-9),
             _ => 0.0,
         };
         (readings.take(2).take_while(is_bad).count() == 2)
-            .then(|| scene.buckets.clone().map(&value).map(shown).collect())
+            .then(|| snapshot.buckets.clone().map(&value).map(shown).collect())
     }
 }
 
-/// The signs among `devices`, which are each other's peers. Each is read once for all `kinds`.
+/// The symptoms among `devices`, which are each other's peers. Each is read once for all `kinds`.
 fn scan<D: Copy>(
-    scene: &Scene,
+    snapshot: &Snapshot,
     kinds: &[Kind],
     devices: &[(usize, D)],
     value: impl Fn(Kind, D, i64) -> f32,
-    name: impl Fn(Kind, D) -> (Option<u32>, String),
-) -> Vec<Sign> {
+    name: impl Fn(Kind, D) -> (Option<u32>, Option<String>),
+) -> Vec<Symptom> {
     let norm = |&kind: &Kind| {
         let level = |&(_, device): &(usize, D)| {
-            mean(scene.last(RECENT).map(|bucket| value(kind, device, bucket)))
+            mean(snapshot.last(RECENT).map(|bucket| value(kind, device, bucket)))
         };
         Norm::of(kind, &stats::spread_over(devices, 127).map(level).collect::<Vec<_>>())
     };
     let norms: Vec<Norm> = kinds.iter().filter_map(norm).collect();
-    let mut signs = Vec::new();
+    let mut symptoms = Vec::new();
     for &(member, device) in devices {
         for norm @ &Norm { kind, usual, .. } in &norms {
-            if let Some(history) = norm.history(scene, |bucket| value(kind, device, bucket)) {
+            if let Some(history) = norm.history(snapshot, |bucket| value(kind, device, bucket)) {
                 let latest = history.iter().rev().take(RECENT as usize);
                 let value = median(latest.copied().filter(|&x| x > 0.0));
-                let (gpu, name) = name(kind, device);
-                let text = kind.sentence(&name, value, usual);
-                signs.push(Sign { member, gpu, kind, value, usual, history, text, is_mild: false });
+                let (gpu, port) = name(kind, device);
+                symptoms.push(Symptom {
+                    member,
+                    gpu,
+                    kind,
+                    value,
+                    usual,
+                    history,
+                    port,
+                    is_mild: false,
+                });
             }
         }
     }
-    signs
+    symptoms
 }
 
-/// The signs among GPUs of one model.
-fn of_gpus(scene: &Scene, devices: &[(usize, &GpuWindow)]) -> Vec<Sign> {
+/// The symptoms among GPUs of one model.
+fn of_gpus(snapshot: &Snapshot, devices: &[(usize, &GpuWindow)]) -> Vec<Symptom> {
     use Kind::*;
     let kinds = [Thermal, PowerBrake, LowClock, EccStorm, PcieDowngrade, PcieReplays, NvlinkErrors];
-    let name = |_, device: &GpuWindow| (Some(device.index), format!("GPU {}", device.index));
-    let mut signs = scan(scene, &kinds, devices, gpu_value, name);
-    if signs.is_empty() {
-        return signs;
+    let name = |_, device: &GpuWindow| (Some(device.index), None);
+    let mut symptoms = scan(snapshot, &kinds, devices, gpu_value, name);
+    if symptoms.is_empty() {
+        return symptoms;
     }
     let level =
-        |device: &GpuWindow, column| mean(device.series.column(&scene.last(RECENT), column));
+        |device: &GpuWindow, column| mean(device.series.column(&snapshot.last(RECENT), column));
     let peers = |column, share| {
         quantile(stats::spread_over(devices, 127).map(|(_, device)| level(device, column)), share)
     };
     let (clock, power_w) = (peers(gpu::CLOCK, 0.6), peers(gpu::POWER, 0.5));
-    signs.retain_mut(|sign| {
-        let device = sign.gpu.and_then(|index| scene.job.members[sign.member].gpu(index));
+    symptoms.retain_mut(|symptom| {
+        let device = symptom.gpu.and_then(|index| snapshot.job.members[symptom.member].gpu(index));
         let own = |column| device.map_or(f32::NAN, |device| level(device, column));
-        sign.is_mild = matches!(sign.kind, Thermal | PowerBrake)
+        symptom.is_mild = matches!(symptom.kind, Thermal | PowerBrake)
             && devices.len() > 1
-            && own(gpu::CLOCK) > clock * (1.0 - scene.min_excess());
+            && own(gpu::CLOCK) > clock * (1.0 - snapshot.min_excess());
         // A GPU with more work than its peers gives up some clock to stay within its power limit.
-        sign.kind != LowClock || sign.value <= 0.82 * sign.usual || own(gpu::POWER) < 0.97 * power_w
+        symptom.kind != LowClock
+            || symptom.value <= 0.82 * symptom.usual
+            || own(gpu::POWER) < 0.97 * power_w
     });
-    signs
+    symptoms
 }
 
 fn port_column(kind: Kind) -> usize {
@@ -317,42 +290,62 @@ fn host_value(kind: Kind, host: &MemberWindow, bucket: i64) -> f32 {
 }
 
 /// A busy switch congests all of its hosts, though only some of them may pass the threshold.
-/// `signs` are in order of member.
-fn fainter_congestion(scene: &Scene, signs: &[Sign]) -> Vec<Sign> {
+/// `symptoms` are in order of member.
+fn fainter_congestion(snapshot: &Snapshot, symptoms: &[Symptom]) -> Vec<Symptom> {
     let kind = Kind::Congestion;
-    let congested: Vec<&Sign> = signs.iter().filter(|sign| sign.kind == kind).collect();
-    let Some(&&Sign { usual, .. }) = congested.first() else { return Vec::new() };
-    let least = usual + 0.35 * median(congested.iter().map(|sign| sign.severity()));
+    let congested: Vec<&Symptom> = symptoms.iter().filter(|symptom| symptom.kind == kind).collect();
+    let Some(&&Symptom { usual, .. }) = congested.first() else { return Vec::new() };
+    let least = usual + 0.35 * median(congested.iter().map(|symptom| symptom.severity()));
     let fainter = |(member, host): (usize, &MemberWindow)| {
-        let value = mean(scene.last(RECENT).map(|bucket| host_value(kind, host, bucket)));
-        let is_new = congested.binary_search_by_key(&member, |sign| sign.member).is_err();
-        (is_new && value >= least).then(|| {
-            let text = kind.sentence("The host", value, usual);
-            Sign { member, gpu: None, kind, value, usual, history: Vec::new(), text, is_mild: true }
+        let value = mean(snapshot.last(RECENT).map(|bucket| host_value(kind, host, bucket)));
+        let is_new = congested.binary_search_by_key(&member, |symptom| symptom.member).is_err();
+        (is_new && value >= least).then(|| Symptom {
+            member,
+            gpu: None,
+            kind,
+            value,
+            usual,
+            history: Vec::new(),
+            port: None,
+            is_mild: true,
         })
     };
-    scene.members().filter_map(fainter).collect()
+    snapshot.members().filter_map(fainter).collect()
 }
 
-/// Every sign in the job, in order of member.
-pub fn find(scene: &Scene) -> Vec<Sign> {
+/// Every symptom in the job, in order of member.
+pub fn find(snapshot: &Snapshot) -> Vec<Symptom> {
     use Kind::*;
     let name = |kind: Kind, host: &MemberWindow| {
         if kind.cause() == Cause::Cpu {
-            return (None, "The host".into());
+            return (None, None);
         }
         let worst = |bucket| worst_port(host, bucket, port_column(kind));
-        let worst = scene.buckets.clone().rev().find_map(worst);
-        (None, format!("Port {}", worst.map_or("", |(_, port)| &port.name)))
+        let worst = snapshot.buckets.clone().rev().find_map(worst);
+        (None, worst.map(|(_, port)| port.name.to_string()))
     };
     let kinds = [Steal, Pressure, LinkRate, PortErrors, Congestion, DeadSibling];
-    let mut signs = scan(scene, &kinds, &scene.members().collect::<Vec<_>>(), host_value, name);
-    signs.extend(fainter_congestion(scene, &signs));
+    let mut symptoms =
+        scan(snapshot, &kinds, &snapshot.members().collect::<Vec<_>>(), host_value, name);
+    symptoms.extend(fainter_congestion(snapshot, &symptoms));
     let mut models: BTreeMap<&str, Vec<(usize, &GpuWindow)>> = BTreeMap::new();
-    for (member, device) in scene.gpus() {
+    for (member, device) in snapshot.gpus() {
         models.entry(&device.model).or_default().push((member, device));
     }
-    signs.extend(models.values().flat_map(|devices| of_gpus(scene, devices)));
-    signs.sort_by_key(|sign| (sign.member, sign.kind));
-    signs
+    symptoms.extend(models.values().flat_map(|devices| of_gpus(snapshot, devices)));
+    symptoms.sort_by_key(|symptom| (symptom.member, symptom.kind));
+    symptoms
+}
+
+/// The symptoms of one host, out of all that [`find`] gave.
+pub fn of_host(symptoms: &[Symptom], member: usize) -> &[Symptom] {
+    let first = symptoms.partition_point(|symptom| symptom.member < member);
+    &symptoms[first..symptoms.partition_point(|symptom| symptom.member <= member)]
+}
+
+/// Whether a symptom shows that one of `gpus` computes slowly. No `gpus` stands for all of the host's.
+pub fn backs_slow_compute(symptoms: &[Symptom], member: usize, gpus: &[u32]) -> bool {
+    of_host(symptoms, member)
+        .iter()
+        .any(|symptom| symptom.shows_slow_work() && symptom.touches(gpus))
 }

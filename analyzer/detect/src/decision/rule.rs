@@ -1,0 +1,43 @@
+//! The reasons for which a host under suspicion is not named.
+
+/// Why a candidate is not named. `words` has a sentence for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// The measurement leans that way, and chance could still explain it.
+    TooLittleEvidence,
+    /// The job waits for a slower GPU on another host, not for this one.
+    NotWaitedFor,
+    /// All GPUs pause now and then, and this one may only have had more than its share.
+    PausesByChance,
+    /// The job did not slow when the symptom came.
+    NoSlowdown,
+    /// Another host has the same symptom, and the job's loss is not shown to be this one's.
+    SymptomShared,
+    /// It costs the job less than `min_job_slowdown`.
+    CostsTooLittle,
+    /// So many hosts are slow together that they have a cause in common.
+    SharedIncident,
+    /// The job's collectives have stopped.
+    JobStopped,
+}
+
+impl Rule {
+    /// Its spelling in the result.
+    pub fn name(self) -> &'static str {
+        match self {
+            Rule::TooLittleEvidence => "too_little_evidence",
+            Rule::NotWaitedFor => "not_waited_for",
+            Rule::PausesByChance => "pauses_by_chance",
+            Rule::NoSlowdown => "no_slowdown",
+            Rule::SymptomShared => "symptom_shared",
+            Rule::CostsTooLittle => "costs_too_little",
+            Rule::SharedIncident => "shared_incident",
+            Rule::JobStopped => "job_stopped",
+        }
+    }
+
+    /// Whether the host is known to be slow, and only goes unnamed.
+    pub fn grants_slowness(self) -> bool {
+        matches!(self, Rule::CostsTooLittle | Rule::SharedIncident | Rule::JobStopped)
+    }
+}

@@ -1,0 +1,75 @@
+//! Holds a suspect until it has been well for long enough, so that a verdict does not flap.
+
+use crate::decision::{Decision, Decisions};
+use crate::memory::Suspicion;
+use crate::model::Snapshot;
+use crate::result::{ProposedReport, Suspect, rounded};
+use std::collections::BTreeMap;
+
+/// The present suspects, and for a window more those that were cleared. A host that is named now
+/// has no `evidence` yet: `words` gives it that.
+pub fn hold(
+    snapshot: &Snapshot,
+    decisions: &Decisions,
+    job_stopped: bool,
+) -> BTreeMap<String, Suspicion> {
+    let (config, now_s) = (snapshot.config, snapshot.now_s);
+    let mut suspicions = snapshot.memory.suspicions.clone();
+    for named in decisions.hosts.iter().filter(|host| host.rule.is_none()) {
+        let mut suspect = suspect(snapshot, named);
+        let known = suspicions.remove(&suspect.host);
+        if let Some(known) = known.as_ref().filter(|known| !known.cleared) {
+            suspect.flagged_after_s = known.suspect.flagged_after_s;
+            suspect.onset_after_s = known.suspect.onset_after_s;
+        }
+        let relapses = known.map_or(0, |known| known.relapses + u32::from(known.cleared));
+        let before = named.candidate.before.clone();
+        let suspicion = Suspicion { suspect, last_slow_s: now_s, cleared: false, relapses, before };
+        suspicions.insert(suspicion.suspect.host.clone(), suspicion);
+    }
+    let release = job_stopped || decisions.incident.is_some();
+    for (host, suspicion) in &mut suspicions {
+        let hold_s = (config.recovery_s * f64::from(1 << suspicion.relapses.min(8)))
+            .min(config.window_s / 2.0);
+        let seen = snapshot
+            .job
+            .member(host)
+            .is_some_and(|member| snapshot.live.binary_search(&member).is_ok());
+        let well_s = now_s - suspicion.last_slow_s;
+        suspicion.cleared |= well_s >= hold_s || !seen || (release && well_s > 0.0);
+    }
+    suspicions.retain(|_, suspicion| now_s - suspicion.last_slow_s < config.window_s);
+    suspicions
+}
+
+/// The suspects that are held, the costliest first.
+pub fn suspects(suspicions: &BTreeMap<String, Suspicion>) -> Vec<Suspect> {
+    let held = suspicions.values().filter(|suspicion| !suspicion.cleared);
+    let mut suspects: Vec<Suspect> = held.map(|suspicion| suspicion.suspect.clone()).collect();
+    suspects
+        .sort_by(|a, b| b.job_slowdown.unwrap_or(0.0).total_cmp(&a.job_slowdown.unwrap_or(0.0)));
+    suspects
+}
+
+fn suspect(snapshot: &Snapshot, Decision { candidate, diagnosis, .. }: &Decision) -> Suspect {
+    let host = &snapshot.job.members[candidate.member].host;
+    let flagged_after_s = tenths(snapshot.age_s()).max(0.0);
+    Suspect {
+        host: host.name.clone(),
+        instance_id: Some(host.instance_id.clone()).filter(|id| !id.is_empty()),
+        ranks: candidate.ranks.clone(),
+        gpus: candidate.gpus.clone(),
+        cause: diagnosis.cause,
+        physical_evidence: !diagnosis.explaining.is_empty(),
+        job_slowdown: candidate.cost.and_then(rounded),
+        delay_s: candidate.delay_s.and_then(rounded),
+        flagged_after_s,
+        onset_after_s: tenths((candidate.onset_s - snapshot.job.first_data_s).max(0.0)),
+        evidence: Vec::new(),
+        proposed_report: Some(ProposedReport::straggler()),
+    }
+}
+
+fn tenths(seconds: f64) -> f64 {
+    (seconds * 10.0).round() / 10.0
+}

@@ -1,0 +1,37 @@
+//! Which kinds of data a job has, and which of its hosts lack them.
+
+use super::Snapshot;
+use crate::result::Signal;
+use crate::window::MemberWindow;
+
+pub fn signals(snapshot: &Snapshot) -> Vec<Signal> {
+    let has = |signal: &Signal, host: &MemberWindow| match signal {
+        Signal::Timings => !host.ranks.is_empty(),
+        Signal::Gpu => !host.gpus.is_empty(),
+        Signal::Nic => !host.ports.is_empty(),
+        Signal::Cpu => !host.cpu.is_empty(),
+    };
+    Signal::ALL
+        .iter()
+        .copied()
+        .filter(|signal| snapshot.members().any(|(_, host)| has(signal, host)))
+        .collect()
+}
+
+/// Hosts that are silent, or lack the best signal that the others have.
+pub fn hosts_without_data(snapshot: &Snapshot, signals: &[Signal]) -> Vec<String> {
+    let unseen = |(index, host): &(usize, &MemberWindow)| match signals.first() {
+        _ if snapshot.live.binary_search(index).is_err() => !host.has_left(),
+        Some(Signal::Timings) => host.ranks.is_empty(),
+        Some(Signal::Gpu) => host.gpus.is_empty(),
+        _ => false,
+    };
+    snapshot
+        .job
+        .members
+        .iter()
+        .enumerate()
+        .filter(unseen)
+        .map(|(_, member)| member.host.name.clone())
+        .collect()
+}

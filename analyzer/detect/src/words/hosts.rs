@@ -1,0 +1,112 @@
+//! Sentences about single hosts: the evidence against one, or why it is not named.
+
+use super::{counters, percent};
+use crate::decision::{Decision, Decisions, Rule};
+use crate::impact::Basis;
+use crate::measure::symptoms::Symptom;
+use crate::memory::Suspicion;
+use crate::model::Snapshot;
+use crate::result::{Finding, MAX_LISTED, NotNamed, Suspect};
+use std::collections::BTreeMap;
+
+/// The most symptoms that are listed as explaining a suspect's slowness, and the most others.
+const MAX_EXPLAINING: usize = 6;
+const MAX_BESIDES: usize = 2;
+
+/// What was measured, the main point first.
+fn measured(basis: &Basis) -> Vec<String> {
+    match basis {
+        Basis::Timings { evidence, .. } => evidence.clone(),
+        Basis::BusyGpu(gpu) => counters::busy_gpu(gpu),
+        Basis::Symptom(symptom) => counters::pricing(symptom),
+    }
+}
+
+/// The end of a sentence that begins "It is not named, because".
+fn because(rule: Rule) -> &'static str {
+    match rule {
+        Rule::TooLittleEvidence => "chance could still explain that",
+        Rule::NotWaitedFor => "the job waits for a slower GPU on another host",
+        Rule::PausesByChance => {
+            "all of the job's GPUs pause now and then, and chance could explain its share"
+        }
+        Rule::NoSlowdown => "the job did not slow when that began",
+        Rule::SymptomShared => {
+            "another host has the same symptom, and the job's loss may be all that host's"
+        }
+        Rule::CostsTooLittle => "that costs the job less than detect.min_job_slowdown",
+        Rule::SharedIncident => "so many hosts are slow together that they have a cause in common",
+        Rule::JobStopped => "the job's collectives have stopped",
+    }
+}
+
+fn evidence(Decision { candidate, diagnosis, .. }: &Decision) -> Vec<String> {
+    let sentences = |symptoms: &[&Symptom], most| -> Vec<String> {
+        symptoms.iter().take(most).map(|symptom| counters::symptom(symptom)).collect()
+    };
+    let (measured, explaining) =
+        (measured(&candidate.basis), sentences(&diagnosis.explaining, MAX_EXPLAINING));
+    let besides = sentences(&diagnosis.besides, MAX_BESIDES);
+    match candidate.basis {
+        Basis::Symptom(_) => [explaining, measured, besides].concat(),
+        _ => [measured, explaining, besides].concat(),
+    }
+}
+
+/// Gives each host that is named now its evidence. One that is only held keeps what it had.
+pub fn add_evidence(
+    snapshot: &Snapshot,
+    decisions: &Decisions,
+    suspicions: &mut BTreeMap<String, Suspicion>,
+) {
+    for named in decisions.hosts.iter().filter(|host| host.rule.is_none()) {
+        if let Some(suspicion) = suspicions.get_mut(snapshot.name(named.candidate.member)) {
+            suspicion.suspect.evidence = evidence(named);
+        }
+    }
+}
+
+fn is_suspect(suspects: &[Suspect], host: &str) -> bool {
+    suspects.iter().any(|suspect| suspect.host == host)
+}
+
+/// The hosts that came under suspicion and are no `suspects`.
+pub fn not_named(
+    snapshot: &Snapshot,
+    decisions: &Decisions,
+    suspects: &[Suspect],
+) -> Vec<NotNamed> {
+    let explain = |decision: &Decision| {
+        let host = snapshot.name(decision.candidate.member);
+        let rule = decision.rule.filter(|_| !is_suspect(suspects, host))?;
+        let found = evidence(decision).first().map_or(String::new(), |first| format!("{first} "));
+        let text = format!("{found}It is not named, because {}.", because(rule));
+        Some(NotNamed { host: host.into(), rule: rule.name().into(), text })
+    };
+    decisions.hosts.iter().filter_map(explain).take(MAX_LISTED).collect()
+}
+
+/// What is wrong with hosts that are no `suspects`.
+pub fn findings(
+    snapshot: &Snapshot,
+    decisions: &Decisions,
+    symptoms: &[Symptom],
+    suspects: &[Suspect],
+) -> Vec<Finding> {
+    let of_decision = |decision: &Decision| {
+        let Decision { candidate, diagnosis, .. } = decision;
+        candidate.basis.excess().filter(|_| decision.is_slow())?;
+        let cost = candidate
+            .cost
+            .map_or(String::new(), |cost| format!(" That costs the job {}.", percent(cost)));
+        let text = format!("{}{cost}", measured(&candidate.basis).first()?);
+        Some(Finding { host: snapshot.name(candidate.member).into(), cause: diagnosis.cause, text })
+    };
+    let of_symptom = |symptom: &Symptom| Finding {
+        host: snapshot.name(symptom.member).into(),
+        cause: symptom.kind.cause(),
+        text: counters::symptom(symptom),
+    };
+    let all = decisions.hosts.iter().filter_map(of_decision).chain(symptoms.iter().map(of_symptom));
+    all.filter(|finding| !is_suspect(suspects, &finding.host)).take(MAX_LISTED).collect()
+}
