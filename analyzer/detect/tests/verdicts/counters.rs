@@ -1,7 +1,7 @@
 use crate::{Run, job, judge, judge_with, play};
 use laggard_detect::Config;
 use laggard_detect::result::{Cause, Verdict};
-use laggard_simulator::{Draw, Fault, FaultKind, Job, LookAlike, Sensors, Shape, Spec, draw};
+use laggard_simulator::{Fault, FaultKind, Job, LookAlike, Sensors, Shape, Spec};
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
 use laggard_telemetry::sample::{GpuSample, JobRef, throttle};
@@ -142,7 +142,15 @@ fn the_two_replicas_of_a_heavy_stage_are_not_accused() {
         assert!(without_timings(spec, 200).accused().is_empty(), "{seed}");
     }
     // Its steps are so short that power readings miss most of the waits within them.
-    let spec = draw(Draw { seed: 22 << 32 | 1101, most_hosts: 32, fault_sizes: None });
+    let spec = Spec {
+        shape: Shape::Pipeline { stages: 4 },
+        look_alikes: vec![LookAlike::HeavyLastStage(1.89, 1.341)],
+        sensors: Sensors::Power,
+        step_s: 1.413,
+        transfer_share: 0.323,
+        hosts_per_switch: 4,
+        ..Spec::new("4711", "node", 8)
+    };
     assert!(without_timings(spec, 300).accused().is_empty());
 }
 

@@ -1,11 +1,12 @@
 //! Hosts that cost their job next to nothing, in jobs that make them look costly.
 
 use crate::{job, play};
-use laggard_simulator::{Draw, Fault, FaultKind, LookAlike, Shape, Spec, draw, true_slowdown};
+use laggard_simulator::{Course, Fault, FaultKind, LookAlike, Sensors, Shape, Spec, true_slowdown};
 
-/// Job `number` of the benchmark's `--seed` and `--most-hosts`.
-fn drawn(seed: u64, most_hosts: usize, number: u64) -> Spec {
-    draw(Draw { seed: seed << 32 | number, most_hosts, fault_sizes: Some((0.02, 0.5)) })
+/// Hosts `host-0` and up, of 8 GPUs each and under two switches.
+fn sized(hosts: usize, shape: Shape, step_s: f64, transfer_share: f64) -> Spec {
+    let hosts_per_switch = hosts / 2;
+    Spec { shape, step_s, transfer_share, hosts_per_switch, ..Spec::new("4711", "host", hosts) }
 }
 
 #[track_caller]
@@ -18,8 +19,13 @@ fn accuses_nobody(spec: Spec, for_s: u32) {
 
 #[test]
 fn lateness_that_overlapping_calls_count_many_times_costs_the_job_once() {
-    accuses_nobody(drawn(12, 40, 42), 60);
-    accuses_nobody(drawn(21, 32, 586), 120);
+    let faults = vec![Fault { gpu: Some(2), ..Fault::new(0, FaultKind::EccStorm, 0.02, 0.0) }];
+    accuses_nobody(Spec { faults, ..sized(14, Shape::Overlap, 0.644, 0.265) }, 60);
+
+    let faults = vec![Fault::new(2, FaultKind::PlainSlow, 0.031, 0.0)];
+    let look_alikes = vec![LookAlike::GarbageCollection { chance: 0.049, pause_s: 0.215 }];
+    accuses_nobody(Spec { faults, look_alikes, ..sized(29, Shape::Overlap, 5.786, 0.103) }, 120);
+
     let faults = [Fault::new(3, FaultKind::PlainSlow, 0.12, 0.0)];
     let spec = Spec { shape: Shape::Overlap, ..job(8, &faults) };
     let cost = true_slowdown(&spec, 3, 0.0, 120.0);
@@ -30,8 +36,13 @@ fn lateness_that_overlapping_calls_count_many_times_costs_the_job_once() {
 #[test]
 fn a_dead_port_on_a_stage_that_finishes_early_is_not_named() {
     for timings in [true, false] {
-        accuses_nobody(Spec { timings, ..drawn(21, 32, 1088) }, 80);
-        accuses_nobody(Spec { timings, ..drawn(23, 32, 1152) }, 120);
+        let on_the_last_stage = |hosts, stages: usize, step_s, transfer_share| Spec {
+            timings,
+            faults: vec![Fault::new(stages - 1, FaultKind::DeadPort, 0.1, 0.0)],
+            ..sized(hosts, Shape::Pipeline { stages }, step_s, transfer_share)
+        };
+        accuses_nobody(on_the_last_stage(24, 8, 4.329, 0.127), 80);
+        accuses_nobody(Spec { seed: 98_784_248_960, ..on_the_last_stage(8, 4, 2.303, 0.115) }, 120);
     }
 }
 
@@ -54,31 +65,53 @@ fn congestion_from_the_start_is_named_only_on_the_stage_that_the_job_waits_for()
 
 #[test]
 fn a_link_is_not_charged_with_a_busy_switch_that_came_before_it() {
-    let run = play(Spec { timings: false, ..drawn(12, 40, 218) }, 800);
+    let look_alikes = vec![LookAlike::BusySwitch { onset_s: 210.0, size: 0.197 }];
+    let errors = Fault::new(6, FaultKind::NvlinkErrors, 0.023, 250.0);
+    let faults = vec![Fault { gpu: Some(4), course: Course::Ramp(209.0), ..errors }];
+    let spec = Spec { timings: false, look_alikes, faults, ..sized(10, Shape::Data, 3.744, 0.118) };
+    let run = play(spec, 800);
     assert!(run.accused().is_empty(), "{:?}", run.accused());
 }
 
 #[test]
 fn a_gpu_that_looks_busier_beside_a_far_slower_one_is_not_named() {
-    let run = play(Spec { timings: false, ..drawn(21, 32, 180) }, 450);
+    let storm = Fault::new(13, FaultKind::EccStorm, 0.445, 280.0);
+    let faults = vec![Fault { gpu: Some(1), course: Course::Ramp(214.0), ..storm }];
+    let spec = Spec { faults, sensors: Sensors::Power, ..sized(16, Shape::Overlap, 5.066, 0.135) };
+    let run = play(Spec { timings: false, ..spec }, 450);
     assert_eq!(run.accused(), ["host-13"]);
 }
 
 #[test]
 fn longer_waits_for_a_slow_link_make_no_gpu_a_suspect() {
-    let run = play(Spec { timings: false, ..drawn(23, 32, 228) }, 260);
+    let congested = |(host, size)| Fault::new(host, FaultKind::Congestion, size, 152.0);
+    let faults = [(28, 0.284), (13, 0.216)].map(congested).into();
+    let spec =
+        Spec { gpus_per_host: 4, hosts_per_switch: 8, ..sized(29, Shape::Data, 4.628, 0.148) };
+    let run = play(Spec { timings: false, faults, ..spec }, 260);
     assert_eq!(run.accused(), ["host-13", "host-28"]);
 }
 
 #[test]
 fn a_stage_that_idles_within_the_bubble_is_not_named() {
-    let run = play(Spec { timings: false, ..drawn(23, 32, 140) }, 400);
+    let starved = |(host, size)| Fault::new(host, FaultKind::StarvedInput, size, 180.0);
+    let (first_stage, third_stage) = ((8, 0.113), (22, 0.068));
+    let spec = Spec {
+        gpus_per_host: 1,
+        look_alikes: vec![LookAlike::HarmlessWear],
+        faults: [first_stage, third_stage].map(starved).into(),
+        ..sized(28, Shape::Pipeline { stages: 4 }, 2.763, 0.114)
+    };
+    let run = play(Spec { timings: false, ..spec }, 400);
     assert!(!run.accused().contains(&"host-22"));
 }
 
 #[test]
 fn a_gpu_that_is_unlucky_in_garbage_collection_is_not_named() {
-    let run = play(Spec { timings: false, ..drawn(202, 1024, 290) }, 90);
+    let look_alikes = vec![LookAlike::GarbageCollection { chance: 0.009, pause_s: 0.386 }];
+    let spec =
+        Spec { gpus_per_host: 4, hosts_per_switch: 8, ..sized(172, Shape::Data, 1.028, 0.118) };
+    let run = play(Spec { timings: false, look_alikes, ..spec }, 90);
     assert!(run.accused().is_empty(), "{:?}", run.accused());
 }
 
