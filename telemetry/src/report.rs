@@ -123,6 +123,12 @@ pub struct Rank {
     /// Changes when the rank's pattern of communication does. Zero until that is known.
     #[prost(fixed32, tag = "12")]
     pub pattern: u32,
+    /// How fast its large calls ran, for each group and each peer of sends and receives.
+    #[prost(message, repeated, tag = "13")]
+    pub transfers: Vec<Transfer>,
+    /// The name of the group of `stuck_in`, where the source gave one.
+    #[prost(string, tag = "14")]
+    pub stuck_in_group: String,
 }
 
 impl Rank {
@@ -131,10 +137,10 @@ impl Rank {
     }
 }
 
-/// A rank's time, cut into consecutive rows at the ends of chosen calls of one collective.
+/// A rank's time, cut into consecutive rows of one step each, or of several short ones.
 ///
-/// Every member of the group cuts at the same sequence numbers, so rows line up with no clock.
-/// Times are in microseconds, and the five lists have one entry for each row.
+/// A row is known by the number of the group's last call in it, so members' rows line up with no
+/// clock. Times are in microseconds, and the lists from `spans` to `calls` have one entry a row.
 #[derive(Clone, PartialEq, Message)]
 pub struct Track {
     #[prost(fixed64, tag = "1")]
@@ -170,6 +176,73 @@ pub struct Track {
     /// Calls of any kind.
     #[prost(uint32, repeated, tag = "12")]
     pub calls: Vec<u32>,
+    /// The rows that `places` describes, by index. Release 0.1.0 sends none.
+    #[prost(uint32, repeated, tag = "13")]
+    pub place_rows: Vec<u32>,
+    /// The [`Places`] of each of those rows, as [`Places::to_bytes`] gives them.
+    #[prost(bytes = "vec", tag = "14")]
+    pub places: Vec<u8>,
+    /// Equal on ranks whose steps have the same calls, and so the same places.
+    #[prost(fixed32, tag = "15")]
+    pub layout: u32,
+}
+
+/// Where in a step a rank computes, in 65,535ths of the row's time.
+///
+/// A place is the way to a large call. The first [`Places::SINGLE`] lead to one call each, starting
+/// from the end of the step before. The others share the remaining calls evenly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Places {
+    /// The time outside any call.
+    pub gaps: [u16; Places::COUNT],
+    /// The time from the start of the step until the place's last call starts.
+    pub arrivals: [u16; Places::COUNT],
+}
+
+impl Places {
+    pub const COUNT: usize = 8;
+    pub const SINGLE: usize = 4;
+    pub const BYTES: usize = 4 * Places::COUNT;
+
+    /// The gaps and then the arrivals, little-endian.
+    pub fn to_bytes(self) -> impl Iterator<Item = u8> {
+        self.gaps.into_iter().chain(self.arrivals).flat_map(u16::to_le_bytes)
+    }
+
+    pub fn from_bytes(bytes: &[u8; Places::BYTES]) -> Places {
+        let number = |at: usize| u16::from_le_bytes([bytes[2 * at], bytes[2 * at + 1]]);
+        Places {
+            gaps: std::array::from_fn(number),
+            arrivals: std::array::from_fn(|place| number(Places::COUNT + place)),
+        }
+    }
+}
+
+/// The quickest of a rank's large calls in one group, or with one peer, in a report's time.
+///
+/// The member that arrives last waits for nobody, so the best rate among members is the link's.
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Transfer {
+    #[prost(fixed64, tag = "1")]
+    pub group: u64,
+    /// The kind of call that moves most bytes there. Receives count as `Send`.
+    #[prost(enumeration = "Op", tag = "2")]
+    pub op: i32,
+    /// Numbered as in [`crate::sample::Call::peer`].
+    #[prost(uint32, optional, tag = "3")]
+    pub peer: Option<u32>,
+    #[prost(uint32, optional, tag = "4")]
+    pub group_rank: Option<u32>,
+    #[prost(uint32, optional, tag = "5")]
+    pub group_size: Option<u32>,
+    /// The size of the largest such call.
+    #[prost(float, tag = "6")]
+    pub call_bytes: f32,
+    #[prost(float, tag = "7")]
+    pub bytes_per_s: f32,
+    /// Over all kinds of call there, in the latest step.
+    #[prost(float, tag = "8")]
+    pub step_bytes: f32,
 }
 
 /// The other end of a pipeline link, numbered as in [`crate::sample::Call::peer`].
@@ -272,6 +345,9 @@ pub struct Port {
     pub errors_per_s: Option<f32>,
     #[prost(float, optional, tag = "6")]
     pub congestion_per_s: Option<f32>,
+    /// Ticks in which it had data and could not send. A tick's length depends on the hardware.
+    #[prost(float, optional, tag = "7")]
+    pub transmit_wait_per_s: Option<f32>,
 }
 
 /// A signal at its own sampling times, from which the analyzer estimates the step time.

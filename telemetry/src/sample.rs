@@ -186,6 +186,8 @@ pub struct GpuHealth {
 }
 
 /// One reading of a network port. Counts are cumulative, and may be read at different rates.
+///
+/// Ticks of `port_xmit_wait` are no events: they go to [`crate::Summariser::port_transmit_wait`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct PortSample {
     pub time_s: f64,

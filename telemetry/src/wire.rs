@@ -1,6 +1,6 @@
 //! A [`Batch`] as the body of `POST /api/v1/reports`: protobuf inside one zstd frame.
 
-use crate::report::{Batch, Report};
+use crate::report::{Batch, Places, Report};
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, check_wire_type, decode_key, skip_field};
 use std::cell::RefCell;
@@ -70,7 +70,7 @@ pub fn decode(body: &[u8]) -> Result<Batch, WireError> {
 struct Parts(&'static [(u32, Parts)]);
 
 const LEAF: Parts = Parts(&[]);
-const RANK: Parts = Parts(&[(4, LEAF), (11, LEAF)]);
+const RANK: Parts = Parts(&[(4, LEAF), (11, LEAF), (13, LEAF)]);
 const JOB: Parts = Parts(&[(3, RANK)]);
 const REPORT: Parts = Parts(&[(3, JOB), (4, LEAF), (5, LEAF)]);
 const BATCH: Parts = Parts(&[(3, REPORT)]);
@@ -166,7 +166,7 @@ fn check_report(report: &Report) -> Result<(), &'static str> {
     for port in &report.ports {
         check_names([&port.name])?;
         check_numbers([port.tx_bytes_per_s, port.rx_bytes_per_s, port.link_rate_bps])?;
-        check_numbers([port.errors_per_s, port.congestion_per_s])?;
+        check_numbers([port.errors_per_s, port.congestion_per_s, port.transmit_wait_per_s])?;
     }
     for rank in ranks() {
         let lists = [
@@ -174,11 +174,16 @@ fn check_report(report: &Report) -> Result<(), &'static str> {
             rank.neighbours.len(),
             rank.all_to_all_groups.len(),
             rank.reached.len(),
+            rank.durations.len(),
+            rank.transfers.len(),
         ];
-        require(
-            lists.iter().chain([&rank.durations.len()]).all(|&n| n <= MAX_STREAMS),
-            "too many streams",
-        )?;
+        require(lists.iter().all(|&n| n <= MAX_STREAMS), "too many streams")?;
+        check_names([&rank.stuck_in_group])?;
+        for transfer in &rank.transfers {
+            check_numbers(
+                [transfer.call_bytes, transfer.bytes_per_s, transfer.step_bytes].map(Some),
+            )?;
+        }
         check_numbers(
             rank.tracks.iter().map(|track| Some(track.age_s)).chain([Some(rank.quiet_s)]),
         )?;
@@ -190,6 +195,11 @@ fn check_report(report: &Report) -> Result<(), &'static str> {
                 track.calls.len(),
             ];
             require(lists == [track.spans.len(); 4], "a track with lists of unequal length")?;
+            require(
+                track.places.len() == Places::BYTES * track.place_rows.len()
+                    && track.place_rows.iter().all(|&row| (row as usize) < track.spans.len()),
+                "places that belong to no row",
+            )?;
         }
         let paired =
             rank.durations.iter().all(|stream| stream.seqs.len() == stream.durations_us.len());

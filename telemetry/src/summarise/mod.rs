@@ -1,17 +1,22 @@
 //! Turns one host's samples into reports of bounded size.
 
 mod counter;
+mod cycle;
 mod durations;
 mod gpu;
-mod period;
+mod marker;
+mod numbering;
+mod partners;
 mod port;
 mod rank;
+mod rows;
+mod step;
 mod stream;
 mod wave;
 
 use crate::report::{Job, Report};
 use crate::sample::{
-    Call, CpuSample, GpuHealth, GpuIdentity, GpuSample, JobRef, PortSample, Process,
+    Call, CpuSample, GpuHealth, GpuIdentity, GpuSample, JobRef, PortSample, Process, group_id,
 };
 use crate::wire::{MAX_GPUS, MAX_NAME_BYTES, MAX_PORTS, MAX_PROCESSES};
 use counter::Rate;
@@ -19,6 +24,9 @@ use gpu::GpuState;
 use port::PortState;
 use rank::RankState;
 use std::collections::BTreeMap;
+
+/// The most groups on a host whose names are kept. Further ones are known by their ids alone.
+const MAX_GROUP_NAMES: usize = 4096;
 
 /// Takes one host's samples, and gives a [`Report`] of them each time it is [cut](Self::cut).
 ///
@@ -32,6 +40,7 @@ pub struct Summariser {
     ranks: Vec<(Process, RankState)>,
     /// Where the last call's process is in `ranks`: calls come in runs.
     latest_rank: usize,
+    group_names: BTreeMap<u64, Box<str>>,
     gpus: Vec<Option<GpuState>>,
     ports: Vec<PortState>,
     latest_port: usize,
@@ -48,6 +57,22 @@ impl Summariser {
 
     /// Takes a call. Its process counts as alive until [`Self::end_process`].
     pub fn call(&mut self, process: &Process, call: &Call) {
+        self.take_call(process, call, None);
+    }
+
+    /// The same, from a source that knows which training step the call belongs to.
+    pub fn call_in_step(&mut self, process: &Process, call: &Call, step: u64) {
+        self.take_call(process, call, Some(step));
+    }
+
+    /// Keeps the name behind a [`group_id`], so that a hung job can be said to wait in it.
+    pub fn name_group(&mut self, name: &str) {
+        if name.len() <= MAX_NAME_BYTES && self.group_names.len() < MAX_GROUP_NAMES {
+            self.group_names.entry(group_id(name)).or_insert_with(|| name.into());
+        }
+    }
+
+    fn take_call(&mut self, process: &Process, call: &Call, step: Option<u64>) {
         if self
             .ranks
             .get(self.latest_rank)
@@ -64,7 +89,7 @@ impl Summariser {
                 None => return self.dropped += 1,
             }
         }
-        self.dropped += u64::from(!self.ranks[self.latest_rank].1.push(call));
+        self.dropped += u64::from(!self.ranks[self.latest_rank].1.push(call, step));
     }
 
     /// Forgets a process that has exited, once the next report has carried its last calls.
@@ -120,6 +145,14 @@ impl Summariser {
         self.dropped += u64::from(!self.ports[self.latest_port].sample(sample));
     }
 
+    /// Takes a cumulative reading of `port_xmit_wait`, of a port that [`Self::port`] has been given.
+    pub fn port_transmit_wait(&mut self, name: &str, time_s: f64, ticks: u64) {
+        match self.ports.iter_mut().find(|port| port.name == name) {
+            Some(port) => _ = port.transmit_wait.push_count(time_s, Some(ticks)),
+            None => self.dropped += 1,
+        }
+    }
+
     /// Takes the processors' readings.
     pub fn cpu(&mut self, sample: &CpuSample) {
         self.steal.push(sample.time_s, sample.steal_s);
@@ -141,7 +174,11 @@ impl Summariser {
                     && gpu.identity.job.as_ref() == Some(&process.job)
             };
             let gpu = self.gpus.iter().position(|gpu| gpu.as_ref().is_some_and(uses));
-            let summary = rank.cut(process.id, gpu.map(|index| index as u32), now_s);
+            let mut summary = rank.cut(process.id, gpu.map(|index| index as u32), now_s);
+            if let Some(name) = summary.stuck_in.and_then(|call| self.group_names.get(&call.group))
+            {
+                summary.stuck_in_group = name.to_string();
+            }
             jobs.entry(process.job.clone()).or_default().ranks.push(summary);
         }
         self.ranks.retain(|(_, rank)| !rank.ended);

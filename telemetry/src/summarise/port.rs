@@ -16,6 +16,7 @@ pub struct PortState {
     rx: Rate,
     errors: Rate,
     congestion: Rate,
+    pub transmit_wait: Rate,
     link_rate_bps: Option<f32>,
     /// A slow mean of its traffic, so that the wave stays with one of several equal ports.
     traffic: f32,
@@ -66,6 +67,7 @@ pub fn cut(ports: &mut Vec<PortState>, now_s: f64) -> (Vec<Port>, Option<Wave>) 
                 link_rate_bps: port.link_rate_bps.take(),
                 errors_per_s: port.errors.take(),
                 congestion_per_s: port.congestion.take(),
+                transmit_wait_per_s: port.transmit_wait.take(),
             });
         }
     }

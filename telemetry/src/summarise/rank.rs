@@ -1,90 +1,146 @@
-//! Splits one process's time into its own and its calls', and chooses the streams that give rows.
+//! Puts one process's calls in order, finds where its steps end, and says what it waits in.
 
 use super::durations::DurationSampler;
-use super::stream::{Clocks, Stream};
-use crate::report::{Neighbour, Position, Rank};
+use super::numbering::{self, MAX_OVERTAKEN};
+use super::rows::{Lane, Rows};
+use super::step::StepCall;
+use super::stream::{Finished, Stream};
+use super::{marker, partners};
+use crate::report::{Position, Rank};
 use crate::sample::{Call, Op, ProcessId, Timing};
 use crate::wire::MAX_STREAMS;
 
 /// Calls are held and sorted by their ends, at most this many at a time.
 const MAX_PENDING: usize = 4096;
+/// The most calls in one step, or in the first three: a thousand a second in a step of two minutes.
+const MAX_STEP_CALLS: usize = 1 << 17;
 const MAX_OPEN: usize = 64;
-/// The groups that give rows. The analyzer picks the one that holds the rank's peers.
-const MAX_TRACKS: usize = 5;
 /// A rank that has finished no call for this long says where it is.
 const QUIET_S: f64 = 10.0;
-/// A stream that has been unused for this long is forgotten.
+/// A stream that has been unused for this long is forgotten, and so is a loss.
 const FORGET_AFTER_S: f64 = 600.0;
-/// Smaller messages carry a loss or a flag, often at a longer interval than the step.
-const MIN_STEP_BYTES: u64 = 1024;
+/// A stream is in use until it has been silent for this many of its cycles.
+const SILENT_CYCLES: f64 = 3.0;
 const MAX_DURATION_S: f64 = 86_400.0;
-/// How far back overlapping calls are remembered, in separate busy stretches.
-const MAX_STRETCHES: usize = 256;
+
+struct Pending {
+    call: Call,
+    start_s: f64,
+    end_s: f64,
+    step: Option<u64>,
+}
 
 #[derive(Default)]
 pub struct RankState {
     pub ended: bool,
-    /// Finished calls with their starts and durations.
-    pending: Vec<(Call, f64, f64)>,
+    pending: Vec<Pending>,
+    /// Calls that have been entered, with their peers and starts.
     open: Vec<(Position, Option<u32>, f64)>,
     streams: Vec<Stream>,
-    clocks: Option<Clocks>,
-    /// The latest stretches of time outside any call, for calls that turn out to span them.
-    gaps: Vec<(f64, f64)>,
-    lossy: bool,
+    /// Groups in which sends and receives make up all-to-all exchanges.
+    exchange_groups: Vec<u64>,
+    /// The calls since the end of the latest step, in the order of their ends.
+    calls: Vec<StepCall>,
+    large_calls: u64,
+    /// The stream that ended the latest step, and its `count` then.
+    step_end: Option<(usize, u64)>,
+    /// The latest step that the source has named.
+    step: Option<u64>,
+    rows: Rows,
+    lost_s: Option<f64>,
     durations: DurationSampler,
     last_seen_s: Option<f64>,
 }
 
 impl RankState {
     /// Whether the call could be taken.
-    pub fn push(&mut self, call: &Call) -> bool {
-        let call = &Call { peer: call.peer.filter(|_| call.op.is_point_to_point()), ..*call };
+    pub fn push(&mut self, call: &Call, step: Option<u64>) -> bool {
+        let call = Call { peer: call.peer.filter(|_| call.op.is_point_to_point()), ..*call };
         let sound = |duration_s: f64| (0.0..=MAX_DURATION_S).contains(&duration_s);
-        if !call.timing.known_at_s().is_finite() {
+        let known_at_s = call.timing.known_at_s();
+        if !known_at_s.is_finite() {
             return false;
         }
         match call.timing {
-            Timing::Entered { start_s } => return self.enter(call, start_s),
+            Timing::Entered { start_s } => return self.enter(self.as_exchange(call), start_s),
             Timing::Finished { start_s, duration_s } if sound(duration_s) => {
-                self.pending.push((*call, start_s, duration_s));
-                if self.pending.len() >= MAX_PENDING {
-                    self.settle();
-                }
+                self.hold(Pending { call, start_s, end_s: known_at_s, step });
             }
             Timing::DurationOnly { duration_s, .. } if sound(duration_s) => {
-                self.durations.push(call, duration_s)
+                self.durations.push(&call, duration_s)
             }
             _ => return false,
         }
-        let known_at_s = call.timing.known_at_s();
-        self.last_seen_s =
-            Some(self.last_seen_s.map_or(known_at_s, |last_s| last_s.max(known_at_s)));
+        self.last_seen_s = Some(self.last_seen_s.map_or(known_at_s, |s| s.max(known_at_s)));
         true
     }
 
-    fn stream(&mut self, call: &Call) -> Option<usize> {
-        self.streams.iter().position(|stream| stream.holds(call)).or_else(|| {
-            (self.streams.len() < MAX_STREAMS).then(|| {
-                self.streams.push(Stream::new(call));
-                self.streams.len() - 1
-            })
-        })
+    fn as_exchange(&self, call: Call) -> Call {
+        if call.op.is_point_to_point() && self.exchange_groups.contains(&call.group) {
+            Call { op: Op::AllToAll, peer: None, ..call }
+        } else {
+            call
+        }
     }
 
-    fn enter(&mut self, call: &Call, start_s: f64) -> bool {
+    /// Keeps a call for the next sorting. The parts of an all-to-all become one call.
+    fn hold(&mut self, mut next: Pending) {
+        let op = next.call.op;
+        next.call = self.as_exchange(next.call);
+        if next.call.op != op {
+            next.call.bytes = next.call.bytes.map(|bytes| if op == Op::Send { bytes } else { 0 });
+            let is_whole = |whole: &&mut Pending| {
+                (whole.call.group, whole.call.op) == (next.call.group, Op::AllToAll)
+                    && (whole.call.seq == next.call.seq
+                        || (next.start_s < whole.end_s && whole.start_s < next.end_s))
+            };
+            if let Some(whole) = self.pending.last_mut().filter(is_whole) {
+                whole.start_s = whole.start_s.min(next.start_s);
+                whole.end_s = whole.end_s.max(next.end_s);
+                whole.call.seq = whole.call.seq.max(next.call.seq);
+                whole.call.bytes =
+                    whole.call.bytes.zip(next.call.bytes).map(|(a, b)| a.saturating_add(b));
+                return;
+            }
+        }
+        self.pending.push(next);
+        if self.pending.len() >= MAX_PENDING {
+            self.settle();
+        }
+    }
+
+    /// The index of the call's stream, if there is room for it.
+    fn stream(&mut self, call: &Call) -> Option<usize> {
+        if let Some(index) = self.streams.iter().position(|stream| stream.holds(call)) {
+            return Some(index);
+        }
+        if self.streams.len() < MAX_STREAMS {
+            self.streams.push(Stream::new(call));
+            return Some(self.streams.len() - 1);
+        }
+        let index = self.streams.iter().position(|stream| self.is_forgotten(stream))?;
+        self.streams[index] = Stream::new(call);
+        self.rows.lanes.iter_mut().skip(index).take(1).for_each(|lane| *lane = Lane::default());
+        Some(index)
+    }
+
+    fn is_forgotten(&self, stream: &Stream) -> bool {
+        let silent_s = self.last_seen_s.zip(stream.last_end_s()).map(|(now_s, s)| now_s - s);
+        silent_s > Some(FORGET_AFTER_S)
+    }
+
+    fn enter(&mut self, call: Call, start_s: f64) -> bool {
         if self.open.len() >= MAX_OPEN {
             self.settle();
         }
-        let Some(index) = self.stream(call).filter(|_| self.open.len() < MAX_OPEN) else {
+        let Some(index) = self.stream(&call).filter(|_| self.open.len() < MAX_OPEN) else {
             return false;
         };
         self.streams[index].reached = self.streams[index].reached.max(call.seq);
-        self.open.push((
-            Position { group: call.group, op: call.op.into(), seq: call.seq },
-            call.peer,
-            start_s,
-        ));
+        let position = Position { group: call.group, op: call.op.into(), seq: call.seq };
+        if !self.open.iter().any(|open| (open.0, open.1) == (position, call.peer)) {
+            self.open.push((position, call.peer, start_s));
+        }
         self.last_seen_s.get_or_insert(start_s);
         true
     }
@@ -92,10 +148,17 @@ impl RankState {
     /// Plays the pending calls in the order of their ends.
     fn settle(&mut self) {
         let mut pending = std::mem::take(&mut self.pending);
-        pending.sort_by(|a, b| (a.1 + a.2).total_cmp(&(b.1 + b.2)).then(a.0.seq.cmp(&b.0.seq)));
-        for (call, start_s, duration_s) in &pending {
-            self.finish(call, *start_s, *duration_s);
+        let groups =
+            partners::new_exchange_groups(&self.streams, pending.iter().map(|it| &it.call));
+        if !groups.is_empty() && self.exchange_groups.len() < MAX_STREAMS {
+            self.exchange_groups.extend(groups);
+            self.start_again();
+            pending.drain(..).for_each(|part| self.hold(part));
+            pending = std::mem::take(&mut self.pending);
         }
+        pending.sort_by(|a, b| a.end_s.total_cmp(&b.end_s).then(a.call.seq.cmp(&b.call.seq)));
+        pending.drain(..).for_each(|next| self.finish(&next));
+        self.pending = pending;
         let streams = &self.streams;
         self.open.retain(|(call, peer, _)| {
             let stream = streams
@@ -105,169 +168,151 @@ impl RankState {
         });
     }
 
-    fn finish(&mut self, call: &Call, start_s: f64, duration_s: f64) {
-        let Some(index) = self.stream(call) else { return self.advance(call, start_s, duration_s) };
-        let end_s = start_s + duration_s;
-        match self.streams[index].ends {
-            // A repeated row, or a call that overtook the one before it.
-            Some([_, (last, _)]) if call.seq <= last && (last - call.seq < 64 && call.seq > 0) => {
-                return self.advance(call, start_s, duration_s);
-            }
-            Some([_, (last, last_s)]) if call.seq <= last => {
-                if end_s <= last_s {
+    /// Forgets the rhythm of calls, which no longer holds.
+    fn start_again(&mut self) {
+        (self.streams, self.calls, self.rows) = Default::default();
+        (self.step_end, self.step) = (None, None);
+    }
+
+    fn finish(&mut self, next: &Pending) {
+        let &Pending { ref call, start_s, end_s, step } = next;
+        let Some(index) = self.stream(call) else { return };
+        let is_exchange = call.op == Op::AllToAll && self.exchange_groups.contains(&call.group);
+        let lost = match self.streams[index].last_seq() {
+            Some(last) if call.seq <= last => {
+                let is_later = Some(start_s) >= self.streams[index].last_end_s();
+                if is_later && (last - call.seq >= MAX_OVERTAKEN || (call.seq == 0 && last > 0)) {
+                    self.start_again();
+                    return self.finish(next);
+                }
+                let was_awaited = self.found_again(call);
+                if !was_awaited && !is_later && !is_exchange {
+                    // A repeated row.
                     return;
                 }
-                self.streams[index] = Stream::new(call);
+                0
             }
-            Some([_, (last, _)]) if call.seq > last + 1 => {
-                // Some libraries number all of a group's collectives together.
-                let numbers_before = |other: &Stream| {
-                    other.group == call.group
-                        && other.op != call.op
-                        && other.last_seq() == Some(call.seq - 1)
-                };
-                self.lossy |=
-                    call.op.is_point_to_point() || !self.streams.iter().any(numbers_before);
-            }
-            _ => {}
+            // Peers that have nothing to exchange are skipped, so their numbers drift apart.
+            _ if is_exchange => 0,
+            _ => numbering::lost_before(&mut self.streams, index, call.seq),
+        };
+        if lost > 0 {
+            self.lost_s = Some(end_s);
         }
-        self.advance(call, start_s, duration_s);
-        if let Some(clocks) = &self.clocks {
-            self.streams[index].finish(call, start_s, duration_s, clocks);
+        let (seq, bytes, rank_calls) = (call.seq, call.bytes, self.large_calls);
+        let stream = &mut self.streams[index];
+        let has_beat = stream.finish(&Finished { seq, start_s, end_s, bytes, lost, rank_calls });
+        let is_large = stream.is_large(bytes);
+        self.large_calls += u64::from(is_large);
+
+        if step > self.step {
+            let ended = std::mem::replace(&mut self.step, step);
+            self.calls.iter_mut().rev().take(1).for_each(|last| last.ends_step = ended);
         }
-    }
-
-    /// Moves the clocks to the call's end. Time that several calls cover counts once.
-    fn advance(&mut self, call: &Call, start_s: f64, duration_s: f64) {
-        let end_s = start_s + duration_s;
-        let clocks = self.clocks.get_or_insert(Clocks { now_s: start_s, ..Clocks::default() });
-        let mut busy_s = (end_s - clocks.now_s.max(start_s)).max(0.0);
-        if start_s > clocks.now_s {
-            clocks.own_s += start_s - clocks.now_s;
-            if self.gaps.len() >= MAX_STRETCHES {
-                self.gaps.drain(..MAX_STRETCHES / 2);
-            }
-            self.gaps.push((clocks.now_s, start_s));
-        } else if end_s >= clocks.now_s {
-            while let Some((from_s, to_s)) = self.gaps.pop_if(|gap| gap.1 > start_s) {
-                let covered_s = to_s - from_s.max(start_s);
-                clocks.own_s -= covered_s;
-                busy_s += covered_s;
-                if from_s < start_s {
-                    self.gaps.push((from_s, start_s));
-                }
-            }
+        if self.calls.len() >= MAX_STEP_CALLS {
+            self.calls.drain(..MAX_STEP_CALLS / 2);
+            self.step_end = None;
         }
-        let exchanges = call.op.is_point_to_point() || call.op == Op::AllToAll;
-        *(if exchanges { &mut clocks.exchange_s } else { &mut clocks.collective_s }) += busy_s;
-        clocks.calls += u64::from(end_s > clocks.now_s || duration_s > 0.0);
-        clocks.now_s = clocks.now_s.max(end_s);
-    }
-
-    /// The streams that can mark steps, by index, with their periods in seconds.
-    fn step_markers(&self) -> Vec<(usize, f64)> {
-        let busy_s: f64 = self.streams.iter().map(|stream| stream.busy_s).sum();
-        let collective =
-            |stream: &Stream| !stream.op.is_point_to_point() && stream.op != Op::Barrier;
-        let weighty = |stream: &Stream| {
-            let large = stream.largest_bytes.is_none_or(|bytes| bytes >= MIN_STEP_BYTES);
-            collective(stream) && large && stream.count >= 3 && stream.busy_s >= 0.002 * busy_s
-        };
-        let tests: [&dyn Fn(&Stream) -> bool; 3] = [&weighty, &collective, &|_| true];
-        let passing = |test: &dyn Fn(&Stream) -> bool| -> Vec<_> {
-            let streams = self
-                .streams
-                .iter()
-                .enumerate()
-                .filter(|(_, stream)| test(stream) && self.in_use(stream));
-            streams.filter_map(|(index, stream)| Some((index, stream.period_s()?))).collect()
-        };
-        tests.into_iter().map(passing).find(|markers| !markers.is_empty()).unwrap_or_default()
-    }
-
-    /// Whether the stream has kept up with the others: start-up broadcasts do not.
-    fn in_use(&self, stream: &Stream) -> bool {
-        let Some((clocks, [(_, first_s), (_, last_s)])) = self.clocks.zip(stream.ends) else {
-            return false;
-        };
-        clocks.now_s - last_s <= (last_s - first_s).max(stream.period_s().unwrap_or(0.0) * 3.0)
-    }
-
-    /// Gives rows to one stream in each of the groups with the longest periods. Returns the step.
-    fn choose_tracks(&mut self, mut markers: Vec<(usize, f64)>) -> f64 {
-        let Some(step_s) = markers.iter().map(|marker| marker.1).reduce(f64::max) else {
-            return 0.0;
-        };
-        // Ranks must choose alike, so periods are compared coarsely and ties go by kind and size.
-        markers.sort_by_key(|&(index, period_s)| {
-            let stream = &self.streams[index];
-            (
-                (step_s / period_s).log2().round() as i32,
-                stream.op,
-                std::cmp::Reverse(stream.largest_bytes),
-            )
+        self.calls.push(StepCall {
+            start_s,
+            end_s,
+            seq,
+            count: if has_beat { stream.count } else { 0 },
+            bytes: bytes.unwrap_or(0) as f32,
+            lost: lost.min(MAX_OVERTAKEN) as u16,
+            stream: index as u8,
+            op: call.op,
+            is_large,
+            ends_step: None,
         });
-        let mut chosen: Vec<usize> = Vec::new();
-        for (index, _) in markers {
-            let is_new =
-                chosen.iter().all(|&other| self.streams[other].group != self.streams[index].group);
-            if is_new && chosen.len() < MAX_TRACKS {
-                chosen.push(index);
-            }
-        }
-        for (index, stream) in self.streams.iter_mut().enumerate() {
-            let too_young_to_tell = stream.count < 3 && !stream.op.is_point_to_point();
-            stream.set_rows((chosen.contains(&index) || too_young_to_tell).then_some(step_s));
-        }
-        step_s
     }
 
-    /// The rank's pipeline neighbours, and the groups in which it exchanges with everyone.
-    fn partners(&self) -> (Vec<Neighbour>, Vec<u64>) {
-        let in_use = |op: Op| {
-            self.streams.iter().filter(move |stream| stream.op == op && self.in_use(stream))
+    /// Whether the call had been taken for lost when a later one overtook it.
+    fn found_again(&mut self, call: &Call) -> bool {
+        let streams = &mut self.streams;
+        let mut latest = self.calls.iter_mut().rev().take(MAX_OVERTAKEN as usize);
+        let skipped_it = |later: &&mut StepCall| {
+            streams[usize::from(later.stream)].holds(call)
+                && (later.seq.saturating_sub(later.lost.into())..later.seq).contains(&call.seq)
         };
-        let mut all_to_all: Vec<u64> = in_use(Op::AllToAll).map(|stream| stream.group).collect();
-        let mut neighbours = Vec::new();
-        for send in in_use(Op::Send) {
-            if in_use(Op::Send).filter(|other| other.group == send.group).count() > 2 {
-                all_to_all.push(send.group);
-            } else if let Some(peer) =
-                send.peer.filter(|_| in_use(Op::Recv).any(|recv| recv.peer == send.peer))
-            {
-                neighbours.push(Neighbour { group: send.group, peer, group_rank: send.group_rank });
-            }
-        }
-        all_to_all.sort_unstable();
-        all_to_all.dedup();
-        (neighbours, all_to_all)
+        let Some(later) = latest.find(skipped_it) else { return false };
+        (later.lost, later.count) = (later.lost - 1, later.count.saturating_sub(1));
+        streams[usize::from(later.stream)].found_again();
+        self.lost_s = None;
+        true
     }
 
-    /// A hash of the kinds and rough sizes of the calls that mark steps.
-    fn pattern(&self, markers: &[(usize, f64)]) -> u32 {
-        let part = |&(index, _): &(usize, f64)| {
-            let stream = &self.streams[index];
+    /// The indices of the streams that have kept up with the others: start-up broadcasts do not.
+    fn in_use(&self) -> Vec<usize> {
+        let goes_on = |stream: &Stream| {
+            let (now_s, [first_s, last_s]) = self.last_seen_s.zip(stream.ends_s)?;
+            let cycles_s = SILENT_CYCLES * stream.cycle_s().or(stream.call_s())?;
+            Some(now_s - last_s <= (last_s - first_s).min(FORGET_AFTER_S).max(cycles_s))
+        };
+        (0..self.streams.len()).filter(|&at| goes_on(&self.streams[at]) == Some(true)).collect()
+    }
+
+    /// Hands each step that has ended to the rows: as the source names them, else as `marker` does.
+    fn end_steps(&mut self, marker: Option<usize>) {
+        let mut from = 0;
+        for at in 0..self.calls.len() {
+            let last = self.calls[at];
+            let (index, is_named) = (usize::from(last.stream), self.step.is_some());
+            let is_marked = || {
+                marker == Some(index) && last.count > 0 && self.streams[index].ends_step(last.count)
+            };
+            if self.rows.is_full()
+                || !(if is_named { last.ends_step.is_some() } else { is_marked() })
+            {
+                continue;
+            }
+            let calls = self.streams[index].cycle().map_or(0, |cycle| cycle.calls as u64);
+            let before = self.step_end.replace((index, last.count));
+            let whole = before.is_some_and(|before| {
+                is_named || before == (index, last.count.wrapping_sub(calls))
+            });
+            self.rows.end_step(&self.streams, &mut self.calls[from..=at], last, whole);
+            from = at + 1;
+        }
+        self.calls.drain(..from);
+    }
+
+    /// A hash of the kinds and rough sizes of the large collectives in every step.
+    fn pattern(&self) -> u32 {
+        let in_every_step = |(stream, lane): &(&Stream, &Lane)| {
+            !stream.op.is_point_to_point()
+                && stream.has_large_calls()
+                && lane.is_regular(self.rows.steps)
+        };
+        let part = |(stream, _): (&Stream, &Lane)| {
             let size = stream.largest_bytes.and_then(u64::checked_ilog2).unwrap_or(0);
             let bits = (stream.op as u64) << 8 | u64::from(size);
             (bits.pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
         };
-        markers.iter().map(part).fold(0, u32::wrapping_add)
+        let streams = self.streams.iter().zip(&self.rows.lanes);
+        streams.filter(in_every_step).map(part).fold(0, u32::wrapping_add)
     }
 
     pub fn cut(&mut self, id: ProcessId, gpu: Option<u32>, now_s: f64) -> Rank {
         self.settle();
-        if let Some(clocks) = self.clocks {
-            let recent = |[_, (_, last_s)]: [(u64, f64); 2]| clocks.now_s - last_s < FORGET_AFTER_S;
-            self.streams.retain(|stream| stream.ends.is_none_or(recent));
+        let in_use = self.in_use();
+        let used = || in_use.iter().map(|&at| &self.streams[at]);
+        let (neighbours, all_to_all_groups) =
+            (partners::neighbours(used()), partners::all_to_all_groups(used()));
+        let micro_batch_s = partners::micro_batch_s(used(), &neighbours);
+        let marker = match self.step {
+            None => marker::choose(&mut self.streams, &in_use, micro_batch_s),
+            Some(_) => None,
+        };
+        if let Some(last) = self.calls.last_mut().filter(|_| self.ended) {
+            last.ends_step = self.step;
         }
-        self.streams.iter_mut().for_each(Stream::review_period);
-        let markers = self.step_markers();
-        let pattern = self.pattern(&markers);
-        let step_s = self.choose_tracks(markers);
-        let (neighbours, all_to_all_groups) = self.partners();
+        self.end_steps(marker);
+
         let quiet_s = self.last_seen_s.map_or(0.0, |last_s| (now_s - last_s).clamp(0.0, 1e9));
         let quiet = quiet_s >= QUIET_S && !self.ended;
         let oldest_open = self.open.iter().min_by(|a, b| a.2.total_cmp(&b.2));
+        let known = self.streams.iter().filter(|stream| quiet && !self.is_forgotten(stream));
         let (ProcessId::Rank(number) | ProcessId::Pid(number)) = id;
         Rank {
             number,
@@ -277,15 +322,13 @@ impl RankState {
             all_to_all_groups,
             quiet_s: quiet_s as f32,
             stuck_in: oldest_open.filter(|_| quiet).map(|open| open.0),
-            reached: self.streams.iter().filter(|_| quiet).map(Stream::position).collect(),
-            lossy: self.lossy,
-            pattern,
+            stuck_in_group: String::new(),
+            reached: known.map(Stream::position).collect(),
+            lossy: self.lost_s.is_some_and(|lost_s| now_s - lost_s < FORGET_AFTER_S),
+            pattern: self.pattern(),
             durations: self.durations.cut(),
-            tracks: self
-                .streams
-                .iter_mut()
-                .filter_map(|stream| stream.cut(step_s, now_s))
-                .collect(),
+            transfers: partners::transfers(&mut self.streams, &self.rows),
+            tracks: self.rows.cut(now_s),
         }
     }
 }

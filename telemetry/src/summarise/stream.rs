@@ -1,25 +1,34 @@
-//! One process's calls of one kind in one group: their rhythm, and the rows cut at their ends.
+//! One process's calls of one kind in one group: their rhythm and their speed.
 
-use super::period::{self, Beat};
-use crate::report::{Position, Track};
+use super::cycle::{self, Beat, Cycle, Mark};
+use crate::report::Position;
 use crate::sample::{Call, Op};
 
-/// Room for three steps of 680 calls.
-const MAX_BEATS: usize = 2048;
-/// The history that is enough once the period is known.
-const SETTLED_BEATS: usize = 192;
-/// Rows last at least this long, which bounds a report however fast the calls come.
-const MIN_ROW_S: f64 = 0.2;
-const MAX_ROWS: usize = 128;
+/// Room for four steps of a thousand buckets.
+const MAX_BEATS: usize = 4096;
+/// The least history that is kept, and all that is of sends and receives.
+const MIN_BEATS: usize = 256;
+/// Once the cycle is known, this many are kept to find it again from.
+const KEPT_CYCLES: usize = 10;
+/// Smaller messages carry a loss or a flag, often at a longer interval than the step.
+const MIN_LARGE_BYTES: u64 = 1024;
+/// So do those this many times smaller than their stream's largest: 12 KiB beside DDP's 25 MiB.
+const SMALL_RATIO: u64 = 2048;
+/// A cycle that holds is checked at doubling intervals, up to this.
+const MAX_REVIEW_S: f64 = 120.0;
+/// One that is not known yet is sought each time the history has grown by this fraction.
+const SEARCH_GROWTH: u64 = 8;
 
-/// A process's running totals at one moment.
-#[derive(Clone, Copy, Default)]
-pub struct Clocks {
-    pub now_s: f64,
-    pub own_s: f64,
-    pub collective_s: f64,
-    pub exchange_s: f64,
-    pub calls: u64,
+/// A finished call, as a stream takes it.
+pub struct Finished {
+    pub seq: u64,
+    pub start_s: f64,
+    pub end_s: f64,
+    pub bytes: Option<u64>,
+    /// The calls that went unseen just before it.
+    pub lost: u64,
+    /// How many large calls the rank made before it, in all streams.
+    pub rank_calls: u64,
 }
 
 pub struct Stream {
@@ -27,24 +36,28 @@ pub struct Stream {
     pub op: Op,
     pub peer: Option<u32>,
     pub group_rank: Option<u32>,
-    group_size: Option<u32>,
+    pub group_size: Option<u32>,
+    /// Whether the group's other kinds of call are known to be numbered apart.
+    pub has_own_numbers: bool,
     /// The latest call entered.
     pub reached: u64,
-    /// The sequence number and end of the first and of the latest finished call.
-    pub ends: Option<[(u64, f64); 2]>,
-    pub count: u64,
-    pub busy_s: f64,
+    /// The number and the end of the latest finished call.
+    last: Option<(u64, f64)>,
     pub largest_bytes: Option<u64>,
+    /// The calls that have a beat: the large ones, or all where none is. Lost ones count.
+    pub count: u64,
+    /// When the first and the latest of them ended.
+    pub ends_s: Option<[f64; 2]>,
+    pub shortest_s: f32,
+    rank_calls: u64,
     beats: Vec<Beat>,
+    /// With the remainder, by its length, of the `count` at which a step's last call comes.
+    cycle: Option<(Cycle, u64)>,
+    /// The `count` at which a step did not begin where it should.
+    broken_at: Option<u64>,
     search_at: u64,
-    /// How far `seq` rises before the stream repeats itself.
-    pub period: Option<u64>,
-    /// The remainder, by the period, of the calls that rows end on.
-    phase: u64,
-    /// How far `seq` rises in one row. Zero for a stream that gives no rows.
-    stride: u64,
-    row_start: Option<(u64, Clocks)>,
-    rows: Track,
+    /// The best rate of its large calls since the last report.
+    pub best_bytes_per_s: f32,
 }
 
 impl Stream {
@@ -55,18 +68,19 @@ impl Stream {
             peer: call.peer,
             group_rank: call.group_rank,
             group_size: call.group_size,
+            has_own_numbers: false,
             reached: call.seq,
-            ends: None,
-            count: 0,
-            busy_s: 0.0,
+            last: None,
             largest_bytes: None,
+            count: 0,
+            ends_s: None,
+            shortest_s: f32::INFINITY,
+            rank_calls: 0,
             beats: Vec::new(),
-            search_at: 4,
-            period: None,
-            phase: 0,
-            stride: 1,
-            row_start: None,
-            rows: Track::default(),
+            cycle: None,
+            broken_at: None,
+            search_at: 0,
+            best_bytes_per_s: 0.0,
         }
     }
 
@@ -74,119 +88,149 @@ impl Stream {
         self.group == call.group && self.op == call.op && self.peer == call.peer
     }
 
+    /// Whether it is another kind of collective than `op` in `group`.
+    pub fn shares_group(&self, group: u64, op: Op) -> bool {
+        self.group == group && self.op != op && !self.op.is_point_to_point()
+    }
+
     pub fn last_seq(&self) -> Option<u64> {
-        self.ends.map(|[_, (seq, _)]| seq)
+        self.last.map(|(seq, _)| seq)
+    }
+
+    pub fn last_end_s(&self) -> Option<f64> {
+        self.last.map(|(_, end_s)| end_s)
     }
 
     pub fn position(&self) -> Position {
         Position { group: self.group, op: self.op.into(), seq: self.reached }
     }
 
-    /// Seconds for each rise of `seq`.
-    fn seq_s(&self) -> Option<f64> {
-        let [(first, first_s), (last, last_s)] = self.ends?;
-        (last > first).then(|| (last_s - first_s) / (last - first) as f64)
+    /// Whether a call of this size carries gradients, weights or activations.
+    pub fn is_large(&self, bytes: Option<u64>) -> bool {
+        let least = MIN_LARGE_BYTES.max(self.largest_bytes.unwrap_or(0) / SMALL_RATIO);
+        self.op != Op::Barrier && bytes.is_none_or(|bytes| bytes >= least)
     }
 
-    /// How long one repetition takes.
-    pub fn period_s(&self) -> Option<f64> {
-        Some(self.seq_s()? * self.period.unwrap_or(1) as f64)
+    pub fn has_large_calls(&self) -> bool {
+        self.is_large(self.largest_bytes)
     }
 
-    /// Takes a finished call with a higher `seq` than the last. `clocks` stand at its end.
-    pub fn finish(&mut self, call: &Call, start_s: f64, duration_s: f64, clocks: &Clocks) {
-        let end = (call.seq, start_s + duration_s);
-        if let Some([_, (last, last_s)]) = self.ends.filter(|_| !self.op.is_point_to_point()) {
-            let absent = (call.seq - last - 1).min(MAX_BEATS as u64) as usize;
-            self.beats.extend(std::iter::repeat_n(Beat::ABSENT, absent));
-            self.beats.push(Beat {
-                gap_s: (start_s - last_s).max(0.0) as f32,
-                bytes: call.bytes.unwrap_or(0) as u32,
-            });
-            let keep = self
-                .period
-                .map_or(MAX_BEATS, |period| (6 * period as usize).clamp(SETTLED_BEATS, MAX_BEATS));
-            let is_over = |keep: usize| self.beats.len() >= keep + keep / 4;
-            if is_over(keep) {
-                let settled = self.period_s().is_some_and(|s| s >= MIN_ROW_S / 2.0);
-                let keep = if settled { keep } else { MAX_BEATS };
-                if is_over(keep) {
-                    self.beats.drain(..self.beats.len() - keep);
-                }
+    /// The mean time from one beat to the next.
+    pub fn call_s(&self) -> Option<f64> {
+        let [first_s, last_s] = self.ends_s?;
+        (self.count > 1).then(|| (last_s - first_s) / (self.count - 1) as f64)
+    }
+
+    pub fn cycle(&self) -> Option<Cycle> {
+        self.cycle.map(|(cycle, _)| cycle)
+    }
+
+    pub fn cycle_s(&self) -> Option<f64> {
+        Some(self.call_s()? * self.cycle()?.calls as f64)
+    }
+
+    /// Whether the call that brought `count` is the last of a step.
+    pub fn ends_step(&self, count: u64) -> bool {
+        self.broken_at.is_none_or(|broken_at| count < broken_at)
+            && self.cycle.is_some_and(|(cycle, last)| count % cycle.calls as u64 == last)
+    }
+
+    /// Takes a call. Returns whether it has a beat.
+    pub fn finish(&mut self, call: &Finished) -> bool {
+        let had_large_calls = self.has_large_calls();
+        self.largest_bytes = self.largest_bytes.max(call.bytes);
+        self.last = Some((call.seq.max(self.last_seq().unwrap_or(0)), call.end_s));
+        self.reached = self.reached.max(call.seq);
+        if self.has_large_calls() && !had_large_calls {
+            (self.ends_s, self.count, self.cycle, self.search_at) = (None, 0, None, 0);
+            self.beats.clear();
+        }
+        let has_beat = self.is_large(call.bytes) || !self.has_large_calls();
+        if has_beat {
+            self.beat(call);
+            let duration_s = (call.end_s - call.start_s) as f32;
+            self.shortest_s = self.shortest_s.min(duration_s);
+            // Smaller calls spend more of their time on latency.
+            let sized =
+                call.bytes.filter(|&bytes| Some(bytes.saturating_mul(2)) >= self.largest_bytes);
+            if let Some(rate) = sized.map(|n| n as f32 / duration_s).filter(|x| x.is_finite()) {
+                self.best_bytes_per_s = self.best_bytes_per_s.max(rate);
             }
         }
-        self.ends = Some([self.ends.map_or(end, |[first, _]| first), end]);
-        self.reached = self.reached.max(call.seq);
-        self.count += 1;
-        self.busy_s += duration_s;
-        self.largest_bytes = self.largest_bytes.max(call.bytes);
-        if self.stride > 0 && call.seq.abs_diff(self.phase).is_multiple_of(self.stride) {
-            self.end_row(call.seq, clocks);
+        has_beat
+    }
+
+    /// Forgets one call that was taken for lost and has only been overtaken.
+    pub fn found_again(&mut self) {
+        self.count = self.count.saturating_sub(1);
+        if let Some(lost) = self.beats.iter().rposition(|beat| beat.bytes == 0) {
+            self.beats.remove(lost);
         }
     }
 
-    fn end_row(&mut self, seq: u64, clocks: &Clocks) {
-        let Some((from_seq, from)) = self.row_start else {
-            return self.row_start = Some((seq, *clocks));
-        };
-        if self.rows.spans.len() >= MAX_ROWS {
-            return;
-        }
-        if self.rows.spans.is_empty() {
-            self.rows.from_seq = from_seq;
-        }
-        let us = |seconds: f64| (seconds * 1e6) as u64;
-        self.rows.spans.push(u32::try_from(seq - from_seq).unwrap_or(u32::MAX));
-        self.rows.own_us.push(us(clocks.own_s - from.own_s));
-        self.rows.collective_us.push(us(clocks.collective_s - from.collective_s));
-        self.rows.exchange_us.push(us(clocks.exchange_s - from.exchange_s));
-        self.rows.calls.push((clocks.calls - from.calls) as u32);
-        self.row_start = Some((seq, *clocks));
-    }
-
-    /// Looks for the period again, at ever longer intervals.
-    pub fn review_period(&mut self) {
-        let Some((seq_s, last)) = self.seq_s().zip(self.last_seq()) else { return };
-        if self.count < self.search_at || self.op.is_point_to_point() {
-            return;
-        }
-        self.search_at = self.count + self.count.min((120.0 / seq_s) as u64).max(4);
-        if let Some(period) = period::find(&self.beats, seq_s as f32) {
-            let seen = (0..=last)
-                .rev()
-                .zip(self.beats.iter().rev())
-                .filter(|(_, beat)| !beat.gap_s.is_nan());
-            self.phase = seen.map(|(seq, _)| seq % period as u64).min().unwrap_or(0);
-            self.period = Some(period as u64);
-        }
-    }
-
-    /// Chooses rows of a whole number of periods, near one step, or none when `step_s` is `None`.
-    pub fn set_rows(&mut self, step_s: Option<f64>) {
-        let Some(step_s) = step_s else {
-            (self.stride, self.row_start, self.rows) = (0, None, Track::default());
+    fn beat(&mut self, call: &Finished) {
+        let others = call.rank_calls
+            - std::mem::replace(&mut self.rank_calls, call.rank_calls + 1).min(call.rank_calls);
+        let Some([first_s, last_s]) = self.ends_s else {
+            (self.ends_s, self.count) = (Some([call.end_s; 2]), 1);
             return;
         };
-        let Some(period_s) = self.period_s() else { return self.stride = 1 };
-        let periods = ((0.7 * step_s).max(MIN_ROW_S) / period_s).ceil().clamp(1.0, 16384.0) as u64;
-        self.stride = self.period.unwrap_or(1) * periods.next_power_of_two();
+        self.ends_s = Some([first_s, call.end_s]);
+        let lost = call.lost.min(MAX_BEATS as u64);
+        let share = 1.0 / (lost + 1) as f32;
+        let beat = Beat {
+            interval_s: (call.end_s - last_s) as f32 * share,
+            gap_s: (call.start_s - last_s).max(0.0) as f32 * share,
+            bytes: call.bytes.map_or(0, |bytes| (bytes ^ (bytes >> 32)) as u32),
+            others: others.try_into().unwrap_or(u16::MAX),
+        };
+        self.beats.extend(std::iter::repeat_n(Beat { bytes: 0, ..beat }, lost as usize));
+        self.beats.push(beat);
+        self.count += lost + 1;
+        self.check_cycle(beat, lost);
+
+        let keep = match self.cycle() {
+            _ if self.op.is_point_to_point() => MIN_BEATS,
+            Some(Cycle { calls: calls @ 2.., .. }) => {
+                (KEPT_CYCLES * calls).clamp(MIN_BEATS, MAX_BEATS)
+            }
+            _ => MAX_BEATS,
+        };
+        if self.beats.len() > keep + MIN_BEATS / 2 {
+            self.beats.drain(..self.beats.len() - keep);
+        }
     }
 
-    /// The rows finished since the last cut.
-    pub fn cut(&mut self, step_s: f64, now_s: f64) -> Option<Track> {
-        let (_, row_start) = self.row_start.filter(|_| !self.rows.spans.is_empty())?;
-        let per_step = self
-            .period
-            .zip(self.period_s())
-            .map(|(period, s)| period as f64 * (step_s / s).round().max(1.0));
-        Some(Track {
-            group: self.group,
-            op: self.op.into(),
-            group_size: self.group_size,
-            seqs_per_step: per_step.unwrap_or(0.0) as u32,
-            stride: self.stride as u32,
-            age_s: (now_s - row_start.now_s).clamp(0.0, 1e9) as f32,
-            ..std::mem::take(&mut self.rows)
-        })
+    fn check_cycle(&mut self, beat: Beat, lost: u64) {
+        let Some(cycle) = self.cycle().filter(|_| lost == 0) else { return };
+        if cycle.mark == Mark::EveryCall {
+            let usual_s = self.call_s().unwrap_or(0.0) as f32;
+            if beat.interval_s > cycle::LONG_PAUSE_RATIO * usual_s {
+                self.search_at = 0;
+            }
+        } else if self.ends_step(self.count - 1) && !cycle.begins_at(&self.beats) {
+            (self.broken_at, self.search_at) = (Some(self.count), 0);
+        }
+    }
+
+    /// Looks for the cycle again, if that is due.
+    pub fn review(&mut self) {
+        let Some(call_s) = self.call_s().filter(|_| self.count >= self.search_at) else { return };
+        let found = cycle::find(&self.beats).map(|cycle| {
+            let after_last = (self.beats.len() - cycle.first) as u64;
+            (cycle, self.count.saturating_sub(after_last) % cycle.calls as u64)
+        });
+        // A mark that has held so far is not given up for the lack of one, until long after it broke.
+        let has_mark = |cycle: Option<(Cycle, u64)>| cycle.is_some_and(|(c, _)| c.calls > 1);
+        let patience = self.cycle().map_or(0, |cycle| (KEPT_CYCLES * cycle.calls) as u64);
+        let given_up = self.broken_at.is_some_and(|count| self.count > count + patience);
+        if has_mark(found) || !has_mark(self.cycle) || given_up {
+            (self.cycle, self.broken_at) = (found, None);
+        }
+        let history = self.beats.len() as u64;
+        let is_settled = has_mark(self.cycle) && self.broken_at.is_none();
+        let wait = if is_settled { self.count } else { history / SEARCH_GROWTH };
+        let wait = if self.broken_at.is_some() { 0 } else { wait };
+        self.search_at = self.count + wait.min((MAX_REVIEW_S / call_s) as u64).max(1);
     }
 }

@@ -112,6 +112,7 @@ impl TrackWindow {
             collective_us: run.iter().map(|row| us(row.wall_s() - row.ready_s())).collect(),
             exchange_us: run.iter().map(|row| us(row.ready_s() - row.own_s())).collect(),
             calls: run.iter().map(|row| row.calls().into()).collect(),
+            ..Track::default()
         };
         rows.chunk_by(|a, b| i64::from(b.seq) - i64::from(a.seq) == i64::from(b.span))
             .map(track)
