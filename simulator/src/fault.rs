@@ -28,9 +28,12 @@ pub enum FaultKind {
     Congestion,
     /// A port is down, and its sibling carries double.
     DeadPort,
+    /// Transfers to and from the host take longer, and no counter shows it. It is never drawn.
+    SilentLink,
 }
 
 impl FaultKind {
+    /// The kinds that are drawn.
     pub const ALL: [FaultKind; 13] = {
         use FaultKind::*;
         [

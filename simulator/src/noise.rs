@@ -39,6 +39,16 @@ impl Noise {
         (1.0 + spread * self.0.sample::<f64, _>(StandardNormal)).max(0.2)
     }
 
+    /// A factor with median 1, whose logarithm has standard deviation `spread`.
+    pub fn log_normal(&mut self, spread: f64) -> f64 {
+        (spread * self.0.sample::<f64, _>(StandardNormal)).exp()
+    }
+
+    /// True with this chance.
+    pub fn happens(&mut self, chance: f64) -> bool {
+        self.unit() < chance
+    }
+
     /// Four numbers from -1 to 1 for the price of one.
     pub fn four(&mut self) -> [f32; 4] {
         let bits: u64 = self.0.random();

@@ -1,64 +1,6 @@
 //! What a simulated job is.
 
-use crate::Fault;
-
-/// How the work is split between ranks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shape {
-    /// Every rank computes, then all reduce their gradients.
-    Data,
-    /// The same, with the reduction running behind the backward pass.
-    Overlap,
-    /// Groups of `width` ranks share each layer, and the groups are data parallel.
-    Tensor { width: usize },
-    /// Each host is a tensor-parallel stage of a one-forward-one-backward pipeline. The number of
-    /// hosts must be a multiple of `stages`.
-    Pipeline { stages: usize },
-    /// Groups of `width` ranks hold one expert each and exchange tokens all to all.
-    Expert { width: usize },
-}
-
-/// Something that slows or skews a job while no host is at fault.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LookAlike {
-    /// GPUs differ in speed, with this standard deviation.
-    OldFleet(f64),
-    /// Whole steps differ in length with this standard deviation, and drift by 2%.
-    StepNoise(f64),
-    /// The last stage's forward and backward passes take this many times longer.
-    HeavyLastStage(f64, f64),
-    /// Each replica's work differs from step to step, with this standard deviation.
-    SequenceLengths(f64),
-    /// A rank pauses for `pause_s`, with this chance in each step.
-    GarbageCollection { chance: f64, pause_s: f64 },
-    /// Rank 0 stalls for `stall_s` every so many steps.
-    Checkpoints { every: u64, stall_s: f64 },
-    /// The busiest expert has this share more tokens than the mean.
-    HotExperts(f64),
-    /// One host runs hot, and another's port and GPU count a trickle of errors, at no cost.
-    HarmlessWear,
-    /// From `onset_s`, congestion at the first switch lengthens the step by about `size`.
-    BusySwitch { onset_s: f64, size: f64 },
-    /// From `onset_s`, every rank computes longer by `size`.
-    AllSlow { onset_s: f64, size: f64 },
-}
-
-impl LookAlike {
-    pub fn name(self) -> &'static str {
-        match self {
-            LookAlike::OldFleet(_) => "old fleet",
-            LookAlike::StepNoise(_) => "step noise",
-            LookAlike::HeavyLastStage(..) => "heavy last stage",
-            LookAlike::SequenceLengths(_) => "sequence lengths",
-            LookAlike::GarbageCollection { .. } => "garbage collection",
-            LookAlike::Checkpoints { .. } => "checkpoints",
-            LookAlike::HotExperts(_) => "hot experts",
-            LookAlike::HarmlessWear => "harmless wear",
-            LookAlike::BusySwitch { .. } => "busy switch",
-            LookAlike::AllSlow { .. } => "all slow",
-        }
-    }
-}
+use crate::{Fault, LookAlike, Shape};
 
 /// What the GPUs can report of their activity.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,7 +25,8 @@ pub struct Spec {
     pub shape: Shape,
     /// About how long a healthy step takes.
     pub step_s: f64,
-    /// The share of that step for which the gradients' transfer lasts.
+    /// The share of that step for which the transfers of gradients and parameters would last if
+    /// compute hid none of them. From about 0.5, an FSDP job is bound by its network.
     pub transfer_share: f64,
     pub sensors: Sensors,
     /// Whether collective timings are emitted.
@@ -121,10 +64,63 @@ impl Spec {
     /// Ranks with the same role are given the same work, by design.
     pub fn role(&self, rank: usize) -> usize {
         match self.shape {
-            Shape::Pipeline { stages } => rank / self.gpus_per_host % stages,
-            Shape::Expert { width } => rank % width,
-            _ => 0,
+            Shape::Expert { width } | Shape::AllToAll { width } => rank % width,
+            shape => shape.stages().map_or(0, |stages| rank / self.gpus_per_host % stages),
         }
+    }
+
+    /// Every name that [`Self::shape_name`] gives.
+    pub const SHAPE_NAMES: [&str; 13] = [
+        "data",
+        "overlap",
+        "tensor",
+        "pipeline",
+        "expert",
+        "ddp",
+        "fsdp",
+        "hybrid",
+        "interleaved",
+        "no-replica",
+        "ring-attention",
+        "all-to-all",
+        "rollouts",
+    ];
+
+    /// The family of its shape. A pipeline in which no stage has a replica is one of its own.
+    pub fn shape_name(&self) -> &'static str {
+        match self.shape {
+            shape if shape.stages() == Some(self.hosts.len()) => "no-replica",
+            Shape::Data => "data",
+            Shape::Overlap => "overlap",
+            Shape::Tensor { .. } => "tensor",
+            Shape::Pipeline { .. } => "pipeline",
+            Shape::Expert { .. } => "expert",
+            Shape::Ddp { .. } => "ddp",
+            Shape::Fsdp(_) => "fsdp",
+            Shape::Hybrid { .. } => "hybrid",
+            Shape::Interleaved { .. } => "interleaved",
+            Shape::RingAttention { .. } => "ring-attention",
+            Shape::AllToAll { .. } => "all-to-all",
+            Shape::Rollouts { .. } => "rollouts",
+        }
+    }
+
+    /// Whether its replicas get markedly different amounts of work in a step.
+    pub fn has_uneven_batches(&self) -> bool {
+        let uneven = |like: &LookAlike| {
+            matches!(like, LookAlike::SequenceLengths(_) | LookAlike::UnevenBatches(_))
+        };
+        matches!(self.shape, Shape::Rollouts { .. }) || self.look_alikes.iter().any(uneven)
+    }
+
+    /// When an elastic restart comes, and how many hosts it leaves.
+    pub fn elastic_restart(&self) -> Option<(f64, usize)> {
+        self.look_alike(|like| match like {
+            LookAlike::ElasticRestart { at_s, hosts, .. } => {
+                Some((at_s, hosts.max(1).min(self.hosts.len())))
+            }
+            _ => None,
+        })
     }
 
     /// The first look-alike from which `read` gets something.

@@ -47,10 +47,58 @@ fn jobs_are_drawn_as_the_benchmark_states() {
     let share =
         |test: &dyn Fn(&Spec) -> bool| jobs.iter().filter(|job| test(job)).count() as f64 / 3000.0;
     assert!(jobs.iter().all(|job| (4..=1024).contains(&job.hosts.len())));
-    assert!((share(&|job| job.hosts.len() < 64) - 0.5).abs() < 0.03);
+    assert!(share(&|job| job.hosts.len() >= 64) > 0.3);
     assert!((share(&|job| job.faults[0].size < 0.1) - 0.5).abs() < 0.03);
-    assert!((share(&|job| !job.look_alikes.is_empty()) - 1.0 / 3.0).abs() < 0.03);
+    assert!(jobs.iter().all(|job| (0.04..=100.0).contains(&job.step_s)));
+    assert!(share(&|job| job.step_s < 0.1) > 0.005 && share(&|job| job.step_s > 50.0) > 0.01);
+    assert!(jobs.iter().any(|job| matches!(job.shape, Shape::Ddp { buckets: 1000, .. })));
+    assert!(jobs.iter().any(|job| job.shape == Shape::AllToAll { width: 256 }));
+    for name in Spec::SHAPE_NAMES {
+        assert!(share(&|job| job.shape_name() == name) > 0.05, "{name}");
+    }
+    let look_alikes = jobs.iter().flat_map(|job| &job.look_alikes).map(|like| like.name());
+    assert_eq!(look_alikes.collect::<std::collections::BTreeSet<_>>().len(), 18);
     for kind in FaultKind::ALL {
         assert!((share(&|job| job.faults[0].kind == kind) - 1.0 / 13.0).abs() < 0.015, "{kind:?}");
     }
+}
+
+fn like(look_alike: LookAlike) -> Spec {
+    Spec { look_alikes: vec![look_alike], ..Spec::new("1", "node", 4) }
+}
+
+#[test]
+fn an_elastic_restart_leaves_the_departed_hosts_without_the_job() {
+    let batches =
+        at_a_minute(like(LookAlike::ElasticRestart { at_s: 10.0, hosts: 2, keeps_batch: true }));
+    let ranks = |batch: &Batch| batch.reports[0].jobs.iter().map(|job| job.ranks.len()).sum();
+    assert_eq!(batches.iter().map(ranks).collect::<Vec<usize>>(), [8, 8, 0, 0]);
+    assert!(batches[3].reports[0].jobs.is_empty());
+    assert_eq!(batches[0].reports[0].jobs[0].attempt, 0);
+}
+
+#[test]
+fn a_busy_management_port_carries_a_tenth_of_a_training_port() {
+    let batches = at_a_minute(like(LookAlike::ManagementPort { busy_host: Some(1) }));
+    let share = |host: usize| {
+        let ports = &batches[host].reports[0].ports;
+        let sent = |name| ports.iter().find(|port| port.name == name).unwrap().tx_bytes_per_s;
+        sent("eth0").unwrap() / sent("mlx5_0").unwrap()
+    };
+    assert!(share(0) < 0.001 && (0.07..0.13).contains(&share(1)), "{}", share(1));
+}
+
+#[test]
+fn a_fast_clock_stretches_its_own_hosts_reports() {
+    let batches = at_a_minute(like(LookAlike::ClockRate { host: 1, rate: 1.08 }));
+    let length_s = |host: usize| batches[host].reports[0].end_s - batches[host].reports[0].start_s;
+    assert!((length_s(0) - 5.0).abs() < 1e-6 && (length_s(1) - 5.4).abs() < 1e-6);
+}
+
+#[test]
+fn a_silent_link_costs_time_and_moves_no_counter() {
+    let spec = with(Fault::new(1, FaultKind::SilentLink, 0.2, 0.0), Shape::Data);
+    assert!((true_slowdown(&spec, 1, 0.0, 100.0) - 0.2).abs() < 0.02);
+    let port = &at_a_minute(spec)[1].reports[0].ports[0];
+    assert_eq!((port.link_rate_bps, port.errors_per_s), (Some(400e9), Some(0.0)));
 }

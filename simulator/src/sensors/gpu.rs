@@ -1,23 +1,15 @@
-//! Reads a host's timeline as its GPUs, ports and kernel would show it.
+//! Reads a rank's timeline as its GPU would show it.
 //!
 //! The levels are those seen on real H100 hosts: 100% utilisation while waiting, about 150 W then
 //! and 550 W when training, stages up to 13% apart in activity, local rank 0 up to 11% less active,
 //! tensor activity that drops out for single samples, and healthy GPUs at the power cap 14 °C apart.
 
+use super::Active;
+use crate::model::Model;
 use crate::noise::Noise;
-use crate::step::{LINK_BYTES_PER_S, Model};
-use crate::timeline::{Flow, RankTimeline, State};
-use crate::{Fault, FaultKind, LookAlike, Sensors, Spec};
-use laggard_telemetry::sample::{CpuSample, GpuHealth, GpuSample, PortSample, throttle};
-
-pub const PORT_NAMES: [&str; 4] = ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"];
-
-pub fn ports(spec: &Spec) -> usize {
-    (spec.gpus_per_host / 2).clamp(2, PORT_NAMES.len())
-}
-
-/// A host's faults that are active, with their sizes.
-pub type Active<'a> = [(&'a Fault, f64)];
+use crate::timeline::{RankTimeline, State};
+use crate::{FaultKind, LookAlike, Sensors, Spec};
+use laggard_telemetry::sample::{GpuHealth, GpuSample, throttle};
 
 pub struct GpuSensor {
     kind: Sensors,
@@ -48,7 +40,7 @@ impl GpuSensor {
         let (mut job, mut own) =
             (Noise::new(spec.seed, 2), Noise::new(spec.seed, 1 << 40 | rank as u64));
         let mut role = Noise::new(spec.seed, 100 + spec.role(rank) as u64);
-        let is_stage = matches!(spec.shape, crate::Shape::Pipeline { .. });
+        let is_stage = spec.shape.stages().is_some();
         let role = if is_stage { role.between(0.87, 1.0) } else { 1.0 };
         let first = job.between(0.89, 0.94).max(f64::from(job.unit() < 0.5));
         let activity = role * if index == 0 && spec.gpus_per_host > 1 { first } else { 1.0 };
@@ -181,126 +173,5 @@ impl GpuSensor {
             nvlink_errors: Some(self.totals[2] as u64),
             ecc_errors: Some(self.totals[0] as u64),
         }
-    }
-}
-
-/// A host's ports and kernel.
-pub struct HostSensor {
-    host: usize,
-    read_s: f64,
-    /// Each port's cumulative bytes, errors and congestion events.
-    ports: Vec<[f64; 3]>,
-    /// Cumulative steal and pressure.
-    cpu_s: [f64; 2],
-    usual_pressure: f64,
-    usual_congestion_per_s: f64,
-    /// Whether contention comes from another VM rather than from another process.
-    is_stolen: bool,
-    worn: bool,
-}
-
-impl HostSensor {
-    pub fn new(spec: &Spec, host: usize) -> Self {
-        let (mut job, mut own) =
-            (Noise::new(spec.seed, 3), Noise::new(spec.seed, 2 << 40 | host as u64));
-        HostSensor {
-            host,
-            read_s: 0.0,
-            ports: vec![[0.0; 3]; ports(spec)],
-            cpu_s: [0.0; 2],
-            usual_pressure: job.log_between(0.002, 0.08) * own.between(0.5, 1.5),
-            usual_congestion_per_s: job.log_between(1.0, 200.0) * own.log_between(0.4, 2.5),
-            is_stolen: own.unit() < 0.5,
-            worn: spec.look_alikes.contains(&LookAlike::HarmlessWear)
-                && host == spec.hosts.len() - 1,
-        }
-    }
-
-    /// Each port's byte counters at `time_s`.
-    pub fn traffic(
-        &mut self,
-        flows: &mut Vec<Flow>,
-        (time_s, clock_s): (f64, f64),
-        faults: &Active,
-        mut take: impl FnMut(usize, &PortSample),
-    ) {
-        let mut bytes = 0.0;
-        // Flows are in order of their starts, latest first.
-        for flow in flows
-            .iter()
-            .rev()
-            .take_while(|flow| flow.start_s < time_s)
-            .filter(|flow| flow.end_s > self.read_s)
-        {
-            bytes += flow.bytes * (flow.end_s.min(time_s) - flow.start_s.max(self.read_s))
-                / (flow.end_s - flow.start_s);
-        }
-        while flows.pop_if(|flow| flow.end_s <= time_s).is_some() {}
-        self.read_s = time_s;
-        let dead = faults.iter().any(|(fault, _)| fault.kind == FaultKind::DeadPort);
-        let each = bytes / self.ports.len() as f64;
-        for (port, totals) in self.ports.iter_mut().enumerate() {
-            totals[0] += each * if dead && port < 2 { 2.0 * port as f64 } else { 1.0 };
-            let bytes = Some(totals[0] as u64);
-            take(
-                port,
-                &PortSample {
-                    time_s: clock_s,
-                    tx_bytes: bytes,
-                    rx_bytes: bytes,
-                    ..PortSample::default()
-                },
-            );
-        }
-    }
-
-    /// The slow counters, `seconds` after they were last read.
-    pub fn health(
-        &mut self,
-        spec: &Spec,
-        (seconds, clock_s): (f64, f64),
-        faults: &Active,
-        noise: &mut Noise,
-        mut take: impl FnMut(usize, &PortSample),
-    ) -> CpuSample {
-        let busy_switch = spec.switch_factor(self.host, self.read_s) - 1.0;
-        for totals in &mut self.ports {
-            totals[2] += (self.usual_congestion_per_s + 8000.0 * busy_switch)
-                * seconds
-                * noise.between(0.3, 1.7);
-        }
-        self.ports[0][1] += 3.0 * seconds * f64::from(self.worn);
-        self.cpu_s[1] += self.usual_pressure * seconds * noise.between(0.5, 1.5);
-        let mut first_rate = 8.0 * LINK_BYTES_PER_S;
-        for &(fault, size) in faults {
-            let factor = fault.transfer_factor(spec, size);
-            let strain = (factor - 1.0) * seconds * noise.between(0.5, 1.5);
-            match fault.kind {
-                FaultKind::LinkRate => first_rate /= factor,
-                FaultKind::DeadPort => first_rate = 0.0,
-                FaultKind::LinkErrors => self.ports[0][1] += 100.0 * strain,
-                FaultKind::Congestion => self.ports[0][2] += 8000.0 * strain,
-                FaultKind::CpuContention if self.is_stolen => {
-                    self.cpu_s[0] += size / (1.0 + size) * seconds
-                }
-                FaultKind::CpuContention => self.cpu_s[1] += (2.0 * size).min(0.9) * seconds,
-                _ => {}
-            }
-        }
-        for (port, totals) in self.ports.iter().enumerate() {
-            let link_rate_bps = Some(if port == 0 { first_rate } else { 8.0 * LINK_BYTES_PER_S });
-            let (errors, congestion_events) = (Some(totals[1] as u64), Some(totals[2] as u64));
-            take(
-                port,
-                &PortSample {
-                    time_s: clock_s,
-                    link_rate_bps,
-                    errors,
-                    congestion_events,
-                    ..PortSample::default()
-                },
-            );
-        }
-        CpuSample { time_s: clock_s, steal_s: Some(self.cpu_s[0]), pressure_s: Some(self.cpu_s[1]) }
     }
 }
