@@ -1,8 +1,8 @@
 //! The benchmark's figures, as JSON or as tables.
 
+use super::fault_free::FaultFree;
 use super::score::{self, Score, laggard_said, share};
 use super::trial::{MODES, Trial};
-use laggard_detect::result::Cause;
 use laggard_simulator::{Course, Fault, FaultKind, Spec};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -22,14 +22,40 @@ struct StepTimes {
     within_5_percent: Option<f64>,
 }
 
+/// Storms of errors or congestion that were there from the start and cost the job 5%.
+#[derive(Serialize)]
+struct Storms {
+    faults: usize,
+    /// Those that Laggard named as suspects, and of the rest those that it gave as findings.
+    named: usize,
+    findings: usize,
+}
+
+/// Jobs without a fault: those of the separate run, if there is one.
+#[derive(Serialize)]
+struct Calm {
+    host_days: f64,
+    /// Those of them in FSDP or hybrid jobs, or in jobs with uneven batches.
+    sharded_or_uneven_host_days: f64,
+    /// The share of evaluations that gave each verdict.
+    verdicts: ByMode<BTreeMap<&'static str, f64>>,
+}
+
+/// A figure for each mode that was judged.
+type ByMode<T> = BTreeMap<&'static str, T>;
+
 #[derive(Serialize)]
 pub struct Report {
     pub timings: BTreeMap<String, Score>,
     pub counters: BTreeMap<String, Score>,
     recall_by: BTreeMap<&'static str, BTreeMap<String, Found>>,
     /// The share of rightly named hosts whose `cause` is right, in each mode.
-    right_cause: BTreeMap<&'static str, Option<f64>>,
+    right_cause: ByMode<Option<f64>>,
     step_time_from_counters: StepTimes,
+    /// Laggard's score on each shape of job.
+    by_shape: BTreeMap<&'static str, ByMode<Score>>,
+    storms_from_the_start: ByMode<Storms>,
+    fault_free: Calm,
 }
 
 fn classes(spec: &Spec, fault: &Fault) -> [(&'static str, String); 4] {
@@ -49,19 +75,50 @@ fn classes(spec: &Spec, fault: &Fault) -> [(&'static str, String); 4] {
     ]
 }
 
-fn true_cause(kind: FaultKind) -> Cause {
+fn true_cause(kind: FaultKind) -> &'static str {
     use FaultKind::*;
     match kind {
-        PlainSlow => Cause::Compute,
-        CpuContention | StarvedInput => Cause::Cpu,
-        LinkRate | LinkErrors | Congestion | DeadPort => Cause::Network,
-        _ => Cause::Gpu,
+        PlainSlow => "compute",
+        CpuContention => "cpu",
+        StarvedInput => "input",
+        LinkRate | LinkErrors | Congestion | DeadPort | SilentLink => "network",
+        Thermal | PowerBrake | PowerDelivery | EccStorm | PcieDowngrade | NvlinkErrors => "gpu",
+    }
+}
+
+fn by_mode<T>(judged: [bool; 2], figure: impl Fn(usize) -> T) -> ByMode<T> {
+    (0..2).filter(|&mode| judged[mode]).map(|mode| (MODES[mode], figure(mode))).collect()
+}
+
+fn storms(trials: &[Trial], mode: usize) -> Storms {
+    let mut storms = Storms { faults: 0, named: 0, findings: 0 };
+    for (trial, outcome) in trials.iter().map(|trial| (trial, &trial.outcomes[mode])) {
+        for faulty in trial.faulty.iter().filter(|it| it.is_standing_storm && it.is_costly()) {
+            let is_named = outcome.named.contains_key(&faulty.host);
+            storms.faults += 1;
+            storms.named += usize::from(is_named);
+            storms.findings += usize::from(!is_named && outcome.findings.contains(&faulty.host));
+        }
+    }
+    storms
+}
+
+fn calm(run: &FaultFree, judged: [bool; 2]) -> Calm {
+    let shares = |mode: usize| {
+        let all: usize = run.verdicts[mode].values().sum();
+        let counts = run.verdicts[mode].iter();
+        counts.map(|(verdict, &count)| (verdict.name(), count as f64 / all as f64)).collect()
+    };
+    Calm {
+        host_days: run.host_days,
+        sharded_or_uneven_host_days: run.sharded_or_uneven_host_days,
+        verdicts: by_mode(judged, shares),
     }
 }
 
 fn right_cause(trials: &[Trial], mode: usize) -> Option<f64> {
     let right = |trial: &Trial, fault: &Fault| {
-        Some(trial.outcomes[mode].named.get(&fault.host)?.cause == true_cause(fault.kind))
+        Some(trial.outcomes[mode].named.get(&fault.host)?.cause.name() == true_cause(fault.kind))
     };
     let named =
         || trials.iter().flat_map(|t| t.spec.faults.iter().filter_map(|fault| right(t, fault)));
@@ -69,10 +126,24 @@ fn right_cause(trials: &[Trial], mode: usize) -> Option<f64> {
 }
 
 impl Report {
-    pub fn new(mixed: &[Trial], fault_free: &[Trial]) -> Report {
-        let [timings, counters] = [0, 1].map(|mode| {
-            let ours = ("laggard".to_string(), score::laggard(mixed, fault_free, mode));
+    /// `judged` says which of the [`MODES`] the trials have.
+    pub fn new(mixed: &[Trial], fault_free: Option<FaultFree>, judged: [bool; 2]) -> Report {
+        let all: Vec<&Trial> = mixed.iter().collect();
+        let scores = |mode| {
+            let ours = ("laggard".to_string(), score::laggard(&all, fault_free.as_ref(), mode));
             score::rivals(mixed, mode).into_iter().chain([ours]).collect()
+        };
+        let [timings, counters] =
+            [0, 1].map(|mode| if judged[mode] { scores(mode) } else { BTreeMap::new() });
+        let mut shapes: BTreeMap<_, Vec<&Trial>> = BTreeMap::new();
+        mixed
+            .iter()
+            .for_each(|trial| shapes.entry(trial.spec.shape_name()).or_default().push(trial));
+        let of_shape =
+            |trials: &[&Trial]| by_mode(judged, |mode| score::laggard(trials, None, mode));
+        let fault_free = fault_free.unwrap_or_else(|| {
+            let healthy = mixed.iter().filter(|trial| trial.faulty.is_empty());
+            healthy.map(FaultFree::of).fold(FaultFree::default(), FaultFree::and)
         });
         let mut recall_by: BTreeMap<_, BTreeMap<_, Found>> = BTreeMap::new();
         for trial in mixed {
@@ -94,7 +165,10 @@ impl Report {
             timings,
             counters,
             recall_by,
-            right_cause: (0..2).map(|mode| (MODES[mode], right_cause(mixed, mode))).collect(),
+            right_cause: by_mode(judged, |mode| right_cause(mixed, mode)),
+            by_shape: shapes.iter().map(|(name, trials)| (*name, of_shape(trials))).collect(),
+            storms_from_the_start: by_mode(judged, |mode| storms(mixed, mode)),
+            fault_free: calm(&fault_free, judged),
             step_time_from_counters: StepTimes {
                 given: share(ratios().count(), mixed.len()),
                 within_5_percent: share(
@@ -108,7 +182,19 @@ impl Report {
     /// As Markdown.
     pub fn print(&self) {
         println!("All figures are from simulated jobs.");
-        for (mode, scores) in MODES.iter().zip([&self.timings, &self.counters]) {
+        self.print_detectors();
+        self.print_shapes();
+        self.print_classes();
+        self.print_totals();
+    }
+
+    fn scores(&self) -> impl Iterator<Item = (&'static str, &BTreeMap<String, Score>)> {
+        let both = MODES.into_iter().zip([&self.timings, &self.counters]);
+        both.filter(|(_, scores)| !scores.is_empty())
+    }
+
+    fn print_detectors(&self) {
+        for (mode, scores) in self.scores() {
             println!(
                 "\n| With {mode} | Precision | Recall | F1 | Median delay, s | False accusations | Host-days | Setting |"
             );
@@ -128,6 +214,28 @@ impl Report {
                 );
             }
         }
+    }
+
+    fn print_shapes(&self) {
+        for (mode, _) in self.scores() {
+            println!(
+                "\n| Shape, with {mode} | Hosts named | Precision | Faults that cost 5% | Recall | Costs within 3 points |"
+            );
+            println!("|---|---|---|---|---|---|");
+            for (shape, score) in self.by_shape.iter().map(|(shape, by)| (shape, &by[mode])) {
+                println!(
+                    "| {shape} | {} | {} | {} | {} | {} |",
+                    score.hosts_named,
+                    figure(score.precision, 2),
+                    score.hosts_due,
+                    figure(score.recall, 2),
+                    figure(score.costs_within_3_points, 2),
+                );
+            }
+        }
+    }
+
+    fn print_classes(&self) {
         for (by, classes) in &self.recall_by {
             println!(
                 "\n| By {by} | Faults that cost 5% | Named with timings | Named from counters |\n|---|---|---|---|"
@@ -136,15 +244,27 @@ impl Report {
                 println!("| {} | {faults} | {timings} | {counters} |", class.trim());
             }
         }
-        println!();
-        for (mode, ours) in MODES.iter().zip([&self.timings["laggard"], &self.counters["laggard"]])
-        {
+    }
+
+    fn print_totals(&self) {
+        let Calm { host_days, sharded_or_uneven_host_days, verdicts } = &self.fault_free;
+        println!(
+            "\nOf {host_days:.0} fault-free host-days, {sharded_or_uneven_host_days:.0} were sharded or had uneven batches."
+        );
+        for (mode, ours) in self.scores().map(|(mode, scores)| (mode, &scores["laggard"])) {
             println!(
-                "With {mode}: at most {} false accusations in 1,000 host-days (95%); median error of job_slowdown {} points; cause right {}.",
+                "With {mode}: at most {} false accusations in 1,000 host-days (95%); median error of job_slowdown {} points, and {} within 3; cause right {}.",
                 figure(ours.false_accusations_bound, 1),
                 figure(ours.median_slowdown_error.map(|error| 100.0 * error), 1),
+                figure(ours.costs_within_3_points, 3),
                 figure(self.right_cause[mode], 3),
             );
+            let Storms { faults, named, findings } = self.storms_from_the_start[mode];
+            println!(
+                "  Of {faults} storms from the start that cost 5%, {named} were named and {findings} more were findings."
+            );
+            let shares = verdicts[mode].iter().map(|(name, share)| format!("{name} {share:.3}"));
+            println!("  Verdicts without a fault: {}.", shares.collect::<Vec<_>>().join(", "));
         }
         let StepTimes { given, within_5_percent } = self.step_time_from_counters;
         println!(
@@ -157,52 +277,4 @@ impl Report {
 
 fn figure(value: Option<f64>, decimals: usize) -> String {
     value.map_or("none".into(), |value| format!("{value:.decimals$}"))
-}
-
-pub fn describe(spec: &Spec) -> String {
-    let Spec { id, gpus_per_host, shape, step_s, transfer_share, sensors, look_alikes, .. } = spec;
-    let fault = |Fault { host, gpu, kind, size, onset_s, course, .. }: &Fault| {
-        format!(", {kind:?} {size:.2} on {host} GPU {gpu:?} from {onset_s:.0} s {course:.2?}")
-    };
-    format!(
-        "job {id}: {}x{gpus_per_host} {shape:?}, step {step_s:.1} s, transfers {transfer_share:.2}, {sensors:?} {look_alikes:.2?}{}",
-        spec.hosts.len(),
-        spec.faults.iter().map(fault).collect::<String>(),
-    )
-}
-
-pub fn print_failures(trial: &Trial) {
-    let mut lines = Vec::new();
-    for (mode, outcome) in MODES.iter().zip(&trial.outcomes) {
-        for faulty in trial.faulty.iter().filter(|faulty| faulty.must_be_found()) {
-            let (host, cost) = (faulty.host, faulty.slowdown);
-            let sudden = trial.spec.faults[0].course == Course::Steady;
-            let in_time_s =
-                if *mode == "timings" { 40.0 } else { 120.0 } + 10.0 * trial.spec.step_s;
-            match outcome.named.get(&host).map(|named| named.first_s - faulty.onset_s) {
-                None => lines.push(format!("{mode} missed {host}, which costs {cost:.3}")),
-                Some(delay_s) if sudden && delay_s > in_time_s => lines.push(format!(
-                    "{mode} took {delay_s:.0} s to name {host}, which costs {cost:.3}"
-                )),
-                Some(_) => {}
-            }
-        }
-        for (&host, named) in &outcome.named {
-            let faulty = trial.faulty.iter().find(|faulty| faulty.host == host);
-            if !faulty.is_some_and(|faulty| faulty.costs && named.first_s > faulty.onset_s) {
-                lines.push(format!(
-                    "{mode} ACCUSED {host} from {} to {} s, for {:?} where it costs {:.3}: {:?}",
-                    named.first_s,
-                    named.last_s,
-                    named.slowdown,
-                    faulty.map_or(0.0, |faulty| faulty.slowdown),
-                    named.evidence
-                ));
-            }
-        }
-    }
-    if !lines.is_empty() {
-        lines.truncate(6);
-        eprintln!("{}\n    {}", describe(&trial.spec), lines.join("\n    "));
-    }
 }

@@ -1,19 +1,37 @@
 //! Counts right and wrong accusations, in the same way for every detector.
 
+use super::fault_free::FaultFree;
 use super::rivals::{HOLDS, RULES};
-use super::trial::{Faulty, Trial};
+use super::trial::{Faulty, Named, Trial};
 use serde::Serialize;
 
 /// Naming a faulty host is wrong if its fault costs the job less than this.
 pub const LEAST_COST: f64 = 0.01;
 /// Recall counts the faults that cost the job this much.
 const MUST_FIND: f64 = 0.05;
+/// A cost is right if it is this close to the truth: 3 points.
+const COST_TOLERANCE: f64 = 0.03;
 /// The delay is taken over jobs with steps no longer than this.
 const SHORT_STEP_S: f64 = 3.0;
 
 impl Faulty {
     pub fn must_be_found(&self) -> bool {
+        self.is_costly() && !self.is_standing_storm
+    }
+
+    pub fn is_costly(&self) -> bool {
         self.slowdown >= MUST_FIND
+    }
+}
+
+impl Named {
+    /// A cost that is not given is as wrong as can be.
+    fn cost_error(&self) -> f64 {
+        self.slowdown.map_or(f64::INFINITY, |cost| (cost - self.true_slowdown).abs())
+    }
+
+    pub fn has_right_cost(&self) -> bool {
+        self.cost_error() <= COST_TOLERANCE
     }
 }
 
@@ -22,6 +40,9 @@ pub struct Score {
     pub precision: Option<f64>,
     pub recall: Option<f64>,
     pub f1: f64,
+    /// The hosts that precision and recall are shares of.
+    pub hosts_named: usize,
+    pub hosts_due: usize,
     pub median_delay_s: Option<f64>,
     /// Hosts that were accused in fault-free jobs, and how long those ran.
     pub false_accusations: usize,
@@ -30,6 +51,9 @@ pub struct Score {
     pub false_accusations_bound: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub median_slowdown_error: Option<f64>,
+    /// The share of faulty hosts, of those named, whose `job_slowdown` is within 3 points.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub costs_within_3_points: Option<f64>,
     /// A tuned rule's setting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub setting: Option<String>,
@@ -88,6 +112,8 @@ pub fn score<'a>(
         precision,
         recall,
         f1: f1.unwrap_or(0.0),
+        hosts_named: right + wrong,
+        hosts_due: due,
         median_delay_s: median(delays.into_iter()),
         ..score
     }
@@ -103,20 +129,22 @@ pub fn laggard_said(trial: &Trial, mode: usize) -> Said {
 }
 
 /// Laggard's score. Its false accusations are those of the separate fault-free run, if there is one.
-pub fn laggard(mixed: &[Trial], fault_free: &[Trial], mode: usize) -> Score {
-    let said = |trial: &Trial| laggard_said(trial, mode);
-    let clean = score(if fault_free.is_empty() { mixed } else { fault_free }, said);
-    let error = |trial: &Trial, faulty: &Faulty| {
-        let named = trial.outcomes[mode].named.get(&faulty.host)?;
-        Some(named.slowdown.map_or(f64::INFINITY, |cost| (cost - named.true_slowdown).abs()))
+pub fn laggard(trials: &[&Trial], fault_free: Option<&FaultFree>, mode: usize) -> Score {
+    let mut score = score(trials.iter().copied(), |trial| laggard_said(trial, mode));
+    if let Some(run) = fault_free {
+        (score.false_accusations, score.host_days) = (run.accusations[mode], run.host_days);
+    }
+    let priced = || {
+        trials.iter().flat_map(|trial| {
+            let named = &trial.outcomes[mode].named;
+            trial.faulty.iter().filter_map(|faulty| named.get(&faulty.host))
+        })
     };
-    let errors =
-        mixed.iter().flat_map(|t| t.faulty.iter().filter_map(move |faulty| error(t, faulty)));
+    let right = priced().filter(|named| named.has_right_cost()).count();
     bounded(Score {
-        false_accusations: clean.false_accusations,
-        host_days: clean.host_days,
-        median_slowdown_error: median(errors),
-        ..score(mixed, said)
+        median_slowdown_error: median(priced().map(Named::cost_error)),
+        costs_within_3_points: share(right, priced().count()),
+        ..score
     })
 }
 
@@ -128,6 +156,9 @@ fn bounded(score: Score) -> Score {
 /// Each published rule as published, and at the setting that gives it its best F1 on these jobs.
 pub fn rivals(trials: &[Trial], mode: usize) -> Vec<(String, Score)> {
     let mut scores = Vec::new();
+    if trials.iter().any(|trial| trial.outcomes[mode].rivals.is_empty()) {
+        return scores;
+    }
     for (number, rule) in RULES.iter().enumerate() {
         let variant = |hold: usize| number * HOLDS + hold;
         let at = |hold: usize, threshold: f32| {
@@ -157,20 +188,32 @@ mod tests {
     use super::*;
     use laggard_simulator::Spec;
 
-    #[test]
-    fn a_harmless_fault_is_wrong_to_name_and_a_small_one_may_be_missed() {
-        let faulty = [0.002, 0.03, 0.03, 0.2, 0.2].map(|slowdown| Faulty {
-            host: 0,
-            onset_s: 100.0,
-            slowdown,
-            costs: slowdown >= LEAST_COST,
-        });
-        let trial = Trial {
+    fn faulty(slowdown: f64) -> Faulty {
+        let costs = slowdown >= LEAST_COST;
+        Faulty { host: 0, onset_s: 100.0, slowdown, costs, is_standing_storm: false }
+    }
+
+    fn trial(faulty: Vec<Faulty>) -> Trial {
+        Trial {
             spec: Spec::new("1", "host", 8),
             run_s: 900.0,
-            faulty: faulty.into(),
+            faulty,
             outcomes: Default::default(),
-        };
+        }
+    }
+
+    #[test]
+    fn a_storm_from_the_start_is_outside_recall_and_right_to_name_only_if_it_costs() {
+        let storm = |slowdown| Faulty { is_standing_storm: true, ..faulty(slowdown) };
+        let trial = trial([0.002, 0.2, 0.2].map(storm).into());
+        let named_s = [Some(110.0), Some(110.0), None];
+        let score = score([&trial], |_| Said { wrong: 0, named_s: named_s.into() });
+        assert_eq!((score.precision, score.recall), (Some(0.5), None));
+    }
+
+    #[test]
+    fn a_harmless_fault_is_wrong_to_name_and_a_small_one_may_be_missed() {
+        let trial = trial([0.002, 0.03, 0.03, 0.2, 0.2].map(faulty).into());
         let named_s = [Some(110.0), Some(110.0), None, Some(130.0), None];
         let score = score([&trial], |_| Said { wrong: 1, named_s: named_s.into() });
         assert_eq!(

@@ -1,8 +1,8 @@
 //! Recall against the size of the fault.
 
 use super::score::{laggard_said, share};
-use super::trial::{MODES, Trial};
-use laggard_simulator::{Draw, Spec, draw};
+use super::trial::{MODES, Trial, is_standing_storm};
+use laggard_simulator::{Draw, Fault, Spec, draw};
 use plotters::prelude::*;
 use serde::Serialize;
 use std::path::{Path, PathBuf};
@@ -77,11 +77,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let point = |size: f64| {
         let spec = |number: u32| -> Spec {
             // A link falls to half its rate or less, whatever size is asked for.
+            let counts = |fault: &Fault| !fault.kind.is_discrete() && !is_standing_storm(fault);
             let seeds =
                 (0..256).map(|again| u64::from(args.seed) << 32 | u64::from(number) << 8 | again);
             let mut specs = seeds
                 .map(|seed| draw(Draw { seed, most_hosts: 32, fault_sizes: Some((size, size)) }));
-            specs.find(|spec| !spec.faults[0].kind.is_discrete()).expect("most kinds have any size")
+            specs.find(|spec| counts(&spec.faults[0])).expect("most kinds have any size")
         };
         let trials = super::trials(args.jobs, spec);
         Point { size, timings: recall(&trials, 0), counters: recall(&trials, 1) }

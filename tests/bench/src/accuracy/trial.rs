@@ -4,21 +4,30 @@ use super::rivals::{Peaks, Watch};
 use super::score::LEAST_COST;
 use laggard_detect::result::{Cause, JobResult, Verdict};
 use laggard_detect::{Config, Engine};
-use laggard_simulator::{Fault, Job, Spec, true_slowdown};
+use laggard_simulator::{Fault, FaultKind, Job, Spec, true_slowdown};
 use laggard_telemetry::report::Batch;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// How often agents report.
 pub const REPORT_S: f64 = 5.0;
 /// How often the detectors look.
 pub const INTERVAL_S: f64 = 2.0 * REPORT_S;
 pub const MODES: [&str; 2] = ["timings", "counters"];
+const FIRST_MINUTE_S: f64 = 60.0;
 
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub run_s: f64,
+    /// Which of the [`MODES`] are judged.
+    pub modes: [bool; 2],
     pub rivals: bool,
     pub narrate: bool,
+}
+
+impl Plan {
+    pub fn laggard_alone(run_s: f64) -> Plan {
+        Plan { run_s, modes: [true; 2], rivals: false, narrate: false }
+    }
 }
 
 /// A host with a fault.
@@ -30,6 +39,22 @@ pub struct Faulty {
     /// Whether it is right to name it: it costs enough then, or in its first minute, before
     /// something worse may hide it.
     pub costs: bool,
+    /// Whether its fault is a storm of errors or congestion that was there from the start.
+    pub is_standing_storm: bool,
+}
+
+/// A count of errors or congestion does not say what they cost, and with no healthy time to compare
+/// with, nothing else may. Such a fault should be a finding.
+pub fn is_standing_storm(fault: &Fault) -> bool {
+    use FaultKind::{Congestion, LinkErrors, NvlinkErrors};
+    fault.onset_s == 0.0 && matches!(fault.kind, LinkErrors | Congestion | NvlinkErrors)
+}
+
+/// The time that hosts spend in a job that runs for `run_s`.
+pub fn host_days(spec: &Spec, run_s: f64) -> f64 {
+    let (restart_s, left) = spec.elastic_restart().unwrap_or((run_s, 0));
+    let whole_s = restart_s.min(run_s);
+    (spec.hosts.len() as f64 * whole_s + left as f64 * (run_s - whole_s)) / super::DAY_S
 }
 
 /// A host that Laggard named.
@@ -47,7 +72,13 @@ pub struct Named {
 /// What the detectors made of one kind of data.
 #[derive(Default)]
 pub struct Outcome {
+    /// False in a mode that the plan leaves out.
+    pub is_judged: bool,
     pub named: BTreeMap<usize, Named>,
+    /// The hosts that had a finding at any moment.
+    pub findings: BTreeSet<usize>,
+    /// How many evaluations gave each verdict.
+    pub verdicts: BTreeMap<Verdict, usize>,
     pub step_s: Option<f64>,
     pub rivals: Vec<Peaks>,
 }
@@ -77,8 +108,11 @@ impl Detectors {
         self.rivals.iter_mut().for_each(|watch| watch.evaluate(now_s));
         let job = self.engine.evaluate(now_s).jobs.pop()?;
         self.outcome.step_s = job.step_time_s;
+        *self.outcome.verdicts.entry(job.verdict).or_default() += 1;
+        let number = |name: &String| spec.hosts.iter().position(|host| host == name);
+        self.outcome.findings.extend(job.findings.iter().filter_map(|found| number(&found.host)));
         for suspect in &job.suspects {
-            let host = spec.hosts.iter().position(|host| *host == suspect.host)?;
+            let host = number(&suspect.host)?;
             let named = Named {
                 first_s: self.outcome.named.get(&host).map_or(now_s, |named| named.first_s),
                 last_s: now_s,
@@ -107,29 +141,35 @@ impl Detectors {
 
 impl Trial {
     pub fn run(spec: Spec, plan: Plan) -> Trial {
-        let faulty = spec.faults.iter().map(|&Fault { host, onset_s, .. }| {
+        let faulty = spec.faults.iter().map(|fault| {
+            let Fault { host, onset_s, .. } = *fault;
             let until = |end_s| true_slowdown(&spec, host, onset_s, end_s);
             let slowdown = until(plan.run_s);
-            let costs = slowdown >= LEAST_COST || until(onset_s + 60.0) >= LEAST_COST;
-            Faulty { host, onset_s, slowdown, costs }
+            let costs = slowdown >= LEAST_COST || until(onset_s + FIRST_MINUTE_S) >= LEAST_COST;
+            Faulty { host, onset_s, slowdown, costs, is_standing_storm: is_standing_storm(fault) }
         });
         let faulty: Vec<Faulty> = faulty.collect();
         let onsets: Vec<_> = faulty.iter().map(|faulty| (faulty.host, faulty.onset_s)).collect();
         let roles: Vec<usize> = (0..spec.ranks()).map(|rank| spec.role(rank)).collect();
-        let mut modes = MODES.map(|_| Detectors {
+        let mut modes = plan.modes.map(|is_judged| Detectors {
             engine: Engine::new(Config::default()),
-            rivals: plan.rivals.then(|| Watch::new(spec.hosts.len(), &onsets, roles.clone())),
-            outcome: Outcome::default(),
+            rivals: (plan.rivals && is_judged)
+                .then(|| Watch::new(spec.hosts.len(), &onsets, roles.clone())),
+            outcome: Outcome { is_judged, ..Outcome::default() },
             told: Default::default(),
         });
 
-        let mut job = Job::new(spec.clone());
+        let mut job = Job::new(Spec { timings: spec.timings && plan.modes[0], ..spec.clone() });
         for tick in 1..=(plan.run_s / INTERVAL_S) as u32 {
             let now_s = f64::from(tick) * INTERVAL_S;
             job.advance_through(&[now_s - REPORT_S, now_s], |host, sent_s, mut batch| {
-                modes[0].take(host, &batch, sent_s);
-                batch.reports[0].jobs.iter_mut().for_each(|share| share.ranks.clear());
-                modes[1].take(host, &batch, sent_s);
+                if plan.modes[0] {
+                    modes[0].take(host, &batch, sent_s);
+                }
+                if plan.modes[1] {
+                    batch.reports[0].jobs.iter_mut().for_each(|share| share.ranks.clear());
+                    modes[1].take(host, &batch, sent_s);
+                }
             });
             for (mode, detectors) in MODES.iter().zip(&mut modes) {
                 if let Some(job) = detectors.evaluate(&spec, now_s).filter(|_| plan.narrate) {
@@ -153,6 +193,6 @@ impl Trial {
     }
 
     pub fn host_days(&self) -> f64 {
-        self.spec.hosts.len() as f64 * self.run_s / super::DAY_S
+        host_days(&self.spec, self.run_s)
     }
 }

@@ -145,7 +145,7 @@ mod tests {
     fn every_rule_as_published_names_a_blatant_fault() {
         let faults = vec![Fault::new(5, FaultKind::Thermal, 0.5, 60.0)];
         let spec = Spec { gpus_per_host: 1, faults, ..Spec::new("1", "host", 12) };
-        let trial = Trial::run(spec, Plan { run_s: 800.0, rivals: true, narrate: false });
+        let trial = Trial::run(spec, Plan { rivals: true, ..Plan::laggard_alone(800.0) });
         for outcome in &trial.outcomes {
             for (rule, peaks) in RULES.iter().zip(outcome.rivals.iter().step_by(HOLDS)) {
                 assert!(peaks.said(rule.threshold).named_s[0].is_some(), "{}", rule.name);
