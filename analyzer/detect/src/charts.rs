@@ -1,6 +1,7 @@
 //! The window as series over time: the heat map, and one host beside its peers.
 
-use crate::measure::{activity, symptoms};
+use crate::measure::gpu_time::own_share::{self, OwnShare};
+use crate::measure::ports;
 use crate::model::Snapshot;
 use crate::stats::{self, mean, median};
 use crate::timings::grid::{Grid, Line};
@@ -102,10 +103,10 @@ pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> Hea
         .collect();
     let timed = !usual.is_empty();
     if !timed {
-        let (subjects, _) = activity::subjects(snapshot, &snapshot.buckets, step_s);
+        let (subjects, _) = own_share::of_gpus(snapshot, &snapshot.buckets, step_s);
         let at =
             |bucket: i64| usize::try_from(bucket - snapshot.buckets.start).unwrap_or(usize::MAX);
-        let own = |subject: &activity::Subject| {
+        let own = |subject: &OwnShare| {
             axis.of_buckets(|b| subject.own.get(at(b)).copied().unwrap_or(f32::NAN))
         };
         subjects.iter().for_each(|subject| take(subject.member, own(subject)));
@@ -219,7 +220,7 @@ fn compare_one(
         ("Congestion events", "/s", 1.0, port::CONGESTION),
     ] {
         add_counter(signal, unit, scale, &|host, bucket| {
-            symptoms::worst_port(host, bucket, column).map_or(f32::NAN, |w| w.0)
+            ports::worst_reading(host, bucket, column).unwrap_or(f32::NAN)
         });
     }
     for (signal, column) in [("CPU steal", cpu::STEAL), ("CPU pressure", cpu::PRESSURE)] {

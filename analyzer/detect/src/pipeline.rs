@@ -28,7 +28,7 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
     });
     let Timings { mut compared, mut step_s, mut shape, mut pace, slow: mut candidates, .. } =
         timings;
-    let activity = (!compared).then(|| measure::activity::measure(snapshot, &symptoms, step_s));
+    let activity = (!compared).then(|| measure::gpu_time::measure(snapshot, &symptoms, step_s));
     if let Some(activity) = &activity {
         let by_calls = durations::examine(snapshot);
         compared = by_calls.compared || activity.compared;

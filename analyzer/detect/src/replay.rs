@@ -39,7 +39,11 @@ fn keep_suspects(job: &mut JobResult, earlier: JobResult) {
     }
     for suspect in earlier.suspects {
         match job.suspects.iter_mut().find(|now| now.host == suspect.host) {
-            Some(now) => now.flagged_after_s = suspect.flagged_after_s,
+            Some(now) => {
+                // It may have been cleared and named again since. Both times are of its first spell.
+                now.flagged_after_s = suspect.flagged_after_s;
+                now.onset_after_s = suspect.onset_after_s;
+            }
             None => job.suspects.push(suspect),
         }
     }

@@ -1,12 +1,17 @@
 //! Robust statistics. NaN stands for a missing value, and every function here skips it.
 
-use statrs::distribution::{ContinuousCDF, Normal};
+use statrs::distribution::{Continuous, ContinuousCDF, Normal};
 
 /// Turns a median absolute deviation into the standard deviation of normal noise.
 pub const MAD_TO_SD: f32 = 1.4826;
 
 /// A healthy rank is never this much slower than its peers: five times the spread of an old fleet.
 pub const BEYOND_ANY_FLEET: f32 = 0.15;
+
+/// A value that is neither missing nor infinite.
+pub fn known(value: f32) -> Option<f32> {
+    value.is_finite().then_some(value)
+}
 
 /// The value that has `share` of the others below it, rounding down. NaN if there is none.
 pub fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> f32 {
@@ -18,6 +23,34 @@ pub fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> f32 {
 /// The lower of the two middle values: where half of a job is slow, it is one of the fast half.
 pub fn median(values: impl IntoIterator<Item = f32>) -> f32 {
     quantile(values, 0.5)
+}
+
+/// The higher of the two middle values, for speeds.
+pub fn upper_median(values: impl IntoIterator<Item = f32>) -> f32 {
+    -median(values.into_iter().map(|x| -x))
+}
+
+/// The mean of the middle half: nearly as steady as a mean, and as deaf to outliers as a median.
+pub fn midmean(values: impl IntoIterator<Item = f32>) -> f32 {
+    const QUARTERS: usize = 4;
+    let mut values: Vec<f32> = values.into_iter().filter(|x| !x.is_nan()).collect();
+    values.sort_unstable_by(f32::total_cmp);
+    let cut = values.len().div_ceil(QUARTERS).min(values.len().saturating_sub(1) / 2);
+    mean(values[cut..values.len() - cut].iter().copied())
+}
+
+/// By how many standard deviations the largest of `count` normal values lies above their mean, by
+/// Blom's approximation.
+pub fn expected_maximum(count: usize) -> f32 {
+    const BLOM: f64 = 0.375;
+    let count = count.max(1) as f64;
+    Normal::standard().inverse_cdf((count - BLOM) / (count + 1.0 - 2.0 * BLOM)) as f32
+}
+
+/// The mean of a normal value in which whatever is under zero counts as zero.
+pub fn expected_positive(mean: f32, deviation: f32) -> f32 {
+    let Some(z) = known(mean / deviation).map(f64::from) else { return mean.max(0.0) };
+    mean * Normal::standard().cdf(z) as f32 + deviation * Normal::standard().pdf(z) as f32
 }
 
 pub fn mean(values: impl IntoIterator<Item = f32>) -> f32 {

@@ -25,17 +25,19 @@ pub fn diagnose<'a>(
     // A symptom explains the slowness if it slows the same part of the step, on a GPU that is slow.
     let (explaining, besides): (Vec<&Symptom>, _) =
         symptoms::of_host(symptoms, member).iter().partition(|symptom| {
-            symptom.kind.slows_work() == basis.slows_work() && symptom.touches(gpus)
+            !symptom.is_mild
+                && symptom.kind.slows_work() == basis.slows_work()
+                && symptom.touches(gpus)
         });
     let cost = candidate.cost.unwrap_or(0.0).max(snapshot.min_excess());
-    let idles = || {
-        matches!(basis, Basis::BusyGpu(gpu) if gpu.idles)
-            || sat_idle(snapshot, member, gpus, onset_s, cost / (1.0 + cost))
+    let idles = || match basis {
+        Basis::BusyGpu(gpu) => gpu.idles,
+        _ => sat_idle(snapshot, member, gpus, onset_s, cost / (1.0 + cost)),
     };
     let cause = match explaining.first() {
-        Some(symptom) => symptom.kind.cause(),
+        Some(symptom) => symptom.kind.cause,
         None if !basis.slows_work() => Cause::Network,
-        None if idles() => Cause::Cpu,
+        None if idles() => Cause::Input,
         None => Cause::Compute,
     };
     Diagnosis { cause, explaining, besides }

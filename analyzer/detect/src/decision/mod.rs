@@ -8,7 +8,7 @@ pub mod verdict;
 pub use rule::Rule;
 
 use crate::impact::{Basis, Candidate};
-use crate::measure::activity::Activity;
+use crate::measure::gpu_time::Activity;
 use crate::measure::symptoms::Symptom;
 use crate::model::Snapshot;
 use crate::result::Cause;

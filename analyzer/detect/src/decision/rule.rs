@@ -5,8 +5,8 @@
 pub enum Rule {
     /// The measurement leans that way, and chance could still explain it.
     TooLittleEvidence,
-    /// The job waits for a slower GPU on another host, not for this one.
-    NotWaitedFor,
+    /// The GPU that may be rank 0's has idled in each step from the start, as it does to log or load.
+    FirstGpuIdles,
     /// All GPUs pause now and then, and this one may only have had more than its share.
     PausesByChance,
     /// The job did not slow when the symptom came.
@@ -26,7 +26,7 @@ impl Rule {
     pub fn name(self) -> &'static str {
         match self {
             Rule::TooLittleEvidence => "too_little_evidence",
-            Rule::NotWaitedFor => "not_waited_for",
+            Rule::FirstGpuIdles => "first_gpu_idles",
             Rule::PausesByChance => "pauses_by_chance",
             Rule::NoSlowdown => "no_slowdown",
             Rule::SymptomShared => "symptom_shared",

@@ -1,110 +1,134 @@
 //! What a GPU costs that computes or idles while its peers wait.
 
-use super::{Basis, Candidate};
-use crate::measure::activity::{Activity, Busy, SAMPLE, Subject};
-use crate::measure::pace::Pace;
+use super::{Basis, Candidate, links, slowdown_of};
+use crate::measure::gpu_time::own_share::busy_share;
+use crate::measure::gpu_time::{Activity, Busy, Reference};
+use crate::measure::idle::sat_idle;
+use crate::measure::ports::TrainingPorts;
 use crate::memory::Before;
 use crate::model::Snapshot;
-use crate::stats::{self, mean, median, quantile};
-use crate::window::devices::gpu;
+use crate::stats::{self, Estimate, mean};
+
+/// A GPU is charged at most this multiple of its own delay, however much the job has slowed. A
+/// margin for the error in the activity of a waiting GPU.
+const MOST_OF_DELAY: f32 = 1.2;
+/// A stage can idle for as long as the first forward pass takes to reach it, which is a third of
+/// the bubble. This is that with a margin.
+const IDLE_BUBBLE: f32 = 0.4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct BusyGpu {
     pub index: u32,
     pub found: Busy,
     pub peers: usize,
-    /// The share of the time in which its peers wait for it.
+    /// The share of the time by which it is busier than it should be.
     pub delay: f32,
     /// Whether it spends that time with no kernel to run.
     pub idles: bool,
+    /// The standard error of its cost, where that comes from the job's pace.
+    pub cost_error: Option<f32>,
 }
 
 impl BusyGpu {
     pub fn excess(&self) -> (f32, usize) {
-        (self.found.rise.exp_m1(), self.peers)
+        (self.found.rise.size.exp_m1(), self.peers)
+    }
+}
+
+/// One busy GPU, since its onset.
+struct Delayed {
+    found: Busy,
+    member: usize,
+    onset_s: f64,
+    own: f32,
+    /// Its share of time outside waits, on a scale that holds between roles.
+    busy: f32,
+    delay: f32,
+    step_before: Option<Estimate>,
+}
+
+impl Delayed {
+    fn new(snapshot: &Snapshot, activity: &Activity, found: Busy) -> Delayed {
+        let (row, blocks, rise) =
+            (&activity.table.rows[found.row], activity.table.blocks, found.rise);
+        let (own, onset_s) =
+            (mean(row.own[rise.onset..].iter().copied()), blocks.start_s(rise.onset));
+        let remembered = snapshot
+            .step_before(row.member, false)
+            .filter(|_| snapshot.suspected(row.member).is_some());
+        let remembered = remembered.map(|mean| Estimate { mean, error: 0.0, count: 0 });
+        Delayed {
+            found,
+            member: row.member,
+            onset_s,
+            own,
+            busy: busy_share(row.gpu, &blocks.since(rise.onset)),
+            delay: own.min(1.0) * -(-rise.size).exp_m1(),
+            step_before: remembered.or_else(|| activity.pace.step_before(onset_s, |_| true)),
+        }
     }
 }
 
 pub fn price(snapshot: &Snapshot, activity: &Activity) -> Vec<Candidate> {
-    let Activity { subjects, pace, step_s, jitter, .. } = activity;
-    let others = activity.others();
-    let price = |found: &Busy| {
-        describe(snapshot, found, &subjects[found.subject], &others, pace, (*step_s, *jitter))
+    let delayed: Vec<Delayed> =
+        activity.busy.iter().map(|&found| Delayed::new(snapshot, activity, found)).collect();
+    let Some(worst) = delayed.iter().max_by(|a, b| a.delay.total_cmp(&b.delay)) else {
+        return Vec::new();
     };
-    activity.busy.iter().map(price).collect()
+    let (pace, ports) = (&activity.pace, TrainingPorts::of(snapshot));
+    let bubble = links::bubble(snapshot, pace, &ports, worst.delay);
+    // However fast its GPUs, a step lasts as long as its transfers.
+    let above_transfers = 1.0 - links::transfer_share(snapshot, &ports).unwrap_or(0.0).min(1.0);
+    let slowest_sound = activity.slowest_sound(0);
+
+    let candidate = |gpu: &Delayed| {
+        let (index, rise) = (activity.table.rows[gpu.found.row].gpu.index, gpu.found.rise);
+        let idles = sat_idle(snapshot, gpu.member, &[index], gpu.onset_s, gpu.delay);
+        let in_bubble = if idles { IDLE_BUBBLE * bubble } else { 0.0 };
+        let (cost, cost_error) = match gpu.step_before.zip(pace.step_since(gpu.onset_s)) {
+            // The job goes at the pace of the worst GPU, and would be that much faster for this one.
+            Some((before, since)) => {
+                let ahead = (worst.delay - gpu.delay).max(worst.busy - gpu.busy);
+                let shares_it = delayed.iter().any(|other| other.member != gpu.member);
+                let ahead = ahead + if shares_it { in_bubble } else { 0.0 };
+                let ratio = since.mean / before.mean;
+                let cost = (ratio * (1.0 - ahead) - 1.0).min(MOST_OF_DELAY * gpu.delay * ratio);
+                (cost, Some(since.above(before).1 / before.mean))
+            }
+            None => {
+                let waited =
+                    slowest_sound.map_or(0.0, |sound| waited_for(gpu, sound, activity.jitter));
+                let lost = (waited - in_bubble).min(above_transfers);
+                (lost * (1.0 + slowdown_of(lost + worst.delay - gpu.delay)), None)
+            }
+        };
+        let ranks =
+            snapshot.job.members[gpu.member].ranks.iter().filter(|rank| rank.gpu == Some(index));
+        let (found, peers, delay) = (gpu.found, activity.sound_count, gpu.delay);
+        Candidate {
+            member: gpu.member,
+            ranks: ranks.filter_map(|rank| rank.job_rank()).collect(),
+            gpus: vec![index],
+            onset_s: gpu.onset_s.max(snapshot.job.first_data_s),
+            cost: Some(cost.max(0.0)),
+            delay_s: activity.step_s.map(|step_s| delay * step_s as f32),
+            before: Before {
+                gpus: (rise.reference != Reference::Peers)
+                    .then_some((index, rise.usual))
+                    .into_iter()
+                    .collect(),
+                step: gpu.step_before.map(|before| before.mean),
+                ..Before::default()
+            },
+            basis: Basis::BusyGpu(BusyGpu { index, found, peers, delay, idles, cost_error }),
+        }
+    };
+    delayed.iter().map(candidate).collect()
 }
 
-/// `jitter` is how much own time varies from step to step.
-fn describe(
-    snapshot: &Snapshot,
-    found: &Busy,
-    subject: &Subject,
-    others: &[&Subject],
-    pace: &Pace,
-    (step_s, jitter): (Option<f64>, f32),
-) -> Candidate {
-    let since = |values: &[f32]| mean(values[found.onset..].iter().copied());
-    let own = since(&subject.own);
-    let busiest = quantile(stats::spread_over(others, SAMPLE).map(|other| since(&other.own)), 0.97);
-    let delay = (own * (1.0 - (-found.rise).exp())).min(0.9);
-    let onset_s = snapshot.start_s(found.onset);
-    // The job may have slowed for some other reason before.
-    let (all, last) = (
-        pace.mean_step(|end_s| end_s < onset_s),
-        pace.mean_step(|end_s| (onset_s - 70.0..onset_s).contains(&end_s)),
-    );
-    let past = if last.count >= 2 && last.mean > all.mean + all.error { last } else { all };
-    let step =
-        snapshot.step_before(subject.member, false).or((past.count >= 2).then_some(past.mean));
-    let range = snapshot.since(found.onset);
-    let idle_of =
-        |subject: &Subject| 1.0 - median(subject.gpu.series.column(&range, gpu::UTILIZATION));
-    let idle =
-        idle_of(subject) - median(stats::spread_over(others, 31).map(|other| idle_of(other)));
-    let (index, starved) = (subject.gpu.index, idle >= 0.5 * delay);
-    let slowdown = match step {
-        // A GPU that is far from the busiest is not what the job waits for.
-        Some(_) if own < 0.85 * busiest => 0.0,
-        Some(step) => {
-            let since = pace.mean_step(|end_s| end_s > onset_s);
-            let is_new = snapshot.suspected(subject.member).is_none();
-            let doubt = if is_new { since.error.hypot(past.error.max(0.0)).max(0.0) } else { 0.0 };
-            ((since.mean - 1.5 * doubt) / step - 1.0).min(1.2 * delay / (1.0 - delay))
-        }
-        // Where even this GPU waits so much, it may only idle while it would have waited.
-        None if starved && own < 0.6 => 0.0,
-        None => {
-            // Even without it, each step would wait for the unluckiest of the others.
-            let unlucky = (0.7 * (jitter - 0.01)).max(0.005)
-                * (2.0 * (others.len().max(2) as f32).ln()).sqrt();
-            let delay = (delay - unlucky * (own - delay)).min(own - busiest + 0.01);
-            delay / (1.0 - delay)
-        }
-    };
-    let host = &snapshot.job.members[subject.member];
-    Candidate {
-        member: subject.member,
-        ranks: host
-            .ranks
-            .iter()
-            .filter(|rank| rank.gpu == Some(index))
-            .filter_map(|rank| rank.job_rank())
-            .collect(),
-        gpus: vec![index],
-        onset_s: onset_s.max(snapshot.job.first_data_s),
-        basis: Basis::BusyGpu(BusyGpu {
-            index,
-            found: *found,
-            peers: others.len(),
-            delay,
-            idles: starved,
-        }),
-        delay_s: step_s.map(|step_s| delay * step_s as f32),
-        cost: Some(slowdown.max(0.0)),
-        before: Before {
-            gpus: found.changed.then_some((index, found.usual)).into_iter().collect(),
-            step,
-            ..Before::default()
-        },
-    }
+/// The share of the step for which the job waits for a GPU and would not if it were sound. Even
+/// then, each step would wait for the `slowest_sound` GPU.
+fn waited_for(gpu: &Delayed, slowest_sound: f32, jitter: f32) -> f32 {
+    let beyond = |own: f32| stats::expected_positive(own - slowest_sound, jitter * own);
+    beyond(gpu.own) - beyond(gpu.own - gpu.delay)
 }

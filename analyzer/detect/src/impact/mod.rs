@@ -6,6 +6,13 @@ pub mod symptoms;
 
 use crate::memory::Before;
 
+/// How much longer a step is for a delay that takes up the share `lost` of it.
+pub fn slowdown_of(lost: f32) -> f32 {
+    /// No job is taken to lose more, so that the slowdown stays finite.
+    const MOST_LOST: f32 = 0.95;
+    lost / (1.0 - lost.min(MOST_LOST))
+}
+
 /// A host that a measurement has found slow or degraded, with what that costs.
 #[derive(Clone, Debug)]
 pub struct Candidate {

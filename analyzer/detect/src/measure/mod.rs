@@ -1,12 +1,10 @@
 //! Measurements. None of them prices, vetoes or writes English.
 
-pub mod activity;
-mod change;
+pub mod gpu_time;
 pub mod hang;
 pub mod idle;
-mod level;
-mod noise;
+
 pub mod pace;
-mod rate;
+pub mod ports;
 pub mod symptoms;
 pub mod waveform;

@@ -1,7 +1,32 @@
-//! How fast a whole job goes, against its own past.
+//! How fast a whole job goes, against its own past. Timings and counters both fill it.
 
 use crate::memory::{Baseline, Level};
-use crate::stats::{self, Estimate, median};
+use crate::stats::{self, Estimate, MAD_TO_SD, median};
+
+/// The shortest time over which a pace is taken: two of the analyzer's looks.
+const BLOCK_S: f64 = 20.0;
+/// The standard error of a median over that of a mean, in normal noise: √(π/2).
+const MEDIAN_ERROR: f32 = 1.25;
+/// A job has slowed if its step grew by this many standard errors. Normal noise does that in one
+/// look of 30,000, and no host is named on it alone.
+const SLOWED_ERRORS: f32 = 4.0;
+/// A baseline is replaced by one that is faster even with this many standard errors added to both.
+/// A margin, so that a lucky stretch does not become the baseline.
+const BASELINE_ERRORS: f32 = 3.0;
+/// A pace that stays within this is steady. Meta saw Llama 3's throughput swing 1-2% in a day.
+const STEADY: f32 = 0.02;
+/// The ranks' work has grown if it grew by this share of what the step did, and imbalance if the
+/// slowest rank's work takes up this share of the extra time. Margins around "most of it".
+const GROWTH_IN_WORK: f32 = 0.6;
+const GROWTH_IN_IMBALANCE: f32 = 0.5;
+/// The pace before a fault is taken over two minutes or a dozen points, whichever is longer: long
+/// enough to average, and too short for much else to have happened.
+const BEFORE_S: f64 = 120.0;
+const BEFORE_POINTS: f64 = 12.0;
+/// The last points before a fault stand for the rest if they are slower by two standard errors:
+/// the job had slowed already.
+const LAST_POINTS: usize = 3;
+const ALREADY_SLOWER_ERRORS: f32 = 2.0;
 
 /// One stretch of the job. With timings the values are seconds a step; with counters they are in
 /// proportion to that. NaN is unknown, and stalls are left out.
@@ -17,13 +42,14 @@ pub struct Point {
 
 #[derive(Clone, Default)]
 pub struct Pace {
-    /// Paces are comparable only if this is equal.
+    /// Paces are comparable only if this is equal. Zero is a pace that has no baseline.
     pub kind: u64,
     pub points: Vec<Point>,
     /// The fewest points that say anything.
     pub block: usize,
-    /// The share of the step that is spent in transfers that nothing hides.
-    pub exposed: f32,
+    /// The share of the step in which even the busiest rank waits: transfers that no work hides,
+    /// and without timings a pipeline's bubble too.
+    pub exposed: Option<f32>,
     /// By member, the share of the step by which its role is ready before the last. Empty if unknown.
     pub slack: Vec<f32>,
     /// Whether the points come from timings.
@@ -41,18 +67,13 @@ pub enum Growth {
     Unknown,
 }
 
-/// The shortest time over which a pace is taken.
-const BLOCK_S: f64 = 20.0;
-
 impl Level {
     fn of(points: &[Point]) -> Option<Level> {
         let steps: Vec<f32> = points.iter().map(|point| point.step).collect();
         let step = median(steps.iter().copied());
-        let scatter = stats::MAD_TO_SD * median(steps.iter().map(|x| (x - step).abs()));
-        let error = 1.25 * stats::noise(&steps).max(scatter) / (steps.len() as f32).sqrt();
-        let part = |part: fn(&Point) -> f32| {
-            Some(median(points.iter().map(part))).filter(|x| x.is_finite())
-        };
+        let scatter = MAD_TO_SD * median(steps.iter().map(|x| (x - step).abs()));
+        let error = MEDIAN_ERROR * stats::noise(&steps).max(scatter) / (steps.len() as f32).sqrt();
+        let part = |part: fn(&Point) -> f32| stats::known(median(points.iter().map(part)));
         (step > 0.0 && error.is_finite()).then(|| Level {
             step,
             error,
@@ -64,20 +85,17 @@ impl Level {
     /// How much slower than `before` this is, if that is beyond noise and at least `floor`.
     pub fn slowdown(self, before: Level, floor: f32) -> Option<f32> {
         let rise = self.step - before.step;
-        (rise >= floor * before.step && rise >= 4.0 * self.error.hypot(before.error))
-            .then(|| rise / before.step)
+        let least = (floor * before.step).max(SLOWED_ERRORS * self.error.hypot(before.error));
+        (rise >= least).then(|| rise / before.step)
     }
 
     pub fn growth(self, before: Level) -> Growth {
         let rise = self.step - before.step;
         let Some((own, own_before)) = self.own.zip(before.own) else { return Growth::Unknown };
-        if own / own_before - 1.0 >= 0.6 * rise / before.step {
+        let top_rise = self.top.zip(before.top).map(|(top, top_before)| top - top_before);
+        if own / own_before - 1.0 >= GROWTH_IN_WORK * rise / before.step {
             Growth::Work
-        } else if self
-            .top
-            .zip(before.top)
-            .is_some_and(|(top, top_before)| top - top_before >= 0.5 * rise)
-        {
+        } else if top_rise.is_some_and(|top_rise| top_rise >= GROWTH_IN_IMBALANCE * rise) {
             Growth::Imbalance
         } else {
             Growth::Transfers
@@ -102,43 +120,76 @@ impl Pace {
         self.first_block(self.points.iter().rev())
     }
 
-    /// The level of the points that `keep` passes, if they are at least half a block.
-    pub fn level(&self, keep: impl Fn(f64) -> bool) -> Option<Level> {
-        let points: Vec<Point> =
-            self.points.iter().filter(|point| keep(point.end_s)).copied().collect();
-        Level::of(&points).filter(|_| points.len() >= (self.block / 2).max(2))
+    /// The points whose ends `keep` passes.
+    fn kept(&self, keep: impl Fn(f64) -> bool) -> Vec<Point> {
+        self.points.iter().filter(|point| keep(point.end_s)).copied().collect()
     }
 
-    pub fn mean_step(&self, keep: impl Fn(f64) -> bool + Copy) -> Estimate {
-        Estimate::of(
-            self.points.iter().filter(move |point| keep(point.end_s)).map(|point| point.step),
-        )
+    /// The level of the points whose ends `keep` passes, if they are at least half a block.
+    pub fn level(&self, keep: impl Fn(f64) -> bool) -> Option<Level> {
+        let points = self.kept(keep);
+        Level::of(&points).filter(|_| 2 * points.len() >= self.block)
+    }
+
+    /// How far one point strays by chance, as a share of its step.
+    fn noise(&self) -> f32 {
+        stats::noise(&self.points.iter().map(|point| point.step.ln()).collect::<Vec<_>>())
+    }
+
+    /// A few points can agree by chance, so their error is never less than the whole pace shows.
+    fn mean_of(&self, points: &[Point]) -> Option<Estimate> {
+        let own = Estimate::of(points.iter().map(|point| point.step));
+        let error = own.error.max(own.mean * self.noise() / (own.count as f32).sqrt());
+        (own.count > 1 && own.mean > 0.0 && error.is_finite()).then_some(Estimate { error, ..own })
+    }
+
+    /// The mean step of the points whose ends `keep` passes, if there are two or more.
+    pub fn mean_step(&self, keep: impl Fn(f64) -> bool) -> Option<Estimate> {
+        self.mean_of(&self.kept(keep))
+    }
+
+    /// The mean step since `time_s`. A point counts if most of it lies after that.
+    pub fn step_since(&self, time_s: f64) -> Option<Estimate> {
+        self.mean_step(|end_s| end_s - self.span_s / 2.0 > time_s)
+    }
+
+    /// Whether a point that ends at `end_s` is one of those that give the pace before `time_s`.
+    pub fn is_shortly_before(&self, end_s: f64, time_s: f64) -> bool {
+        (0.0..BEFORE_S.max(BEFORE_POINTS * self.span_s)).contains(&(time_s - end_s))
+    }
+
+    /// The mean step shortly before `time_s`, over the points whose ends `keep` passes.
+    pub fn step_before(&self, time_s: f64, keep: impl Fn(f64) -> bool) -> Option<Estimate> {
+        let points = self.kept(|end_s| self.is_shortly_before(end_s, time_s) && keep(end_s));
+        let all = self.mean_of(&points)?;
+        let last = self.mean_of(&points[points.len().saturating_sub(LAST_POINTS)..]);
+        let was_slower = |last: &Estimate| {
+            last.mean - all.mean > (ALREADY_SLOWER_ERRORS * last.error).max(STEADY * all.mean)
+        };
+        Some(last.filter(was_slower).unwrap_or(all))
     }
 
     /// The baseline after this window has been seen.
     pub fn baseline(&self, known: Option<Baseline>) -> Option<Baseline> {
-        if self.kind == 0 {
-            return known;
-        }
-        let known_level = known.filter(|known| known.kind == self.kind).map(|known| known.level);
-        // After a change of pattern, the start of the window belongs to the old one.
-        let Some(level) = known_level.or_else(|| match known {
+        let level = match known {
+            _ if self.kind == 0 => None,
+            Some(known) if known.kind == self.kind => Some(known.level),
+            // After a change of pattern, the start of the window belongs to the old one.
             Some(_) => self.recent(),
             None => self.first_block(self.points.iter()),
-        }) else {
-            return known;
         };
-        let at_most = |level: &Level| level.step + 3.0 * level.error;
+        let Some(level) = level else { return known };
+        let at_most = |level: &Level| level.step + BASELINE_ERRORS * level.error;
         let whole = self.level(|_| true).zip(self.recent()).filter(|(whole, recent)| {
-            at_most(whole) < at_most(&level) && recent.slowdown(*whole, 0.02).is_none()
+            at_most(whole) < at_most(&level) && recent.slowdown(*whole, STEADY).is_none()
         });
         Some(Baseline { kind: self.kind, level: whole.map_or(level, |(whole, _)| whole) })
     }
 
     /// How much the job has slowed from its baseline, and in which part of the step.
     pub fn slowed(&self, baseline: Option<Baseline>, floor: f32) -> Option<(f32, Growth)> {
-        let (recent, before) =
-            (self.recent()?, baseline.filter(|known| known.kind == self.kind)?.level);
+        let before = baseline.filter(|known| known.kind == self.kind)?.level;
+        let recent = self.recent()?;
         Some((recent.slowdown(before, floor)?, recent.growth(before)))
     }
 }

@@ -33,10 +33,14 @@ enum Source {
     Instants,
 }
 
-/// GPUs that rest less often than this in a step wait once, as in a ring with no stages.
-pub const RING_WAITS: f32 = 1.3;
-/// GPUs that rest this often in a step are taken for stages of a pipeline.
-pub const PIPELINE_WAITS: f32 = 1.8;
+impl JobRhythm {
+    /// Whether the GPUs wait only once in a step, as they do in a job with no stages.
+    pub fn waits_once(self) -> Option<bool> {
+        /// Once, with a margin for the dropouts that pass for waits.
+        const ONCE: f32 = 1.3;
+        Some(self.waits? < ONCE)
+    }
+}
 
 /// Each sample's end, length and level.
 type Samples = [(f64, f32, f32)];

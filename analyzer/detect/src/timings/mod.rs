@@ -76,11 +76,13 @@ pub fn examine(snapshot: &Snapshot, has_symptom: &dyn Fn(usize) -> bool) -> Timi
             in_seconds: true,
             slack: slack(snapshot, &studies),
             span_s: median(grid.wall_s.iter().copied()).max(0.0).into(),
-            exposed: studies[1..]
-                .iter()
-                .filter(|study| study.is_sound())
-                .map(exposed)
-                .fold(exposed(main), f32::min),
+            exposed: crate::stats::known(
+                studies[1..]
+                    .iter()
+                    .filter(|study| study.is_sound())
+                    .map(exposed)
+                    .fold(exposed(main), f32::min),
+            ),
         },
         shape: shape(&studies),
         longest_pause_s: grid.stall_s.iter().copied().fold(0.0, f32::max),

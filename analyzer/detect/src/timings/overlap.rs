@@ -2,7 +2,7 @@
 //! the job loses that time only once. The GPUs' own activity shows by how much timings overstate it.
 
 use super::peers::{Cohort, Seat};
-use crate::measure::activity::busy_share;
+use crate::measure::gpu_time::own_share::busy_share;
 use crate::model::Snapshot;
 use crate::stats::{self, mean, median};
 use crate::window::devices::gpu;

@@ -50,6 +50,7 @@ columns!(port, report::Port, {
     LINK_RATE: link_rate_bps,
     ERRORS: errors_per_s,
     CONGESTION: congestion_per_s,
+    TRANSMIT_WAIT: transmit_wait_per_s,
 });
 
 columns!(cpu, report::Report, {

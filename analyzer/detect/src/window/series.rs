@@ -87,6 +87,11 @@ impl<const N: usize> Series<N> {
         held.map_or(f32::NAN, |bucket| bucket.values[column].get())
     }
 
+    /// One counter in one bucket.
+    pub fn reading(&self, bucket: i64, column: usize) -> Option<f32> {
+        Some(self.get(bucket, column)).filter(|value| !value.is_nan())
+    }
+
     pub fn column(
         &self,
         buckets: &Range<i64>,

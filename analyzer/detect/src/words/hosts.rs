@@ -26,7 +26,9 @@ fn measured(basis: &Basis) -> Vec<String> {
 fn because(rule: Rule) -> &'static str {
     match rule {
         Rule::TooLittleEvidence => "chance could still explain that",
-        Rule::NotWaitedFor => "the job waits for a slower GPU on another host",
+        Rule::FirstGpuIdles => {
+            "rank 0 often logs or loads for the rest, and this GPU has done so from the start"
+        }
         Rule::PausesByChance => {
             "all of the job's GPUs pause now and then, and chance could explain its share"
         }
@@ -104,7 +106,7 @@ pub fn findings(
     };
     let of_symptom = |symptom: &Symptom| Finding {
         host: snapshot.name(symptom.member).into(),
-        cause: symptom.kind.cause(),
+        cause: symptom.kind.cause,
         text: counters::symptom(symptom),
     };
     let all = decisions.hosts.iter().filter_map(of_decision).chain(symptoms.iter().map(of_symptom));

@@ -17,7 +17,8 @@ fn every_kind_of_fault_is_named_with_its_cause() {
         let run = without_timings(job(8, &[Fault::new(5, kind, 0.25, 90.0)]), 220);
         let cause = match kind {
             PlainSlow => Cause::Compute,
-            CpuContention | StarvedInput => Cause::Cpu,
+            CpuContention => Cause::Cpu,
+            StarvedInput => Cause::Input,
             LinkRate | LinkErrors | Congestion | DeadPort => Cause::Network,
             _ => Cause::Gpu,
         };

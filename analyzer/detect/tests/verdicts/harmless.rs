@@ -55,11 +55,13 @@ fn of_two_congested_stages_only_the_one_that_the_job_waits_for_is_named() {
 }
 
 #[test]
-fn congestion_from_the_start_is_named_only_on_the_stage_that_the_job_waits_for() {
-    for (host, accused) in [(0, &["node-0"][..]), (3, &[])] {
-        let faults = [Fault::new(host, FaultKind::Congestion, 0.09, 0.0)];
-        let spec = Spec { shape: Shape::Pipeline { stages: 4 }, step_s: 2.0, ..job(16, &faults) };
-        assert_eq!(play(spec, 100).accused(), accused);
+fn a_storm_from_the_start_is_a_finding_because_nothing_measures_its_cost() {
+    for kind in [FaultKind::Congestion, FaultKind::LinkErrors, FaultKind::NvlinkErrors] {
+        for timings in [true, false] {
+            let run = play(Spec { timings, ..job(6, &[Fault::new(4, kind, 0.3, 0.0)]) }, 150);
+            assert!(run.accused().is_empty(), "{kind:?}: {:?}", run.accused());
+            assert!(run.last().findings.iter().any(|finding| finding.host == "node-4"), "{kind:?}");
+        }
     }
 }
 

@@ -1,0 +1,63 @@
+//! How a symptom has run over the window.
+
+use crate::stats::{self, mean, median};
+
+/// A symptom is at full strength from this share of its present severity on. A margin for the
+/// scatter of counts.
+const FULL_STRENGTH: f32 = 0.7;
+/// The present severity is the median of this many buckets, so that one odd bucket does not set it.
+const PRESENT_BUCKETS: usize = 3;
+
+/// Its severity in each of the snapshot's buckets: zero where it did not show, NaN where unknown.
+#[derive(Clone, Debug, Default)]
+pub struct History(pub(super) Vec<f32>);
+
+impl History {
+    /// Whether it showed in the bucket at `place`.
+    pub fn shows(&self, place: usize) -> Option<bool> {
+        Some(stats::known(*self.0.get(place)?)? > 0.0)
+    }
+
+    /// The first bucket of the run that it is in now. Zero if the device was never seen without it.
+    pub fn onset(&self) -> usize {
+        self.0.iter().rposition(|&severity| severity == 0.0).map_or(0, |clear| clear + 1)
+    }
+
+    /// The bucket of that run in which it reached full strength.
+    pub fn full_strength(&self) -> usize {
+        let (onset, known) = (self.onset(), |severity: &f32| !severity.is_nan());
+        let run = &self.0[onset..];
+        let present = median(run.iter().rev().copied().filter(known).take(PRESENT_BUCKETS));
+        onset + run.iter().position(|&severity| severity >= FULL_STRENGTH * present).unwrap_or(0)
+    }
+
+    /// Its mean severity in this run.
+    pub fn strength(&self) -> f32 {
+        mean(self.0[self.onset()..].iter().copied())
+    }
+
+    /// Its mean severity since it first showed, over its mean in this run. That is 1 unless it
+    /// comes and goes.
+    pub fn duty(&self) -> f32 {
+        let first = self.0.iter().position(|&severity| severity > 0.0).unwrap_or(0);
+        (mean(self.0[first..].iter().copied()) / self.strength()).min(1.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_symptom_that_comes_and_goes_is_dated_from_its_latest_run() {
+        let history = History(vec![0.0, 2.0, 2.0, 0.0, 0.0, 0.0, 0.0, 2.0, f32::NAN, 2.0]);
+        assert_eq!((history.onset(), history.duty()), (7, 0.5));
+        assert_eq!([0, 1, 8].map(|place| history.shows(place)), [Some(false), Some(true), None]);
+    }
+
+    #[test]
+    fn a_growing_symptom_reaches_full_strength_late() {
+        let history = History(vec![0.0, 1.0, 2.0, 4.0, 8.0, 8.0, 8.0]);
+        assert_eq!((history.onset(), history.full_strength(), history.duty()), (1, 4, 1.0));
+    }
+}

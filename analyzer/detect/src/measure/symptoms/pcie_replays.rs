@@ -1,0 +1,15 @@
+//! PCIe packets that had to be sent again.
+
+use super::kind::{Effect, Kind, Reader, Threshold, Unit};
+use crate::result::Cause;
+use crate::window::devices::gpu;
+
+pub const KIND: Kind = Kind {
+    label: "has {} PCIe replays a second",
+    unit: Unit::Count,
+    cause: Cause::Gpu,
+    effect: Effect::SlowsTransfers,
+    reader: Reader::Gpu(|gpu, bucket| gpu.series.reading(bucket, gpu::PCIE_REPLAYS)),
+    // A margin: a sound link has next to none.
+    threshold: Threshold::count_above(1.0),
+};

@@ -1,0 +1,199 @@
+//! Holds every device against its peers, in every kind of symptom.
+
+use super::kind::{Beside, Reader, Strength, Threshold};
+use super::{Effect, History, KINDS, Kind, Symptom};
+use crate::measure::ports::TrainingPorts;
+use crate::model::Snapshot;
+use crate::stats::{self, MAD_TO_SD, mean, median};
+use crate::window::MemberWindow;
+use crate::window::devices::{GpuWindow, PortWindow, gpu};
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
+
+/// A symptom must show in a device's two latest readings, so that one odd report is not one.
+const READINGS: usize = 2;
+/// Those are sought in this many buckets, which hold two of dcgm-exporter's, 30 s apart.
+const RECENT_BUCKETS: i64 = 7;
+/// The most peers from which a median is taken.
+const SAMPLED_PEERS: usize = 127;
+/// A GPU is under load if it has a kernel to run for at least half of the time.
+const UNDER_LOAD: f32 = 0.5;
+/// A host with this share of the congestion of those past the threshold is congested with them.
+/// A margin, so that a busy switch does not pass for its worst few hosts.
+const CONGESTED_TOO: f32 = 0.35;
+
+/// Every symptom in the job, in order of member and then of kind.
+pub fn find(snapshot: &Snapshot) -> Vec<Symptom> {
+    let hosts: Vec<_> = snapshot.members().collect();
+    let mut models: BTreeMap<&str, Vec<(usize, &GpuWindow)>> = BTreeMap::new();
+    let mut ports: BTreeMap<&str, Vec<(usize, &PortWindow)>> = BTreeMap::new();
+    for &(member, host) in &hosts {
+        host.gpus.iter().for_each(|gpu| models.entry(&gpu.model).or_default().push((member, gpu)));
+        host.ports
+            .iter()
+            .for_each(|port| ports.entry(&port.name).or_default().push((member, port)));
+    }
+    let training = LazyCell::new(|| TrainingPorts::of(snapshot));
+
+    let mut symptoms = Vec::new();
+    for &kind in KINDS {
+        let scan = Scan { snapshot, kind };
+        match kind.reader {
+            Reader::Gpu(read) => {
+                symptoms.extend(models.values().flat_map(|gpus| scan.gpus(gpus, read, None)))
+            }
+            Reader::GpuChecked(read, check) => {
+                symptoms.extend(models.values().flat_map(|gpus| scan.gpus(gpus, read, Some(check))))
+            }
+            Reader::Port(read) => {
+                let mut found: Vec<_> =
+                    ports.values().flat_map(|same| scan.ports(same, read)).collect();
+                found.retain(|found| {
+                    found.port.as_ref().is_some_and(|name| training.contains(name))
+                });
+                // A host's worst port speaks for it.
+                found.sort_by(|a, b| {
+                    a.member.cmp(&b.member).then(b.severity().total_cmp(&a.severity()))
+                });
+                found.dedup_by_key(|symptom| symptom.member);
+                symptoms.append(&mut found);
+            }
+            Reader::Host(read) => {
+                let found = scan.among(&hosts, |(_, host), bucket| read(host, bucket));
+                symptoms.extend(found.into_iter().map(|(_, symptom)| symptom));
+            }
+        }
+    }
+    symptoms.sort_by_key(|symptom| symptom.member);
+    symptoms
+}
+
+/// A search for one kind of symptom.
+struct Scan<'a> {
+    snapshot: &'a Snapshot<'a>,
+    kind: &'static Kind,
+}
+
+impl Scan<'_> {
+    /// A device's latest readings, the latest first.
+    fn latest(&self, read: impl Fn(i64) -> Option<f32>) -> impl Iterator<Item = f32> {
+        self.snapshot.last(RECENT_BUCKETS).rev().filter_map(read).take(READINGS)
+    }
+
+    /// The symptoms among `peers`, which are devices with the members that they belong to.
+    fn among<D: Copy>(
+        &self,
+        peers: &[(usize, D)],
+        read: impl Fn((usize, D), i64) -> Option<f32>,
+    ) -> Vec<(D, Symptom)> {
+        let (kind, threshold) = (self.kind, self.kind.threshold);
+        let read = &read;
+        let latest = |peer: (usize, D)| self.latest(move |bucket| read(peer, bucket));
+        let sample = stats::spread_over(peers, SAMPLED_PEERS);
+        let levels: Vec<f32> =
+            sample.filter_map(|&peer| stats::known(mean(latest(peer)))).collect();
+        // Of two middle values, the healthier is taken.
+        let usual = match threshold {
+            _ if levels.is_empty() => return Vec::new(),
+            Threshold::Flag if peers.len() == 1 => 0.0,
+            Threshold::Below(_) => stats::upper_median(levels.iter().copied()),
+            _ => median(levels.iter().copied()),
+        };
+        let spread = MAD_TO_SD * median(levels.iter().map(|level| (level - usual).abs()));
+
+        let is_bad = |value: f32| threshold.is_passed(value, usual, spread);
+        let shows = |peer: &&(usize, D)| {
+            latest(**peer).take_while(|&value| is_bad(value)).count() == READINGS
+        };
+        let severity = |reading: Option<f32>| match reading {
+            Some(value) if is_bad(value) => threshold.severity(value, usual),
+            Some(_) => 0.0,
+            None => f32::NAN,
+        };
+        let symptom = |peer: (usize, D), is_mild: bool| {
+            let readings = self.snapshot.buckets.clone().map(|bucket| read(peer, bucket));
+            let (history, value) = (History(readings.map(severity).collect()), mean(latest(peer)));
+            (
+                peer.1,
+                Symptom {
+                    kind,
+                    member: peer.0,
+                    gpu: None,
+                    port: None,
+                    value,
+                    usual,
+                    is_mild,
+                    history,
+                },
+            )
+        };
+        let is_mild = matches!(kind.effect, Effect::BackPressure);
+        let mut found: Vec<_> =
+            peers.iter().filter(shows).map(|&peer| symptom(peer, is_mild)).collect();
+        if matches!(kind.effect, Effect::Congestion) && !found.is_empty() {
+            let least =
+                usual + CONGESTED_TOO * median(found.iter().map(|(_, found)| found.severity()));
+            let fainter = peers.iter().filter(|peer| !shows(peer) && mean(latest(**peer)) >= least);
+            found.extend(fainter.map(|&peer| symptom(peer, true)));
+        }
+        found
+    }
+
+    fn ports(
+        &self,
+        same: &[(usize, &PortWindow)],
+        read: fn(&MemberWindow, &PortWindow, i64) -> Option<f32>,
+    ) -> Vec<Symptom> {
+        let members = &self.snapshot.job.members;
+        let found = self.among(same, |(member, port), bucket| read(&members[member], port, bucket));
+        found
+            .into_iter()
+            .map(|(port, found)| Symptom { port: Some(port.name.clone()), ..found })
+            .collect()
+    }
+
+    fn gpus(
+        &self,
+        gpus: &[(usize, &GpuWindow)],
+        read: fn(&GpuWindow, i64) -> Option<f32>,
+        check: Option<fn(&Beside) -> Strength>,
+    ) -> Vec<Symptom> {
+        let found = self
+            .among(gpus, |(_, gpu), bucket| read(gpu, bucket).filter(|_| !is_idle(gpu, bucket)));
+        let level = |gpu: &GpuWindow, column| {
+            mean(self.latest(|bucket| {
+                gpu.series.reading(bucket, column).filter(|_| !is_idle(gpu, bucket))
+            }))
+        };
+        let usual = LazyCell::new(|| {
+            let peers = |column| {
+                stats::spread_over(gpus, SAMPLED_PEERS).map(move |gpu| level(gpu.1, column))
+            };
+            // The higher of two middle values is the healthier.
+            [gpu::CLOCK, gpu::POWER].map(|column| stats::upper_median(peers(column)))
+        });
+        let checked = |(gpu, symptom): (&GpuWindow, Symptom)| {
+            let beside = |column, usual: f32| {
+                stats::known(level(gpu, column) / usual).filter(|_| gpus.len() > 1)
+            };
+            let strength = check.map_or(Strength::Full, |check| {
+                let [clock, power] = *usual;
+                check(&Beside {
+                    clock: beside(gpu::CLOCK, clock),
+                    power: beside(gpu::POWER, power),
+                })
+            });
+            let is_mild = strength == Strength::Mild;
+            (strength != Strength::Absent).then_some(Symptom {
+                gpu: Some(gpu.index),
+                is_mild,
+                ..symptom
+            })
+        };
+        found.into_iter().filter_map(checked).collect()
+    }
+}
+
+fn is_idle(gpu: &GpuWindow, bucket: i64) -> bool {
+    gpu.series.get(bucket, gpu::UTILIZATION) < UNDER_LOAD
+}
