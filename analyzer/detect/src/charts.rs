@@ -3,9 +3,9 @@
 use crate::measure::gpu_time::own_share::{self, OwnShare};
 use crate::measure::ports;
 use crate::model::Snapshot;
+use crate::model::peers::{self, PeerGroup};
+use crate::model::steps::{RankSteps, StepTable};
 use crate::stats::{self, mean, median};
-use crate::timings::grid::{Grid, Line};
-use crate::timings::peers::{self, Cohort};
 use crate::view::{Comparison, HeatMap, HeatRow};
 use crate::window::MemberWindow;
 use crate::window::devices::{cpu, gpu, port};
@@ -35,14 +35,14 @@ impl Axis {
         self.start_s + (column as f64 + 0.5) / self.columns as f64 * (self.end_s - self.start_s)
     }
 
-    /// For each column, the part of the grid that lies in it or, if none ends there, spans it.
-    fn parts(&self, grid: &Grid) -> Vec<std::ops::Range<usize>> {
+    /// For each column, the part of the table that lies in it or, if none ends there, spans it.
+    fn parts(&self, table: &StepTable) -> Vec<std::ops::Range<usize>> {
         let half_s = (self.end_s - self.start_s) / self.columns as f64 / 2.0;
-        let before = |time_s: f64| grid.end_s.partition_point(|&end_s| end_s < time_s);
+        let before = |time_s: f64| table.end_s.partition_point(|&end_s| end_s < time_s);
         let part = |column| {
             let (from, to) =
                 (before(self.middle_s(column) - half_s), before(self.middle_s(column) + half_s));
-            let spans = from < grid.columns() && grid.start_s(from) <= self.middle_s(column);
+            let spans = from < table.columns() && table.start_s(from) <= self.middle_s(column);
             from..to.max(from + usize::from(spans))
         };
         (0..self.columns).map(part).collect()
@@ -53,25 +53,25 @@ impl Axis {
     }
 }
 
-/// Calls `take` with each seat's host and own seconds a step in each column, or with those of `only`
+/// Calls `take` with each rank's host and own seconds a step in each column, or with those of `only`
 /// one host. Returns its peers'.
 fn own_times(
     axis: &Axis,
-    cohort: &Cohort,
+    group: &PeerGroup,
     only: Option<usize>,
     mut take: impl FnMut(usize, Vec<f32>),
 ) -> Vec<f32> {
-    let grid = Grid::new(cohort);
-    let (parts, mut line) = (axis.parts(&grid), Line::default());
-    let steps = grid.steps();
-    let resample = |times: &[f32]| {
-        parts.iter().map(|part| mean(times[part.clone()].iter().copied()) / steps).collect()
+    let table = StepTable::new(group);
+    let (parts, mut line) = (axis.parts(&table), RankSteps::default());
+    let resample = |shares: &[f32]| {
+        let own_s = |column: usize| shares[column] * table.step_s(column);
+        parts.iter().map(|part| mean(part.clone().map(own_s))).collect()
     };
-    for seat in cohort.seats.iter().filter(|seat| only.is_none_or(|member| seat.member == member)) {
-        grid.fill(seat, &mut line);
-        take(seat.member, resample(&line.own_s));
+    for peer in group.peers.iter().filter(|peer| only.is_none_or(|member| peer.member == member)) {
+        table.fill(peer, &mut line);
+        take(peer.member, resample(&line.own));
     }
-    resample(&grid.own_s)
+    resample(&table.own)
 }
 
 /// Each host's place in its pipeline, from 1.
@@ -97,9 +97,9 @@ pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> Hea
     let mut take = |member: usize, values: Vec<f32>| {
         busiest[member].iter_mut().zip(values).for_each(|(most, value)| *most = most.max(value));
     };
-    let mut usual: Vec<Vec<f32>> = peers::cohorts(snapshot)
+    let mut usual: Vec<Vec<f32>> = peers::groups(snapshot)
         .iter()
-        .map(|cohort| own_times(&axis, cohort, None, &mut take))
+        .map(|group| own_times(&axis, group, None, &mut take))
         .collect();
     let timed = !usual.is_empty();
     if !timed {
@@ -141,15 +141,15 @@ pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> Hea
 
 /// Each of `hosts` beside its peers. A host that is not in the job has no comparisons.
 pub fn compare(snapshot: &Snapshot, hosts: &[&str], columns: usize) -> Vec<Vec<Comparison>> {
-    let (axis, cohorts) = (Axis::new(snapshot, columns), peers::cohorts(snapshot));
+    let (axis, groups) = (Axis::new(snapshot, columns), peers::groups(snapshot));
     let of_host =
-        |host: &&str| Some(compare_one(snapshot, &cohorts, snapshot.job.member(host)?, &axis));
+        |host: &&str| Some(compare_one(snapshot, &groups, snapshot.job.member(host)?, &axis));
     hosts.iter().map(|host| of_host(host).unwrap_or_default()).collect()
 }
 
 fn compare_one(
     snapshot: &Snapshot,
-    cohorts: &[Cohort],
+    groups: &[PeerGroup],
     member: usize,
     axis: &Axis,
 ) -> Vec<Comparison> {
@@ -173,11 +173,10 @@ fn compare_one(
 
     // The host's rank that is furthest behind its own peers.
     let mut ranks: Vec<(Vec<f32>, Vec<f32>)> = Vec::new();
-    for cohort in
-        cohorts.iter().filter(|cohort| cohort.seats.iter().any(|seat| seat.member == member))
+    for group in groups.iter().filter(|group| group.peers.iter().any(|peer| peer.member == member))
     {
         let mut own = Vec::new();
-        let usual = own_times(axis, cohort, Some(member), |_, values| own.push(values));
+        let usual = own_times(axis, group, Some(member), |_, values| own.push(values));
         ranks.extend(own.into_iter().map(|values| (values, usual.clone())));
     }
     let behind = |(own, usual): &(Vec<f32>, Vec<f32>)| {

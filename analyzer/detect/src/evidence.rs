@@ -4,6 +4,7 @@ use crate::memory::JobMemory;
 use crate::model::Snapshot;
 use crate::result::{JobKey, JobResult};
 use crate::window::devices::{cpu, gpu, port};
+use crate::window::rank::RankWindow;
 use crate::window::series::BUCKET_S;
 use crate::window::{JobWindow, MemberWindow};
 use crate::{Config, Engine};
@@ -60,7 +61,8 @@ impl Memory {
         let mut engine = Engine::new(config.clone());
         batches.into_iter().try_for_each(|batch| engine.ingest(&batch, *now_s)).ok()?;
         let job = engine.jobs.get_mut(key)?;
-        (job.window.first_data_s, job.memory) = (*first_data_s, remembered.clone());
+        (job.window.first_data_s, job.window.restarted_s) = (*first_data_s, remembered.restarted_s);
+        job.memory = remembered.clone();
         engine.evaluate(*now_s).jobs.into_iter().find(|job| job.key == *key)
     }
 }
@@ -93,7 +95,11 @@ fn reports(key: &JobKey, snapshot: &Snapshot, member: &MemberWindow) -> Vec<Repo
         }
         cpu::fill(&mut report, member.cpu.values(bucket).unwrap_or_default());
         let gpus = report.gpus.iter().map(|gpu| gpu.index).collect();
-        add((bucket + 1) as f64 * BUCKET_S, Job { gpus, ..Job::default() }, report);
+        let with_rates =
+            |rank: &RankWindow| Rank { transfers: rank.transfers_in(bucket), ..rank.message() };
+        let ranks =
+            member.ranks.iter().map(with_rates).filter(|rank| !rank.transfers.is_empty()).collect();
+        add((bucket + 1) as f64 * BUCKET_S, Job { gpus, ranks, ..Job::default() }, report);
     }
     for wave in &member.gpu_wave.parts {
         add(last_s, Job { gpu_wave: Some(wave.clone()), ..Job::default() }, Report::default());

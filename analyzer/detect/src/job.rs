@@ -3,13 +3,13 @@
 use crate::Config;
 use crate::memory::JobMemory;
 use crate::model::Snapshot;
+use crate::model::peers::{self, TrackId};
 use crate::pipeline::judge;
 use crate::result::JobResult;
-use crate::timings::peers::{self, TrackId};
 use crate::view::Step;
 use crate::window::JobWindow;
-use crate::window::rank::MIN_ROWS;
 use laggard_telemetry::report;
+use std::mem::take;
 
 /// Spare tracks are cut between evaluations once this many rows have come for each host. That is
 /// a tenth of a window for eight ranks in two groups, so only resent reports reach it.
@@ -36,6 +36,12 @@ impl Job {
     }
 
     pub fn evaluate(&mut self, config: &Config, now_s: f64) -> JobResult {
+        if self.window.restarted_s > self.memory.restarted_s {
+            // Other processes do other work, maybe on other hosts.
+            let (restarted_s, slow_ranks) =
+                (self.window.restarted_s, take(&mut self.memory.slow_ranks));
+            self.memory = JobMemory { restarted_s, slow_ranks, ..JobMemory::default() };
+        }
         let judgement = judge(&Snapshot::new(&self.window, config, &self.memory, now_s));
         self.window.has_timed_steps = !judgement.steps.is_empty();
         if self.window.has_timed_steps {
@@ -57,7 +63,7 @@ impl Job {
         self.rows_since_cut += tracks.map(|track| track.spans.len()).sum::<usize>();
         if self.rows_since_cut > ROWS_BETWEEN_CUTS * self.window.members.len() {
             let snapshot = Snapshot::new(&self.window, config, &self.memory, now_s);
-            self.cut_spare_tracks(peers::needed_tracks(&peers::cohorts(&snapshot)));
+            self.cut_spare_tracks(peers::needed_tracks(&peers::groups(&snapshot)));
         }
     }
 
@@ -73,7 +79,7 @@ impl Job {
                 let spare = |group| own.binary_search(&TrackId { member, number, group }).is_err();
                 if !rank.tracks.iter().all(|track| spare(track.group)) {
                     let tracks = rank.tracks.iter_mut().filter(|track| spare(track.group));
-                    tracks.for_each(|track| track.keep_last(MIN_ROWS));
+                    tracks.for_each(|track| track.keep_spare());
                 }
             }
         }

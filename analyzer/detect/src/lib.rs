@@ -28,7 +28,6 @@ mod pipeline;
 mod replay;
 pub mod result;
 mod stats;
-mod timings;
 pub mod view;
 mod window;
 mod words;

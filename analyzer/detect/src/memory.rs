@@ -1,6 +1,6 @@
 //! What is remembered of a job from one evaluation to the next. Evidence bundles store it.
 
-use crate::result::{Suspect, Verdict};
+use crate::result::{MissingRank, StuckCall, Suspect, Verdict};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -18,6 +18,25 @@ pub struct JobMemory {
     pub steps_before: BTreeMap<String, f32>,
     /// Whether the remembered steps come from timings.
     pub in_seconds: bool,
+    /// The hang that the job is in, or ended in.
+    pub hang: Option<Hang>,
+    /// The host on which each rank was last a suspect, in this attempt or an earlier one.
+    pub slow_ranks: BTreeMap<u32, String>,
+    /// The restart within the attempt from which the rest of this dates.
+    pub restarted_s: Option<f64>,
+}
+
+/// What a job that has stopped waits in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hang {
+    /// When it was last seen, and for how long no call had finished then.
+    pub seen_s: f64,
+    pub seconds: f32,
+    /// The one with most ranks first. With none, the job may simply have stopped communicating.
+    pub calls: Vec<StuckCall>,
+    /// The ranks that never arrived, and those that made a different call.
+    pub absent: Vec<MissingRank>,
+    pub mismatched: Vec<MissingRank>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,6 +57,8 @@ pub struct Suspicion {
 pub struct Before {
     /// Each slow rank's excess over its peers, by its number.
     pub ranks: BTreeMap<u32, f32>,
+    /// For a rank without equals, its own seconds in a step.
+    pub own_s: BTreeMap<u32, f32>,
     /// Each slow GPU's level of activity, by its index.
     pub gpus: BTreeMap<u32, f32>,
     /// The job's step, in the unit of its pace.

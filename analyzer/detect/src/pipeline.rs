@@ -2,11 +2,11 @@
 
 use crate::decision::verdict::{self, WholeJob};
 use crate::impact::{self, Shape};
-use crate::measure::{self, hang};
+use crate::measure::{self, durations, hang, ranks};
 use crate::memory::JobMemory;
+use crate::model::peers::{self, Peer, TrackId};
 use crate::model::{Snapshot, coverage};
 use crate::result::{JobResult, MAX_LISTED, rounded};
-use crate::timings::{self, Timings, durations};
 use crate::view::Step;
 use crate::{decision, hysteresis, words};
 
@@ -15,27 +15,40 @@ pub struct Judgement {
     pub memory: JobMemory,
     /// From timings; an estimate from counters is only in the result.
     pub steps: Vec<Step>,
-    pub needed_tracks: Vec<timings::peers::TrackId>,
+    pub needed_tracks: Vec<TrackId>,
 }
 
 pub fn judge(snapshot: &Snapshot) -> Judgement {
     let known = snapshot.memory;
 
+    // Model.
+    let groups = peers::groups(snapshot);
+    let signals = coverage::signals(snapshot);
+    let hosts_without_data = coverage::hosts_without_data(snapshot, &signals);
+
     // Measure and price. GPU activity stands in for timings only where those compare nothing.
     let symptoms = measure::symptoms::find(snapshot);
-    let timings = timings::examine(snapshot, &|member| {
-        measure::symptoms::backs_slow_compute(&symptoms, member, &[])
-    });
-    let Timings { mut compared, mut step_s, mut shape, mut pace, slow: mut candidates, .. } =
-        timings;
+    let is_backed = |peer: &Peer| {
+        measure::symptoms::backs_slow_compute(&symptoms, peer.member, peer.rank.gpu.as_slice())
+    };
+    let timings = ranks::measure(snapshot, &groups, &is_backed);
+    let (steps, mut pace) = (timings.steps(), timings.pace(snapshot));
+    let (mut compared, mut step_s) =
+        (timings.sound().next().is_some(), ranks::recent_step_s(&steps));
+    let unseen_hosts = if compared { timings.unseen_hosts(snapshot) } else { Vec::new() };
+    let mut shape = impact::shape::price(&timings);
+    let mut candidates = impact::late_ranks::price(snapshot, &timings);
+    let slow_links = step_s.and_then(|step_s| measure::transfers::measure(snapshot, step_s));
+    let slow_links =
+        slow_links.and_then(|links| impact::slow_links::price(snapshot, links, &timings, &pace));
     let activity = (!compared).then(|| measure::gpu_time::measure(snapshot, &symptoms, step_s));
     if let Some(activity) = &activity {
-        let by_calls = durations::examine(snapshot);
+        let by_calls = durations::measure(snapshot);
         compared = by_calls.compared || activity.compared;
         step_s = step_s.or(activity.rhythm.step_s);
         shape = Shape { stalls: activity.stalls.max(0.0), ..Shape::default() };
         candidates = if by_calls.compared {
-            by_calls.slow
+            impact::short_waits::price(snapshot, &by_calls)
         } else {
             impact::busy_gpus::price(snapshot, activity)
         };
@@ -45,12 +58,24 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
     }
     let seen = (compared, step_s.is_some());
     candidates.extend(impact::symptoms::price(snapshot, &symptoms, &pace, &candidates, seen));
-    let longest_pause_s = known.longest_pause_s.max(timings.longest_pause_s);
+    candidates.extend(slow_links.as_ref().and_then(|links| links.candidate(snapshot)));
+    let longest_pause_s = known.longest_pause_s.max(timings.longest_pause_s());
     let silence = hang::find(snapshot, step_s, longest_pause_s);
-    let job = WholeJob { compared, baseline: pace.baseline(known.baseline), pace, shape, silence };
+    let job = WholeJob {
+        compared,
+        lacks_hosts: !hosts_without_data.is_empty(),
+        unseen_hosts,
+        unseen_ranks: coverage::unseen_ranks(snapshot),
+        baseline: pace.baseline(known.baseline),
+        pace,
+        shape,
+        slow_links,
+        silence,
+    };
 
     // Decide, and hold.
-    let stopped = job.silence.is_some();
+    let hang = job.silence.as_ref().filter(|silence| silence.is_final).map(|silence| &silence.hang);
+    let stopped = hang.is_some();
     let decisions = decision::decide(snapshot, candidates, &symptoms, activity.as_ref(), stopped);
     let mut suspicions = hysteresis::hold(snapshot, &decisions, stopped);
     words::hosts::add_evidence(snapshot, &decisions, &mut suspicions);
@@ -58,25 +83,31 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
     let (reason, slowdown) = verdict::reason(snapshot, &job, &decisions, &suspicions, &suspects);
 
     // Put it into words.
-    let (signals, members) = (coverage::signals(snapshot), &snapshot.job.members);
+    let members = &snapshot.job.members;
+    let waiting = job.silence.iter().map(|silence| &silence.hang).filter(|_| suspects.is_empty());
     let mut result = JobResult {
-        hosts_without_data: coverage::hosts_without_data(snapshot, &signals),
+        hosts_without_data,
         signals,
         step_time_s: step_s.and_then(|step_s| rounded(step_s as f32)),
         findings: words::hosts::findings(snapshot, &decisions, &symptoms, &suspects),
         not_named: words::hosts::not_named(snapshot, &decisions, &suspects),
-        missing_ranks: job.silence.iter().flat_map(|silence| silence.missing.clone()).collect(),
+        missing_ranks: waiting
+            .clone()
+            .flat_map(|hang| [&hang.mismatched[..], &hang.absent].concat())
+            .collect(),
+        stuck_in: waiting.flat_map(|hang| hang.calls.clone()).collect(),
+        late_ranks: impact::late_ranks::listed(snapshot, &timings),
         slowdown: slowdown.and_then(rounded),
         first_data_s: snapshot.job.first_data_s,
         last_data_s: snapshot.job.last_data_s,
         host_count: members.len(),
         gpu_count: members.iter().map(|member| member.gpus.len().max(member.ranks.len())).sum(),
-        pattern: timings.pattern,
+        pattern: ranks::pattern(snapshot),
         suspects: suspects.clone(),
         ..JobResult::default()
     };
-    let unseen_ranks = timings.largest_group.saturating_sub(snapshot.ranks().count());
-    words::verdict::explain(&reason, &mut result, unseen_ranks);
+    result.warnings = words::warnings::list(snapshot, &timings, &result, job.unseen_ranks);
+    words::verdict::explain(snapshot, &reason, &mut result, job.unseen_ranks);
     result.since_s =
         known.since_s.filter(|_| known.verdict == result.verdict).unwrap_or(snapshot.now_s);
 
@@ -91,7 +122,10 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
         rhythm: activity.map(|activity| activity.rhythm),
         in_seconds: job.pace.in_seconds,
         steps_before: decisions.hosts.iter().filter_map(step_before).take(MAX_LISTED).collect(),
+        hang: hang.filter(|hang| !hang.calls.is_empty()).cloned(),
+        slow_ranks: hysteresis::slow_ranks(snapshot, &suspects),
+        restarted_s: known.restarted_s,
         suspicions,
     };
-    Judgement { result, memory, steps: timings.steps, needed_tracks: timings.needed_tracks }
+    Judgement { result, memory, steps, needed_tracks: peers::needed_tracks(&groups) }
 }

@@ -53,8 +53,10 @@ pub struct JobResult {
     pub late_ranks: Vec<LateRank>,
     /// Whatever weakens the answer, such as a short recording or lost calls.
     pub warnings: Vec<String>,
-    /// In a hung job, the ranks that never arrived.
+    /// In a hung job, the ranks that never arrived or made a different call.
     pub missing_ranks: Vec<MissingRank>,
+    /// In a hung job, up to eight calls that ranks wait in, the one with most ranks first.
+    pub stuck_in: Vec<StuckCall>,
     /// How much longer the mean step is than it would be without what the verdict names.
     pub slowdown: Option<f64>,
     /// When the job got this verdict.
@@ -242,6 +244,19 @@ pub struct LateRank {
     pub late_s: f64,
     /// The share of steps in which it is the last to arrive.
     pub last_share: f64,
+}
+
+/// A call that ranks of a hung job wait in.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct StuckCall {
+    /// The group's name where its source gave one, else its id in hexadecimal.
+    pub group: String,
+    pub op: String,
+    pub seq: u64,
+    /// How many ranks wait in it.
+    pub ranks: usize,
+    /// Whether they made it where the rest of their group made another.
+    pub is_mismatch: bool,
 }
 
 /// A process that the rest of a hung job waits for.

@@ -37,6 +37,7 @@ pub fn diagnose<'a>(
     let cause = match explaining.first() {
         Some(symptom) => symptom.kind.cause,
         None if !basis.slows_work() => Cause::Network,
+        None if matches!(basis, Basis::LateRank(rank) if rank.between_steps) => Cause::Input,
         None if idles() => Cause::Input,
         None => Cause::Compute,
     };

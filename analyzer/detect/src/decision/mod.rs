@@ -3,13 +3,14 @@
 pub mod cause;
 mod counters;
 mod rule;
+mod timings;
 pub mod verdict;
 
 pub use rule::Rule;
 
 use crate::impact::{Basis, Candidate};
 use crate::measure::gpu_time::Activity;
-use crate::measure::symptoms::Symptom;
+use crate::measure::symptoms::{Symptom, backs_slow_compute};
 use crate::model::Snapshot;
 use crate::result::Cause;
 use cause::Diagnosis;
@@ -59,7 +60,12 @@ pub fn decide<'a>(
 ) -> Decisions<'a> {
     let weigh = |candidate: Candidate| {
         let rule = match &candidate.basis {
-            Basis::Timings { certain, .. } => (!certain).then_some(Rule::TooLittleEvidence),
+            Basis::LateRank(rank) => {
+                let is_backed = backs_slow_compute(symptoms, candidate.member, &candidate.gpus);
+                timings::against_late_rank(snapshot, &candidate, rank, is_backed)
+            }
+            Basis::ShortWaits(waits) => timings::against_short_waits(snapshot, waits),
+            Basis::SlowLinks(_) => None,
             Basis::BusyGpu(gpu) => activity.and_then(|activity| {
                 counters::against_busy_gpu(snapshot, &candidate, gpu, symptoms, activity)
             }),
@@ -76,7 +82,7 @@ pub fn decide<'a>(
         by_host(candidates.into_iter().map(weigh).collect()).into_iter().map(diagnose).collect();
 
     let mut costly = Vec::new();
-    for host in &mut hosts {
+    for host in hosts.iter_mut().filter(|host| !host.rule.is_some_and(Rule::acquits)) {
         let Candidate { member, cost, .. } = host.candidate;
         if job_stopped {
             host.rule.get_or_insert(Rule::JobStopped);
@@ -98,16 +104,16 @@ fn by_host(mut found: Vec<(Candidate, Option<Rule>)>) -> Vec<(Candidate, Option<
     const UNKNOWN_COST: f32 = 0.05;
     found.sort_by(|(a, a_rule), (b, b_rule)| {
         let cost = |candidate: &Candidate| candidate.cost.unwrap_or(UNKNOWN_COST);
-        (a.member, a_rule.is_some())
-            .cmp(&(b.member, b_rule.is_some()))
-            .then(cost(b).total_cmp(&cost(a)))
+        let doubt = |rule: &Option<Rule>| rule.map(|rule| (rule.acquits(), !rule.blames_the_job()));
+        (a.member, doubt(a_rule)).cmp(&(b.member, doubt(b_rule))).then(cost(b).total_cmp(&cost(a)))
     });
-    found.dedup_by(|(other, _), (host, _)| {
+    found.dedup_by(|(other, rule), (host, _)| {
         let same = other.member == host.member;
-        if same {
+        if same && !rule.is_some_and(Rule::acquits) {
             host.ranks.append(&mut other.ranks);
             host.gpus.append(&mut other.gpus);
             host.before.ranks.append(&mut other.before.ranks);
+            host.before.own_s.append(&mut other.before.own_s);
             host.before.gpus.append(&mut other.before.gpus);
             host.before.step = host.before.step.or(other.before.step);
         }

@@ -7,6 +7,16 @@ pub enum Rule {
     TooLittleEvidence,
     /// The GPU that may be rank 0's has idled in each step from the start, as it does to log or load.
     FirstGpuIdles,
+    /// It computes less than `min_excess` longer than its peers.
+    UnderMinExcess,
+    /// It is the slowest, but sound GPUs that differ as its fleet's do would explain that.
+    WithinFleetSpread,
+    /// It is late every so many steps, as only the job's own code makes it.
+    Periodic,
+    /// It has rank 0, which has been late only between steps, from the start.
+    FirstRankLogs,
+    /// The same rank was slow on another host.
+    FollowsRank,
     /// All GPUs pause now and then, and this one may only have had more than its share.
     PausesByChance,
     /// The job did not slow when the symptom came.
@@ -27,6 +37,11 @@ impl Rule {
         match self {
             Rule::TooLittleEvidence => "too_little_evidence",
             Rule::FirstGpuIdles => "first_gpu_idles",
+            Rule::UnderMinExcess => "under_min_excess",
+            Rule::WithinFleetSpread => "within_fleet_spread",
+            Rule::Periodic => "periodic",
+            Rule::FirstRankLogs => "first_rank_logs",
+            Rule::FollowsRank => "follows_rank",
             Rule::PausesByChance => "pauses_by_chance",
             Rule::NoSlowdown => "no_slowdown",
             Rule::SymptomShared => "symptom_shared",
@@ -34,6 +49,17 @@ impl Rule {
             Rule::SharedIncident => "shared_incident",
             Rule::JobStopped => "job_stopped",
         }
+    }
+
+    /// Whether the host's cost is the job's own doing.
+    pub fn blames_the_job(self) -> bool {
+        matches!(self, Rule::FirstRankLogs | Rule::FirstGpuIdles | Rule::FollowsRank)
+    }
+
+    /// Whether the host is taken to be sound, whatever its lateness costs.
+    pub fn acquits(self) -> bool {
+        self.blames_the_job()
+            || matches!(self, Rule::UnderMinExcess | Rule::WithinFleetSpread | Rule::Periodic)
     }
 
     /// Whether the host is known to be slow, and only goes unnamed.

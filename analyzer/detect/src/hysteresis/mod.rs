@@ -3,7 +3,7 @@
 use crate::decision::{Decision, Decisions};
 use crate::memory::Suspicion;
 use crate::model::Snapshot;
-use crate::result::{ProposedReport, Suspect, rounded};
+use crate::result::{Cause, MAX_LISTED, ProposedReport, Suspect, rounded};
 use std::collections::BTreeMap;
 
 /// The present suspects, and for a window more those that were cleared. A host that is named now
@@ -29,8 +29,8 @@ pub fn hold(
     }
     let release = job_stopped || decisions.incident.is_some();
     for (host, suspicion) in &mut suspicions {
-        let hold_s = (config.recovery_s * f64::from(1 << suspicion.relapses.min(8)))
-            .min(config.window_s / 2.0);
+        let hold_s =
+            (config.recovery_s * f64::from(suspicion.relapses).exp2()).min(config.window_s / 2.0);
         let seen = snapshot
             .job
             .member(host)
@@ -66,10 +66,25 @@ fn suspect(snapshot: &Snapshot, Decision { candidate, diagnosis, .. }: &Decision
         flagged_after_s,
         onset_after_s: tenths((candidate.onset_s - snapshot.job.first_data_s).max(0.0)),
         evidence: Vec::new(),
-        proposed_report: Some(ProposedReport::straggler()),
+        proposed_report: (diagnosis.cause != Cause::Input).then(ProposedReport::straggler),
     }
 }
 
 fn tenths(seconds: f64) -> f64 {
-    (seconds * 10.0).round() / 10.0
+    const PER_SECOND: f64 = 10.0;
+    (seconds * PER_SECOND).round() / PER_SECOND
+}
+
+/// The host on which each rank was last a suspect, with the present `suspects` added.
+pub fn slow_ranks(snapshot: &Snapshot, suspects: &[Suspect]) -> BTreeMap<u32, String> {
+    let mut ranks = snapshot.memory.slow_ranks.clone();
+    for suspect in suspects {
+        for &rank in &suspect.ranks {
+            // Where it is named again on another host, something there shows a fault of its own.
+            if ranks.len() < MAX_LISTED || ranks.contains_key(&rank) {
+                ranks.insert(rank, suspect.host.clone());
+            }
+        }
+    }
+    ranks
 }

@@ -1,9 +1,17 @@
 //! What each measured fault costs the job. Whether a host is named for it is decided later.
 
 pub mod busy_gpus;
+pub mod late_ranks;
 pub mod links;
+pub mod shape;
+pub mod short_waits;
+pub mod slow_links;
 pub mod symptoms;
 
+pub use shape::Shape;
+
+use crate::measure::durations::ShortWaits;
+use crate::measure::transfers::SlowLinks;
 use crate::memory::Before;
 
 /// How much longer a step is for a delay that takes up the share `lost` of it.
@@ -33,7 +41,11 @@ pub struct Candidate {
 #[derive(Clone, Debug)]
 pub enum Basis {
     /// A rank is late by the times of its calls.
-    Timings { excess: Option<(f32, usize)>, evidence: Vec<String>, certain: bool },
+    LateRank(late_ranks::PricedRank),
+    /// By calls that have no start times, a rank waits less than its peers.
+    ShortWaits(ShortWaits),
+    /// Nobody is late, and the host is in every group whose transfers are slow.
+    SlowLinks(SlowLinks),
     /// By its counters, a GPU computes or idles while its peers wait.
     BusyGpu(busy_gpus::BusyGpu),
     /// A counter shows a fault, and no rank is seen to be late.
@@ -44,7 +56,9 @@ impl Basis {
     /// How much longer than its peers the host works, and how many peers those are.
     pub fn excess(&self) -> Option<(f32, usize)> {
         match self {
-            Basis::Timings { excess, .. } => *excess,
+            Basis::LateRank(rank) => Some((rank.lateness.slower.mean, rank.peers)),
+            Basis::ShortWaits(waits) => waits.span_s.map(|_| (waits.excess, waits.peers)),
+            Basis::SlowLinks(_) => None,
             Basis::BusyGpu(gpu) => Some(gpu.excess()),
             Basis::Symptom(_) => None,
         }
@@ -53,16 +67,9 @@ impl Basis {
     /// Whether what is slow is the host's own work, rather than its transfers.
     pub fn slows_work(&self) -> bool {
         match self {
-            Basis::Timings { .. } | Basis::BusyGpu(_) => true,
+            Basis::LateRank(_) | Basis::ShortWaits(_) | Basis::BusyGpu(_) => true,
+            Basis::SlowLinks(_) => false,
             Basis::Symptom(symptom) => symptom.slows_work(),
         }
     }
-}
-
-/// The shares of the mean step that the job's own shape costs.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Shape {
-    pub stalls: f32,
-    pub rotating: f32,
-    pub heavy_role: f32,
 }

@@ -1,10 +1,15 @@
 //! Measurements. None of them prices, vetoes or writes English.
 
+pub mod durations;
+mod episodes;
 pub mod gpu_time;
 pub mod hang;
 pub mod idle;
-
+pub mod lateness;
 pub mod pace;
+pub mod places;
 pub mod ports;
+pub mod ranks;
 pub mod symptoms;
+pub mod transfers;
 pub mod waveform;

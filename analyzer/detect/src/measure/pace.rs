@@ -78,7 +78,8 @@ impl Level {
             step,
             error,
             own: part(|p| p.own),
-            top: part(|p| p.top),
+            // Where about half of the steps have a pause, two medians may come from different halves.
+            top: part(|p| p.step - p.top).map(|transfers| step - transfers),
         })
     }
 

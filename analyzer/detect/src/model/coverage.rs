@@ -35,3 +35,10 @@ pub fn hosts_without_data(snapshot: &Snapshot, signals: &[Signal]) -> Vec<String
         .map(|(_, member)| member.host.name.clone())
         .collect()
 }
+
+/// How many more members the job's widest group has than there are ranks that send timings.
+pub fn unseen_ranks(snapshot: &Snapshot) -> usize {
+    let sizes =
+        snapshot.ranks().flat_map(|(_, _, rank)| &rank.tracks).filter_map(|it| it.group_size);
+    (sizes.max().unwrap_or(0) as usize).saturating_sub(snapshot.ranks().count())
+}

@@ -22,8 +22,8 @@ pub struct Snapshot<'a> {
 impl<'a> Snapshot<'a> {
     pub fn new(job: &'a JobWindow, config: &'a Config, memory: &'a JobMemory, now_s: f64) -> Self {
         let fresh = |&index: &usize| now_s - job.members[index].reported_s <= config.stale_after_s;
-        let first =
-            (bucket_at(now_s - config.window_s) + 1).max(bucket_at(job.first_data_s + 1e-3));
+        let from_s = (now_s - config.window_s).max(job.restarted_s.unwrap_or(f64::NEG_INFINITY));
+        let first = (bucket_at(from_s) + 1).max(bucket_at(job.first_data_s + 1e-3));
         let live = (0..job.members.len()).filter(fresh).collect();
         Snapshot {
             job,

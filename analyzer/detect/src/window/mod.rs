@@ -5,11 +5,13 @@ mod packed;
 pub mod rank;
 pub mod rows;
 pub mod series;
+pub mod track;
+pub mod transfers;
 pub mod wave;
 
 use devices::{GpuWindow, PortWindow, cpu, gpu, port};
 use foldhash::{HashMap, HashSet};
-use laggard_telemetry::report::{Host, Job, Report};
+use laggard_telemetry::report::{Host, Job, Report, Track};
 use laggard_telemetry::wire::{MAX_PORTS, MAX_PROCESSES};
 use rank::RankWindow;
 use series::{Series, bucket_at};
@@ -30,6 +32,9 @@ pub enum Refusal {
     #[error("the analyzer already follows detect.max_ranks processes")]
     TooManyRanks,
 }
+
+/// A host that has left a job names it in one more report, which comes within this time.
+const LAST_REPORT_S: f64 = 10.0;
 
 /// Grows a queue by a little rather than doubling it: windows are most of the analyzer's memory.
 fn make_room<T>(queue: &mut VecDeque<T>, extra: usize) {
@@ -158,6 +163,36 @@ impl MemberWindow {
         Ok(())
     }
 
+    /// When the job's processes on this host began again, if `job` is the first that shows it: it
+    /// has steps, they all came after those that are known, and none goes on from those.
+    fn restart_s(&self, job: &Job, end_s: f64) -> Option<f64> {
+        let known =
+            |id| self.ranks.iter().filter(move |rank| rank.id == id).flat_map(|rank| &rank.tracks);
+        let tracks = || {
+            job.ranks
+                .iter()
+                .flat_map(|rank| rank.tracks.iter().map(move |track| (rank.id(), track)))
+        };
+        if tracks().any(|(id, track)| known(id).any(|known| known.goes_on_in(track))) {
+            return None;
+        }
+        let start_s = |track: &Track| {
+            let parts_us = [&track.own_us, &track.collective_us, &track.exchange_us];
+            let wall = std::time::Duration::from_micros(
+                parts_us.into_iter().flatten().fold(0, |sum, &us| us.saturating_add(sum)),
+            );
+            end_s - f64::from(track.age_s) - wall.as_secs_f64()
+        };
+        let start_s = tracks().map(|(_, track)| start_s(track)).reduce(f64::min)?;
+        let known_s = self
+            .ranks
+            .iter()
+            .flat_map(|rank| &rank.tracks)
+            .map(|track| track.end_s)
+            .reduce(f64::max)?;
+        (known_s < start_s).then_some(start_s)
+    }
+
     fn add_ranks(&mut self, job: &Job, end_s: f64, commons: &mut Commons) -> Result<(), Refusal> {
         for rank in &job.ranks {
             let at = match self.ranks.binary_search_by_key(&rank.id(), |known| known.id) {
@@ -198,6 +233,8 @@ pub struct JobWindow {
     by_name: HashMap<String, usize>,
     pub first_data_s: f64,
     pub last_data_s: f64,
+    /// When its processes last began again within this attempt, as an elastic job's do.
+    pub restarted_s: Option<f64>,
     /// Set when timings give the step time, so that no waves need be kept.
     pub has_timed_steps: bool,
 }
@@ -209,6 +246,7 @@ impl Default for JobWindow {
             by_name: HashMap::default(),
             first_data_s: f64::INFINITY,
             last_data_s: f64::NEG_INFINITY,
+            restarted_s: None,
             has_timed_steps: false,
         }
     }
@@ -251,6 +289,8 @@ impl JobWindow {
             job.gpu_wave.iter().for_each(|wave| member.gpu_wave.add(wave, report, offset_s));
             report.port_wave.iter().for_each(|wave| member.port_wave.add(wave, report, offset_s));
         }
+        self.restarted_s =
+            self.restarted_s.into_iter().chain(member.restart_s(job, end_s)).reduce(f64::max);
         member.add_ranks(job, end_s, commons)?;
         member.add_counters(report, job, bucket_at(end_s), commons)
     }
@@ -271,10 +311,20 @@ impl JobWindow {
         self.members.len() - 1
     }
 
-    /// Drops what is older than `time_s`. A silent host stays for as long as its job runs.
+    /// Drops what is older than `time_s` or than a restart. A silent host stays for as long as its
+    /// job runs, unless the job has restarted without it.
     pub fn drop_before(&mut self, time_s: f64) {
         let count = self.members.len();
         self.members.retain(|member| member.reported_s >= time_s || !member.has_left());
+        if let Some(restarted_s) = self.restarted_s.filter(|&restarted_s| restarted_s > time_s) {
+            let is_settled = self.last_data_s > restarted_s + 2.0 * LAST_REPORT_S;
+            self.members
+                .retain(|member| !is_settled || member.reported_s > restarted_s + LAST_REPORT_S);
+            for rank in self.members.iter_mut().flat_map(|member| &mut member.ranks) {
+                rank.tracks.retain(|track| track.end_s > restarted_s);
+            }
+        }
+        let time_s = time_s.max(self.restarted_s.unwrap_or(time_s));
         if self.members.len() != count || !self.members.is_sorted_by_key(|member| &member.host.name)
         {
             self.members.sort_by(|a, b| a.host.name.cmp(&b.host.name));

@@ -33,14 +33,14 @@ impl Row {
         self.cell.calls
     }
 
-    /// Time outside any call.
-    pub fn own_s(&self) -> f32 {
-        self.wall_s() * (f32::from(self.cell.own) * (1.0 / SHARE))
+    /// The share of its time outside any call.
+    pub fn own_share(&self) -> f32 {
+        f32::from(self.cell.own) * (1.0 / SHARE)
     }
 
-    /// Time until the rank is ready for its peers: its own, and its exchanges with other roles.
-    pub fn ready_s(&self) -> f32 {
-        self.wall_s() * (f32::from(self.cell.ready) * (1.0 / SHARE))
+    /// The same with the time in sends, receives and all-to-all exchanges.
+    pub fn ready_share(&self) -> f32 {
+        f32::from(self.cell.ready) * (1.0 / SHARE)
     }
 }
 

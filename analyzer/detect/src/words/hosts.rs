@@ -1,8 +1,8 @@
 //! Sentences about single hosts: the evidence against one, or why it is not named.
 
-use super::{counters, percent};
+use super::{counters, percent, timings};
 use crate::decision::{Decision, Decisions, Rule};
-use crate::impact::Basis;
+use crate::impact::{Basis, Candidate};
 use crate::measure::symptoms::Symptom;
 use crate::memory::Suspicion;
 use crate::model::Snapshot;
@@ -14,9 +14,11 @@ const MAX_EXPLAINING: usize = 6;
 const MAX_BESIDES: usize = 2;
 
 /// What was measured, the main point first.
-fn measured(basis: &Basis) -> Vec<String> {
-    match basis {
-        Basis::Timings { evidence, .. } => evidence.clone(),
+pub fn measured(candidate: &Candidate) -> Vec<String> {
+    match &candidate.basis {
+        Basis::LateRank(rank) => timings::late_rank(candidate, rank),
+        Basis::ShortWaits(waits) => timings::short_waits(waits),
+        Basis::SlowLinks(links) => timings::slow_links(links),
         Basis::BusyGpu(gpu) => counters::busy_gpu(gpu),
         Basis::Symptom(symptom) => counters::pricing(symptom),
     }
@@ -29,6 +31,15 @@ fn because(rule: Rule) -> &'static str {
         Rule::FirstGpuIdles => {
             "rank 0 often logs or loads for the rest, and this GPU has done so from the start"
         }
+        Rule::UnderMinExcess => "that is less than detect.min_excess",
+        Rule::WithinFleetSpread => {
+            "sound GPUs that differ as much as this job's do would explain that"
+        }
+        Rule::Periodic => "it is late at a fixed interval, as only the job's own code makes it",
+        Rule::FirstRankLogs => {
+            "rank 0 often logs or saves between steps, and has done so from the start"
+        }
+        Rule::FollowsRank => "the same rank was slow on another host, so its work is the cause",
         Rule::PausesByChance => {
             "all of the job's GPUs pause now and then, and chance could explain its share"
         }
@@ -47,7 +58,7 @@ fn evidence(Decision { candidate, diagnosis, .. }: &Decision) -> Vec<String> {
         symptoms.iter().take(most).map(|symptom| counters::symptom(symptom)).collect()
     };
     let (measured, explaining) =
-        (measured(&candidate.basis), sentences(&diagnosis.explaining, MAX_EXPLAINING));
+        (measured(candidate), sentences(&diagnosis.explaining, MAX_EXPLAINING));
     let besides = sentences(&diagnosis.besides, MAX_BESIDES);
     match candidate.basis {
         Basis::Symptom(_) => [explaining, measured, besides].concat(),
@@ -101,7 +112,7 @@ pub fn findings(
         let cost = candidate
             .cost
             .map_or(String::new(), |cost| format!(" That costs the job {}.", percent(cost)));
-        let text = format!("{}{cost}", measured(&candidate.basis).first()?);
+        let text = format!("{}{cost}", measured(candidate).first()?);
         Some(Finding { host: snapshot.name(candidate.member).into(), cause: diagnosis.cause, text })
     };
     let of_symptom = |symptom: &Symptom| Finding {

@@ -1,8 +1,11 @@
 //! All of the detector's English.
 
 mod counters;
+mod hang;
 pub mod hosts;
+mod timings;
 pub mod verdict;
+pub mod warnings;
 
 pub fn percent(share: f32) -> String {
     format!("{:.0}%", share * 100.0)
@@ -14,4 +17,14 @@ pub fn seconds(seconds: f32) -> String {
 
 fn count(number: usize, thing: &str) -> String {
     format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The first few of some names, and how many more there are.
+fn some_of(mut names: impl Iterator<Item = String>) -> String {
+    const MOST: usize = 8;
+    let first = names.by_ref().take(MOST).collect::<Vec<_>>().join(", ");
+    match names.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
 }

@@ -1,23 +1,62 @@
 //! Verdicts as plain sentences, with what to do next.
 
-use super::{count, percent};
-use crate::decision::Incident;
+use super::{count, hang, hosts, percent, seconds, some_of};
 use crate::decision::verdict::Reason;
-use crate::impact::Shape;
+use crate::decision::{Decision, Incident, Rule};
+use crate::impact::{Basis, Shape};
 use crate::measure::pace::Growth;
-use crate::result::{Cause, JobResult, MissingRank, Signal, Verdict};
+use crate::model::Snapshot;
+use crate::result::{Cause, JobResult, Signal, Suspect, Verdict};
 
-fn missing(ranks: &[MissingRank]) -> String {
-    let name = |missing: &MissingRank| match (missing.rank, missing.pid) {
-        (Some(rank), _) => format!("rank {rank} on {}", missing.host),
-        (None, pid) => format!("process {} on {}", pid.unwrap_or(0), missing.host),
+/// Counters need this long to show who waits for whom.
+const FIRST_MINUTE_S: f64 = 60.0;
+
+/// The headline on the costliest suspect, without its cost, and the next step.
+fn straggler(
+    job: &JobResult,
+    suspect: &Suspect,
+    decision: Option<&Decision>,
+) -> (String, &'static str) {
+    let candidate = decision.map(|decision| &decision.candidate);
+    let than = |peers: usize| match candidate.map(|it| &it.basis) {
+        Some(Basis::LateRank(rank)) if rank.against_past => "it did".into(),
+        _ => format!("its {}", count(peers, "peer")),
     };
-    let names = ranks.iter().take(3).map(name).collect::<Vec<_>>().join(", ");
-    match ranks.len() {
-        0 => "every rank that can be seen has arrived".into(),
-        1..=3 => format!("{names} never arrived"),
-        all => format!("{names} and {} more never arrived", all - 3),
-    }
+    let how = match (suspect.cause, candidate.and_then(|it| it.basis.excess()), suspect.delay_s) {
+        (Cause::Input, _, Some(delay_s)) => {
+            format!("waits {} for its input in each step", seconds(delay_s as f32))
+        }
+        (Cause::Input, ..) => "waits for its input".into(),
+        (Cause::Cpu, Some((excess, peers)), _) => {
+            format!("takes {} longer than {}", percent(excess), than(peers))
+        }
+        (_, Some((excess, peers)), _) => {
+            format!("computes {} longer than {}", percent(excess), than(peers))
+        }
+        (Cause::Network, None, _) => "has a degraded network link".into(),
+        (Cause::Gpu, None, _) => "has a degraded GPU".into(),
+        _ => "keeps its peers waiting".into(),
+    };
+    let numbers = |numbers: &[u32]| some_of(numbers.iter().map(u32::to_string));
+    let (host, ranks, gpus) = (&suspect.host, numbers(&suspect.ranks), numbers(&suspect.gpus));
+    let who = match (job.host_count, &*ranks, &*gpus) {
+        (2.., ..) | (_, "", "") => host.clone(),
+        (_, _, "") => format!("Rank {ranks} on {host}"),
+        (_, "", _) => format!("GPU {gpus} of {host}"),
+        _ => format!("Rank {ranks} on GPU {gpus} of {host}"),
+    };
+    let next_step = match (suspect.cause, job.host_count) {
+        (Cause::Input, _) => {
+            "Look at that rank's data loader, its storage and the host's CPUs. The GPU is not slow, so report no host."
+        }
+        (_, 1) => {
+            "Swap that GPU with another in CUDA_VISIBLE_DEVICES. If the delay follows the GPU it is the hardware, and if it stays with the rank it is the job."
+        }
+        _ => {
+            "Test a migration: move the job off the suspects, and report them only if its speed returns."
+        }
+    };
+    (format!("{who} {how}"), next_step)
 }
 
 fn shape(Shape { stalls, rotating, heavy_role }: Shape) -> (&'static str, &'static str) {
@@ -50,7 +89,7 @@ fn not_compared(job: &JobResult) -> (String, &'static str) {
         )
     } else if has(Signal::Timings) {
         ("Too few steps have been seen on ranks of the same role to compare them.".into(), wait)
-    } else if has(Signal::Gpu) && job.last_data_s - job.first_data_s < 60.0 {
+    } else if has(Signal::Gpu) && job.last_data_s - job.first_data_s < FIRST_MINUTE_S {
         ("The GPUs have not been seen at work for long enough to compare them.".into(), wait)
     } else if has(Signal::Gpu) {
         (
@@ -66,44 +105,97 @@ fn not_compared(job: &JobResult) -> (String, &'static str) {
 }
 
 /// Sets the job's verdict, summary and next step. `unseen_ranks` are in its groups and send nothing.
-pub fn explain(reason: &Reason, job: &mut JobResult, unseen_ranks: usize) {
+pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen_ranks: usize) {
+    let names =
+        |members: &[usize]| some_of(members.iter().map(|&member| snapshot.name(member).into()));
+    let measured = |host: &Decision| {
+        let first = hosts::measured(&host.candidate).into_iter().next().unwrap_or_default();
+        format!("On {}: {first}", snapshot.name(host.candidate.member))
+    };
     let by = job.slowdown.map_or(String::new(), |cost| format!(" by {}", percent(cost as f32)));
     let shared_cause = "Look for a shared cause, such as power, cooling, storage or a change in the job. Replace nothing.";
+    let silent = some_of(job.hosts_without_data.iter().cloned());
+    let check_agents = "Check the agents on those hosts, and their way to the analyzer.";
     let fabric =
         "Look at the fabric: switches, congestion and other jobs' traffic. Replace no host.";
     let (verdict, summary, next_step) = match reason {
-        Reason::Hung(silence) => (
+        Reason::Hung(stop) if f64::from(stop.seconds) < snapshot.config.hang_after_s => (
+            Verdict::Hung,
+            format!("The ranks' calls do not match. {}", hang::waiting(stop)),
+            hang::next_step(stop),
+        ),
+        Reason::Hung(stop) => (
             Verdict::Hung,
             format!(
-                "No collective has finished for {:.0} s, and {}.",
-                silence.seconds,
-                missing(&silence.missing)
+                "No collective has finished for {:.0} s. {}",
+                stop.seconds,
+                hang::waiting(stop)
             ),
-            "Dump the stacks of the ranks that never arrived, then restart the job. Report no host.",
+            hang::next_step(stop),
         ),
-        Reason::Straggler(suspect, excess) => {
-            let how = match (excess, suspect.cause) {
-                (Some((excess, peers)), cause) => {
-                    let verb = if cause == Cause::Cpu { "takes" } else { "computes" };
-                    format!("{verb} {} longer than its {}", percent(*excess), count(*peers, "peer"))
-                }
-                (None, Cause::Network) => "has a degraded network link".into(),
-                (None, Cause::Gpu) => "has a degraded GPU".into(),
-                (None, _) => "keeps its peers waiting".into(),
+        Reason::Waiting(stop) => (
+            Verdict::Unknown,
+            format!("{} That may still be a checkpoint.", hang::waiting(stop)),
+            "If no more steps come, dump the stacks of the ranks that have not arrived.",
+        ),
+        Reason::Straggler(suspect, decision) => {
+            let (headline, next_step) = straggler(job, suspect, *decision);
+            let also = match job.suspects.len() - 1 {
+                0 => String::new(),
+                others => format!(" Also suspected: {}.", count(others, "more host")),
             };
-            let others = job.suspects.len() - 1;
-            let also = if others > 0 {
-                format!(" Also suspected: {}.", count(others, "more host"))
-            } else {
-                String::new()
-            };
-            let next_step = "Test a migration: move the job off the suspects, and report them only if its speed returns.";
-            (
-                Verdict::Straggler,
-                format!("{} {how} and slows the job{by}.{also}", suspect.host),
-                next_step,
-            )
+            (Verdict::Straggler, format!("{headline} and slows the job{by}.{also}"), next_step)
         }
+        Reason::SlowLinks(members) => (
+            Verdict::Network,
+            match members.len() {
+                0 => format!(
+                    "Slow transfers slow the job{by}. Each host in them also has a sound link."
+                ),
+                all if all == snapshot.live.len() => {
+                    format!("Slow transfers slow the job{by}. They could be any host's.")
+                }
+                _ => format!(
+                    "Slow transfers slow the job{by}. The host behind them could be {}.",
+                    names(members)
+                ),
+            },
+            fabric,
+        ),
+        Reason::ByDesign(host) if host.rule == Some(Rule::FollowsRank) => (
+            Verdict::Workload,
+            format!(
+                "A rank that was slow on another host is slow again, and slows the job{by}. {}",
+                measured(host)
+            ),
+            "Look at that rank's work and data. Replace no host.",
+        ),
+        Reason::ByDesign(host) => (
+            Verdict::Workload,
+            format!("Rank 0's work between steps slows the job{by}. {}", measured(host)),
+            "Log or save less often, or in the background. Replace no host.",
+        ),
+        Reason::NotProven(host) => (
+            Verdict::Unknown,
+            format!(
+                "A host may be slow, but there are too few steps to be sure. {}",
+                measured(host)
+            ),
+            "Judge again with more steps.",
+        ),
+        Reason::NotSeen(members) => (
+            Verdict::Unknown,
+            format!(
+                "Nothing was found, but a straggler could be missed on {}: too few steps have been compared with other hosts', for how much they vary.",
+                names(members)
+            ),
+            "Judge again with more steps. If this lasts, check that every rank's timings arrive whole.",
+        ),
+        Reason::RanksNotSeen => (
+            Verdict::Unknown,
+            "No host that is seen holds the job up, but some of its ranks send no timings.".into(),
+            "Give the agents every rank's timings.",
+        ),
         Reason::Together(Incident { hosts, label, network, .. }) => {
             let place = label.as_ref().map_or(String::new(), |label| format!(" under {label}"));
             let summary = format!(
@@ -135,6 +227,13 @@ pub fn explain(reason: &Reason, job: &mut JobResult, unseen_ranks: usize) {
             ),
             "Look at uneven batches, data loading and garbage collection. Replace no host.",
         ),
+        Reason::Slowed(Growth::Unknown) if !job.hosts_without_data.is_empty() => (
+            Verdict::Unknown,
+            format!(
+                "The job has slowed{by}, and may be waiting for a host that is not seen: {silent}."
+            ),
+            check_agents,
+        ),
         Reason::Slowed(Growth::Unknown) => (
             Verdict::Unknown,
             format!("The job has slowed{by}, and this data cannot show why."),
@@ -148,11 +247,11 @@ pub fn explain(reason: &Reason, job: &mut JobResult, unseen_ranks: usize) {
         Reason::NoData => (
             Verdict::Unknown,
             format!(
-                "No data has come lately from {} of {} hosts.",
+                "No data has come lately from {} of {} hosts: {silent}.",
                 job.hosts_without_data.len(),
                 job.host_count
             ),
-            "Check the agents on those hosts, and their way to the analyzer.",
+            check_agents,
         ),
         Reason::NotCommunicating(silence) => (
             Verdict::Unknown,
@@ -168,7 +267,9 @@ pub fn explain(reason: &Reason, job: &mut JobResult, unseen_ranks: usize) {
         }
     };
     (job.verdict, job.summary, job.next_step) = (verdict, summary, next_step.into());
-    if !job.hosts_without_data.is_empty() && !matches!(reason, Reason::NoData) {
+    if !job.hosts_without_data.is_empty()
+        && !matches!(reason, Reason::NoData | Reason::Slowed(Growth::Unknown))
+    {
         job.summary += &format!(" Not seen: {}.", count(job.hosts_without_data.len(), "host"));
     } else if unseen_ranks > 0 {
         job.summary += &format!(" Not seen: at least {}.", count(unseen_ranks, "rank"));

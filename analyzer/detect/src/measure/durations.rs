@@ -1,19 +1,38 @@
-//! Names a straggler from the lengths of calls alone: it is the rank that waits least, in all.
+//! Finds, from the lengths of calls alone, the rank that waits least in all: the others wait for it.
 
-use crate::impact::{Basis, Candidate};
 use crate::model::Snapshot;
 use crate::stats::{self, Estimate, median, quantile};
 use crate::window::rank::RankWindow;
-use crate::words::percent;
 use foldhash::HashMap;
 use laggard_telemetry::sample::Op;
 use std::collections::BTreeMap;
 
 /// The latest shares of each stream that are looked at, so that a new fault is not diluted.
 const SUFFIXES: [f64; 6] = [1.0, 0.5, 0.25, 0.125, 0.06, 0.03];
+/// The fewest calls that a rank must share with its peers.
 const MIN_CALLS: usize = 12;
 /// Calls that were all written out within this time say nothing of how long they took in all.
 const MIN_ELAPSED_S: f64 = 10.0;
+/// The first report's calls took this long before it came.
+const REPORT_S: f64 = 5.0;
+/// A call this many times longer than this quantile of its stream's, among this many, is a stall.
+const STALL_RATIO: f32 = 4.0;
+const STALL_QUANTILE: f32 = 0.9;
+const STALL_SAMPLE: usize = 2048;
+/// A rank that has its victims among its peers lowers their median, so a higher quantile is usual.
+const ELSEWHERE_QUANTILE: f32 = 0.67;
+/// Where calls overlap nearly all of the work, own time is taken as this share of the whole.
+const LEAST_OWN: f32 = 0.25;
+/// A fault that comes and goes adds to a rank's scatter, which chance would not have. At least this
+/// share of its scatter counts all the same.
+const LEAST_OWN_SCATTER: f32 = 0.6;
+/// With no elapsed time the deficit is a share of the calls' time, and must be this many times larger.
+const WITHOUT_TIME_RATIO: f32 = 3.0;
+/// A rank is a candidate from this share of the evidence that names it.
+const LEANING_SHARE: f32 = 0.7;
+/// It has recovered once its latest deficit is this many standard errors under this share of its worst.
+const RECOVERED_ERRORS: f32 = 2.0;
+const RECOVERED_SHARE: f32 = 0.5;
 
 /// One stream over all of its members: each call's sequence number, subject and seconds, in order.
 struct Stream {
@@ -48,10 +67,31 @@ struct Waits {
     elsewhere: Total,
 }
 
+/// A rank that waits less than its peers.
+#[derive(Clone, Debug)]
+pub struct ShortWaits {
+    pub member: usize,
+    /// Its rank in the job, or its PID.
+    pub number: u32,
+    pub rank: Option<u32>,
+    pub gpu: Option<u32>,
+    pub peers: usize,
+    /// How much less it waited, and in how long a time where that is known.
+    pub deficit_s: f32,
+    pub span_s: Option<f32>,
+    /// That deficit over its peers' own time, and over their time in calls.
+    pub excess: f32,
+    pub less: f32,
+    pub matched: usize,
+    pub is_proven: bool,
+    /// The deficit in standard errors.
+    deviations: f32,
+}
+
 #[derive(Default)]
 pub struct Durations {
     pub compared: bool,
-    pub slow: Vec<Candidate>,
+    pub short: Vec<ShortWaits>,
 }
 
 fn streams(subjects: &[(usize, &RankWindow)]) -> Vec<Stream> {
@@ -87,8 +127,11 @@ fn waits(streams: &[Stream], widest: &[(usize, u64)], suffix: f64) -> Vec<Waits>
         let calls =
             &stream.calls[stream.calls.partition_point(|call| (last - call.0) as f64 >= span)..];
         // Everyone waits out a checkpoint but the rank that writes it.
-        let stall_s =
-            4.0 * quantile(stats::spread_over(&stream.calls, 2048).map(|call| call.2), 0.9);
+        let stall_s = STALL_RATIO
+            * quantile(
+                stats::spread_over(&stream.calls, STALL_SAMPLE).map(|call| call.2),
+                STALL_QUANTILE,
+            );
         let mut by_subject: HashMap<usize, (Vec<f32>, Vec<f32>)> = HashMap::default();
         for call in calls
             .chunk_by(|a, b| a.0 == b.0)
@@ -120,7 +163,7 @@ fn waits(streams: &[Stream], widest: &[(usize, u64)], suffix: f64) -> Vec<Waits>
     waits
 }
 
-pub fn examine(snapshot: &Snapshot) -> Durations {
+pub fn measure(snapshot: &Snapshot) -> Durations {
     let timed = snapshot.ranks().filter(|(_, _, rank)| !rank.durations.is_empty());
     let subjects: Vec<(usize, &RankWindow)> =
         timed.map(|(member, _, rank)| (member, rank)).collect();
@@ -136,10 +179,10 @@ pub fn examine(snapshot: &Snapshot) -> Durations {
         |rank: &RankWindow| Some(rank.durations.back()?.seen_s - rank.durations.front()?.seen_s);
     let elapsed_s =
         f64::from(median(subjects.iter().filter_map(|(_, rank)| Some(seen_s(rank)? as f32))));
-    let elapsed_s = (elapsed_s >= MIN_ELAPSED_S).then_some(elapsed_s + 5.0);
+    let elapsed_s = (elapsed_s >= MIN_ELAPSED_S).then_some(elapsed_s + REPORT_S);
 
     let mut result = Durations::default();
-    let mut best: BTreeMap<usize, (f32, Candidate)> = BTreeMap::new();
+    let mut best: BTreeMap<usize, ShortWaits> = BTreeMap::new();
     let mut latest = vec![(0.0, 0.0); subjects.len()];
     for suffix in SUFFIXES
         .into_iter()
@@ -154,18 +197,18 @@ pub fn examine(snapshot: &Snapshot) -> Durations {
         // Each rank's group, seconds less waited, their error, and the time to measure them against.
         let mut measured = Vec::new();
         for peers in groups.values() {
-            let elsewhere_s = quantile(peers.iter().map(|&at| waits[at].elsewhere.seconds), 0.67);
+            let elsewhere_s =
+                quantile(peers.iter().map(|&at| waits[at].elsewhere.seconds), ELSEWHERE_QUANTILE);
             let in_calls_s =
                 elsewhere_s + median(peers.iter().map(|&at| waits[at].among_peers.seconds));
             let own_s =
-                span_s.map_or(in_calls_s, |span_s| (span_s - in_calls_s).max(0.25 * span_s));
+                span_s.map_or(in_calls_s, |span_s| (span_s - in_calls_s).max(LEAST_OWN * span_s));
             let error_s =
                 |at: usize| (waits[at].deficit.variance + waits[at].elsewhere.variance).sqrt();
             let usual_error_s = median(peers.iter().map(|&at| error_s(at)));
             for &at in peers {
                 let Waits { deficit, elsewhere, .. } = waits[at];
-                // A fault that comes and goes adds to the rank's own scatter, which chance would not have.
-                let error_s = error_s(at).min(usual_error_s.max(0.6 * error_s(at)));
+                let error_s = error_s(at).min(usual_error_s.max(LEAST_OWN_SCATTER * error_s(at)));
                 let deficit_s = deficit.seconds + elsewhere_s - elsewhere.seconds;
                 measured.push((at, peers.len(), deficit_s, error_s, own_s));
             }
@@ -173,7 +216,7 @@ pub fn examine(snapshot: &Snapshot) -> Durations {
         result.compared |= !measured.is_empty();
         let excesses: Vec<f32> =
             measured.iter().map(|&(_, _, deficit_s, _, own_s)| deficit_s / own_s).collect();
-        let floor = snapshot.min_excess() * if span_s.is_some() { 1.0 } else { 3.0 };
+        let floor = snapshot.min_excess() * if span_s.is_some() { 1.0 } else { WITHOUT_TIME_RATIO };
         let limit = stats::healthy_limit(&excesses, groups.len(), floor);
         let limit = if span_s.is_some() { limit.min(stats::BEYOND_ANY_FLEET) } else { limit };
         let needed = snapshot.deviations_needed(subjects.len());
@@ -182,38 +225,32 @@ pub fn examine(snapshot: &Snapshot) -> Durations {
                 (subjects[at], deficit_s / own_s, deficit_s / error_s);
             latest[at] = (excess, error_s / own_s);
             if excess < limit
-                || deviations < 0.7 * needed
-                || best.get(&at).is_some_and(|best| best.0 >= deviations)
+                || deviations < LEANING_SHARE * needed
+                || best.get(&at).is_some_and(|best| best.deviations >= deviations)
             {
                 continue;
             }
             let less = deficit_s
                 / (waits[at].among_peers.seconds + waits[at].elsewhere.seconds + deficit_s);
-            let slow = Candidate {
+            let short = ShortWaits {
                 member,
-                ranks: rank.job_rank().into_iter().collect(),
-                gpus: rank.gpu.into_iter().collect(),
-                onset_s: snapshot.job.last_data_s - f64::from(span_s.unwrap_or(0.0)),
-                cost: span_s.map(|span_s| deficit_s / (span_s - deficit_s).max(0.01 * span_s)),
-                basis: Basis::Timings {
-                    certain: deviations >= needed || snapshot.suspected(member).is_some(),
-                    excess: span_s.map(|_| (excess, peers - 1)),
-                    evidence: vec![format!(
-                        "Process {} spends {} less time in calls than its peers, who wait for it ({} matched calls).",
-                        rank.number(),
-                        percent(less),
-                        waits[at].matched
-                    )],
-                },
-                delay_s: None,
-                before: Default::default(),
+                number: rank.number(),
+                rank: rank.job_rank(),
+                gpu: rank.gpu,
+                peers: peers - 1,
+                deficit_s,
+                span_s,
+                excess,
+                less,
+                matched: waits[at].matched,
+                is_proven: deviations >= needed,
+                deviations,
             };
-            best.insert(at, (deviations, slow));
+            best.insert(at, short);
         }
     }
-    best.retain(|&at, (_, slow)| {
-        latest[at].0 + 2.0 * latest[at].1
-            >= 0.5 * slow.basis.excess().map_or(0.1, |excess| excess.0)
+    best.retain(|&at, short| {
+        latest[at].0 + RECOVERED_ERRORS * latest[at].1 >= RECOVERED_SHARE * short.excess
     });
     // Where sends and receives were not recorded, each stage of a slow pipeline looks guilty.
     let unrecorded = |&at: &usize| {
@@ -225,11 +262,11 @@ pub fn examine(snapshot: &Snapshot) -> Durations {
     };
     let doubtful: Vec<bool> = best.keys().map(|at| unrecorded(at) && elsewhere(*at)).collect();
     result.compared &= !doubtful.contains(&true);
-    result.slow = best
+    result.short = best
         .into_values()
         .zip(doubtful)
         .filter(|(_, doubtful)| !doubtful)
-        .map(|((_, slow), _)| slow)
+        .map(|(short, _)| short)
         .collect();
     result
 }

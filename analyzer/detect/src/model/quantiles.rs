@@ -1,4 +1,4 @@
-//! A quantile of each column of a table. With many small jobs this is most of an evaluation, so
+//! The median of each column of a table. With many small jobs this is most of an evaluation, so
 //! many columns are sorted at once, by a fixed network of comparisons that the compiler vectorises.
 
 use std::array::from_fn;
@@ -22,8 +22,8 @@ fn sorting_network(count: usize) -> Vec<(usize, usize)> {
     pairs
 }
 
-/// NaN where fewer than `quorum` rows have a value. The place is rounded away from the middle.
-pub fn of_columns(rows: &[&[f32]], quorum: usize, share: f32) -> Vec<f32> {
+/// NaN where fewer than `quorum` rows have a value. Of two middle values it is the lower.
+pub fn column_medians(rows: &[&[f32]], quorum: usize) -> Vec<f32> {
     let (columns, network) = (rows.first().map_or(0, |row| row.len()), sorting_network(rows.len()));
     let (mut quantiles, mut block) = (Vec::with_capacity(columns), vec![[0.0; LANES]; rows.len()]);
     for start in (0..columns).step_by(LANES) {
@@ -43,8 +43,7 @@ pub fn of_columns(rows: &[&[f32]], quorum: usize, share: f32) -> Vec<f32> {
             if (counts[lane] as usize) < quorum.max(1) {
                 return f32::NAN;
             }
-            let place = (counts[lane] - 1) as f32 * share;
-            block[if share > 0.5 { place.ceil() } else { place } as usize][lane]
+            block[(counts[lane] as usize - 1) / 2][lane]
         };
         quantiles.extend((0..LANES.min(columns - start)).map(quantile));
     }
@@ -65,7 +64,7 @@ mod tests {
         ) {
             let rows: Vec<&[f32]> = table.iter().map(Vec::as_slice).collect();
             let alone = (0..LANES + 3).map(|column| median(rows.iter().map(|row| row[column])));
-            prop_assert!(of_columns(&rows, 1, 0.5).into_iter().map(f32::to_bits).eq(alone.map(f32::to_bits)));
+            prop_assert!(column_medians(&rows, 1).into_iter().map(f32::to_bits).eq(alone.map(f32::to_bits)));
         }
     }
 }

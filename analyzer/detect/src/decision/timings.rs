@@ -1,0 +1,41 @@
+//! The rules for candidates that rest on the times of calls.
+
+use super::Rule;
+use crate::impact::Candidate;
+use crate::impact::late_ranks::PricedRank;
+use crate::measure::durations::ShortWaits;
+use crate::measure::ranks::Standing;
+use crate::model::Snapshot;
+
+/// `is_backed` says whether a counter shows that its GPU computes more slowly.
+pub fn against_late_rank(
+    snapshot: &Snapshot,
+    candidate: &Candidate,
+    rank: &PricedRank,
+    is_backed: bool,
+) -> Option<Rule> {
+    let is_suspect = snapshot.suspected(candidate.member).is_some();
+    let is_from_start =
+        rank.lateness.excess_before.is_none() && candidate.before.step.is_none() && !is_suspect;
+    let was_elsewhere = |job_rank: &u32| {
+        snapshot
+            .memory
+            .slow_ranks
+            .get(job_rank)
+            .is_some_and(|host| host != snapshot.name(candidate.member))
+    };
+    match rank.standing {
+        Standing::Periodic => Some(Rule::Periodic),
+        Standing::UnderMinExcess => Some(Rule::UnderMinExcess),
+        Standing::WithinFleetSpread => Some(Rule::WithinFleetSpread),
+        Standing::Slow if !rank.is_proven && !is_suspect => Some(Rule::TooLittleEvidence),
+        Standing::Slow if !is_from_start || is_backed => None,
+        Standing::Slow if rank.between_steps && candidate.ranks == [0] => Some(Rule::FirstRankLogs),
+        Standing::Slow => candidate.ranks.iter().any(was_elsewhere).then_some(Rule::FollowsRank),
+    }
+}
+
+pub fn against_short_waits(snapshot: &Snapshot, waits: &ShortWaits) -> Option<Rule> {
+    (!waits.is_proven && snapshot.suspected(waits.member).is_none())
+        .then_some(Rule::TooLittleEvidence)
+}

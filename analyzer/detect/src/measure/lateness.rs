@@ -1,0 +1,340 @@
+//! How late each rank is against its peers, step by step.
+
+use super::episodes::{Background, Episode, MIN_STEPS};
+use super::places::{self, Difference, UsualPlaces};
+use crate::model::Snapshot;
+use crate::model::peers::{Peer, PeerGroup, Work};
+use crate::model::steps::{RankSteps, StepTable};
+use crate::stats::{self, Estimate, mean, median};
+use std::ops::Range;
+use std::sync::OnceLock;
+
+/// The columns that give a rank's own past, where it has no equals.
+const PAST_COLUMNS: usize = 15;
+/// Own time is compared as a ratio, but to no less than this share of the step. Where places can
+/// undo the magnifying that is the optimiser's share, and otherwise a quarter.
+const LEAST_OWN: f32 = 0.02;
+const LEAST_OWN_WITHOUT_PLACES: f32 = 0.25;
+/// Peers that spend this share of a step in exchanges are stages or experts.
+const MIN_EXCHANGES: f32 = 0.005;
+/// A change from a rank's own past counts at this many standard errors: it is the best of many splits.
+const CHANGE_ERRORS: f32 = 4.5;
+
+/// One peer group over the window. Times are shares of the step.
+pub struct GroupLateness<'a> {
+    pub group: &'a PeerGroup<'a>,
+    pub table: StepTable,
+    places: OnceLock<UsualPlaces>,
+    /// For each rank, the mean of its own time over its peers', less 1. NaN if it was not seen.
+    pub mean_excess: Vec<f32>,
+    /// For each rank, whether it was seen in enough steps to be compared.
+    pub is_compared: Vec<bool>,
+    pub tops: Tops,
+    /// The standard deviation of a rank's excess from step to step.
+    pub noise: f32,
+    /// The independent observations that the columns are worth.
+    pub observations: f32,
+    /// The ranks that have been late more often than their peers.
+    pub late: Vec<LateRank>,
+}
+
+/// The extremes in each column, among the ranks that are not slow.
+#[derive(Default)]
+pub struct Tops {
+    pub own: Vec<f32>,
+    pub ready: Vec<f32>,
+    /// It belongs to a pipeline that no slow rank holds up.
+    pub least_ready: Vec<f32>,
+    /// The rank that has `own`.
+    peer: Vec<u32>,
+}
+
+impl Tops {
+    fn of(table: &StepTable) -> Tops {
+        let (own, ready) = (table.own.clone(), table.ready.clone());
+        Tops { least_ready: ready.clone(), peer: vec![u32::MAX; own.len()], own, ready }
+    }
+
+    /// Unknown values stay so, and unknown steps change nothing.
+    fn take(&mut self, peer: usize, steps: &RankSteps) {
+        for ((top, last), &own) in self.own.iter_mut().zip(&mut self.peer).zip(&steps.own) {
+            (*top, *last) = if own > *top { (own, peer as u32) } else { (*top, *last) };
+        }
+        for ((top, least), &ready) in
+            self.ready.iter_mut().zip(&mut self.least_ready).zip(&steps.ready)
+        {
+            *top = if ready > *top { ready } else { *top };
+            *least = if ready < *least { ready } else { *least };
+        }
+    }
+}
+
+/// A rank that has been late more often than its peers.
+pub struct LateRank {
+    /// Its place in the group.
+    pub peer: usize,
+    pub steps: RankSteps,
+    /// In each column, its own time over what is expected of it, less 1.
+    pub excess: Vec<f32>,
+    /// Its own seconds in a step when it is well, where it has no equals.
+    pub usual_own_s: Option<f32>,
+    pub lateness: Lateness,
+    other_episodes: Vec<Episode>,
+}
+
+/// What is measured of one episode.
+#[derive(Clone, Debug)]
+pub struct Lateness {
+    pub episode: Episode,
+    /// How much longer than its peers it works, with overlap undone.
+    pub slower: Estimate,
+    /// `None` where the rank's places cannot be compared, and own time is taken at its word.
+    pub difference: Option<Difference>,
+    /// Whether it has places, but too few in the episode as yet.
+    pub lacks_places: bool,
+    /// Its excess before the episode, if the window shows it clearly less late then.
+    pub excess_before: Option<f32>,
+}
+
+/// The own time that is expected of each rank in a group.
+struct Expected<'a> {
+    table: &'a StepTable,
+    /// The reciprocal of what a difference is measured against, in each column.
+    scale: Vec<f32>,
+    /// Where work is unequal: by how much all ranks have changed from their own pasts.
+    common: Option<Vec<f32>>,
+}
+
+impl<'a> Expected<'a> {
+    fn new(
+        group: &PeerGroup,
+        table: &'a StepTable,
+        usual_s: impl Fn(usize, &RankSteps) -> f32,
+    ) -> Self {
+        let has_places = group.peers.iter().any(|peer| peer.track.layout != 0);
+        let least = if has_places { LEAST_OWN } else { LEAST_OWN_WITHOUT_PLACES };
+        let scale = table.own.iter().map(|own| 1.0 / own.max(least)).collect();
+        let common = (group.work != Work::Equal).then(|| {
+            let pasts: Vec<_> =
+                table.sample.iter().map(|(peer, steps)| (steps, usual_s(*peer, steps))).collect();
+            let common = |column: usize| {
+                let change =
+                    median(pasts.iter().map(|(steps, usual_s)| steps.own[column] / usual_s));
+                if table.own[column].is_nan() { f32::NAN } else { change }
+            };
+            (0..table.columns()).map(common).collect()
+        });
+        Expected { table, scale, common }
+    }
+
+    fn excess(
+        &self,
+        steps: &RankSteps,
+        usual_s: impl FnOnce() -> f32,
+        excess: &mut Vec<f32>,
+    ) -> Option<f32> {
+        excess.clear();
+        let Some(common) = &self.common else {
+            let columns = steps.own.iter().zip(&self.table.own).zip(&self.scale);
+            excess.extend(columns.map(|((own, peers), scale)| (own - peers) * scale));
+            return None;
+        };
+        let usual_s = usual_s();
+        excess.extend(
+            steps.own.iter().zip(common).map(|(own, common)| own / (usual_s * common) - 1.0),
+        );
+        Some(usual_s)
+    }
+}
+
+impl<'a> GroupLateness<'a> {
+    /// Episodes with under `least_evidence` are passed over.
+    pub fn new(snapshot: &Snapshot, group: &'a PeerGroup<'a>, least_evidence: f32) -> Self {
+        let table = StepTable::new(group);
+        let mut this = GroupLateness {
+            group,
+            places: OnceLock::new(),
+            mean_excess: Vec::with_capacity(group.peers.len()),
+            is_compared: Vec::with_capacity(group.peers.len()),
+            tops: Tops::default(),
+            noise: 0.0,
+            observations: 0.0,
+            late: Vec::new(),
+            table,
+        };
+        this.compare_ranks(snapshot, least_evidence);
+        this
+    }
+
+    fn compare_ranks(&mut self, snapshot: &Snapshot, least_evidence: f32) {
+        let (group, table) = (self.group, &self.table);
+        let mut tops = Tops::of(table);
+        let usual_s = |peer: usize, steps: &RankSteps| self.usual_own_s(snapshot, peer, steps);
+        let expected = Expected::new(group, table, usual_s);
+        let excess_of = |(peer, steps): &(usize, RankSteps)| {
+            let mut excess = Vec::new();
+            expected.excess(steps, || usual_s(*peer, steps), &mut excess);
+            (*peer, excess)
+        };
+        let background = Background::new(
+            &table.sample.iter().map(excess_of).collect::<Vec<_>>(),
+            snapshot.min_excess(),
+        );
+
+        let (mut scratch, mut excess) = (RankSteps::default(), Vec::new());
+        let (mut means, mut late) = (Vec::new(), Vec::new());
+        let mut sample = table.sample.iter().peekable();
+        for (number, peer) in group.peers.iter().enumerate() {
+            let sampled = sample.next_if(|(sampled, _)| *sampled == number);
+            let steps = sampled.map(|(_, steps)| steps).unwrap_or_else(|| {
+                table.fill(peer, &mut scratch);
+                &scratch
+            });
+            let usual_own_s = expected.excess(steps, || usual_s(number, steps), &mut excess);
+            let is_compared =
+                excess.iter().rev().filter(|x| !x.is_nan()).nth(MIN_STEPS - 1).is_some();
+            means.push((stats::mean_of(&excess), is_compared && group.peers.len() > 1));
+            let mut other_episodes = background.episodes(number, &excess, least_evidence);
+            match other_episodes.pop() {
+                None => tops.take(number, steps),
+                Some(episode) => late.push(LateRank {
+                    lateness: self.size(number, &excess, episode, background.noise),
+                    peer: number,
+                    steps: steps.clone(),
+                    excess: excess.clone(),
+                    usual_own_s,
+                    other_episodes,
+                }),
+            }
+        }
+        let seen = table.own.iter().filter(|own| !own.is_nan()).count();
+        (self.noise, self.observations) = (background.noise, seen as f32 * background.independence);
+        (self.mean_excess, self.is_compared) = means.into_iter().unzip();
+        self.late = late;
+        self.tops = tops;
+    }
+
+    /// A rank's own seconds in a step when it is well: as remembered, or as the window began.
+    fn usual_own_s(&self, snapshot: &Snapshot, number: usize, steps: &RankSteps) -> f32 {
+        let (peer, table) = (&self.group.peers[number], &self.table);
+        let remembered = snapshot
+            .suspected(peer.member)
+            .and_then(|before| before.own_s.get(&peer.rank.number()));
+        let own_s = |column: usize| steps.own[column] * table.step_s(column);
+        let seen = || (0..table.columns()).filter(|&c| !(table.own[c] + steps.own[c]).is_nan());
+        let at_first = || median(seen().take(PAST_COLUMNS).map(own_s));
+        // An expert that is slow at every place, also outside its own tokens, has no healthy past.
+        let slower =
+            (self.group.work == Work::Experts).then(|| self.difference(number, 0..usize::MAX));
+        let slower =
+            slower.flatten().map(|it| it.least_ratio).filter(|&x| x >= snapshot.min_excess());
+        let if_well = slower
+            .map(|slower| median(seen().rev().take(PAST_COLUMNS).map(own_s)) / (1.0 + slower));
+        remembered.copied().unwrap_or_else(|| at_first().min(if_well.unwrap_or(f32::INFINITY)))
+    }
+
+    fn places(&self) -> &UsualPlaces {
+        self.places.get_or_init(|| match self.group.work {
+            Work::Unequal => UsualPlaces::default(),
+            _ => UsualPlaces::new(self.group, &self.table),
+        })
+    }
+
+    /// How the rank at `peer` differs from its peers in some columns.
+    pub fn difference(&self, peer: usize, columns: Range<usize>) -> Option<Difference> {
+        let peer = &self.group.peers[peer];
+        places::compare(&self.places().pairs(peer, &self.table, |column| columns.contains(&column)))
+    }
+
+    /// How the last rank of each step differs from its peers, among those that are not slow.
+    pub fn difference_of_last(&self) -> Option<Difference> {
+        let pair = |&(column, _): &(usize, _)| {
+            let last = self.group.peers.get(self.tops.peer[column] as usize)?;
+            self.places().pairs(last, &self.table, |other| other == column).pop()
+        };
+        places::compare(&self.places().columns.iter().filter_map(pair).collect::<Vec<_>>())
+    }
+
+    /// How much longer than its peers the rank at `peer` computes over the whole window.
+    pub fn steady_slower(&self, peer: usize) -> f32 {
+        let excess = self.mean_excess[peer];
+        let mut pairs = self.places().pairs(&self.group.peers[peer], &self.table, |_| true);
+        if excess < 0.0 {
+            pairs.iter_mut().for_each(|pair| pair.reverse());
+        }
+        let most = places::compare(&pairs).map_or(f32::INFINITY, |it| it.slower.max(0.0));
+        excess.clamp(-most, most)
+    }
+
+    fn size(&self, peer: usize, excess: &[f32], episode: Episode, noise: f32) -> Lateness {
+        let during = Estimate::of(excess[episode.columns.clone()].iter().copied());
+        let before = Estimate::of(excess[..episode.columns.start].iter().copied());
+        let (rise, error) = during.above(before);
+        let error =
+            error.max(noise * (1.0 / before.count as f32 + 1.0 / during.count as f32).sqrt());
+        let has_risen = before.count >= MIN_STEPS && rise >= CHANGE_ERRORS * error;
+
+        let difference = self.difference(peer, episode.columns.clone());
+        let slower = match difference {
+            Some(it) if it.between_steps == Some(true) => it.delay / (1.0 - it.delay),
+            Some(it) => it.slower,
+            None => during.mean,
+        };
+        let shrink = (slower / during.mean).clamp(0.0, 1.0);
+        Lateness {
+            slower: Estimate { mean: during.mean * shrink, error: during.error * shrink, ..during },
+            lacks_places: difference.is_none() && self.places().fits(&self.group.peers[peer]),
+            difference,
+            excess_before: has_risen.then_some(before.mean),
+            episode,
+        }
+    }
+
+    /// Gives each late rank its best episode, and counts those that are not `slow` into the tops.
+    pub fn settle(&mut self, is_slow: impl Fn(&Peer, &Lateness) -> bool) {
+        let mut late = std::mem::take(&mut self.late);
+        let mut tops = std::mem::take(&mut self.tops);
+        for rank in &mut late {
+            let peer = &self.group.peers[rank.peer];
+            let merit = |it: &Lateness| {
+                (
+                    is_slow(peer, it),
+                    it.episode.columns.end,
+                    it.episode.evidence as u32,
+                    it.episode.seen,
+                )
+            };
+            for episode in std::mem::take(&mut rank.other_episodes) {
+                let other = self.size(rank.peer, &rank.excess, episode, self.noise);
+                if merit(&other) > merit(&rank.lateness) {
+                    rank.lateness = other;
+                }
+            }
+            if !is_slow(peer, &rank.lateness) {
+                tops.take(rank.peer, &rank.steps);
+            }
+        }
+        self.late = late;
+        self.tops = tops;
+    }
+
+    /// Whether its ranks trade with other roles, as stages and experts do.
+    pub fn has_exchanges(&self) -> bool {
+        median(self.table.ready.iter().zip(&self.table.own).map(|(ready, own)| ready - own))
+            > MIN_EXCHANGES
+    }
+
+    /// Whether it has peers, and enough steps to compare them over.
+    pub fn is_sound(&self) -> bool {
+        self.is_compared.contains(&true)
+    }
+
+    /// The mean over some columns of a share of the step, weighted by the steps' lengths.
+    pub fn mean_share(&self, columns: Range<usize>, share: impl Fn(usize) -> f32) -> f32 {
+        let wall_s = &self.table.wall_s;
+        let seen =
+            || columns.clone().filter(|&column| !(share(column) + self.table.own[column]).is_nan());
+        mean(seen().map(|column| share(column) * wall_s[column]))
+            / mean(seen().map(|column| wall_s[column]))
+    }
+}

@@ -1,0 +1,244 @@
+//! Compares a rank with its peers place by place, which undoes what overlap does to own time.
+//!
+//! A gap before a call is compute less what earlier transfers hid. Peers that run ahead of a late
+//! rank have their gaps hidden, so one delay shows at many places. That can only inflate the ratio
+//! of two gaps, so the least ratio over the places bounds how much slower the rank computes.
+
+use crate::model::peers::{Peer, PeerGroup};
+use crate::model::steps::StepTable;
+use crate::stats::{self, Estimate, median};
+use laggard_telemetry::report::Places;
+use std::array::from_fn;
+
+/// The fewest steps that are compared.
+const MIN_STEPS: usize = 3;
+/// The ranks from which the usual places are taken.
+const SAMPLE: usize = 15;
+/// Gaps under this share of a step are launch latency, or what a transfer left over, and no compute.
+const MIN_GAP: f32 = 0.005;
+/// The same for one call's gap, in a step that may have hundreds.
+const MIN_SINGLE_GAP: f32 = 0.0005;
+/// A difference is real at this many standard errors.
+const SURE_ERRORS: f32 = 2.0;
+/// Peers with under this share of a late rank's gap may have been held back by their stream.
+const HELD_BACK_RATIO: f32 = 0.25;
+/// A rank that waits for its batch is late within this share of the step's start, and over the rest
+/// of the step shows under this share of the ratio that it has there.
+const BETWEEN_STEPS: f32 = 0.15;
+const ELSEWHERE_RATIO: f32 = 0.33;
+
+/// Where in a step a rank computes, in shares of the step: see [`Places`].
+#[derive(Clone, Copy)]
+pub struct Profile {
+    gaps: [f32; Places::COUNT],
+    arrivals: [f32; Places::COUNT],
+}
+
+impl Profile {
+    fn new(places: &Places) -> Profile {
+        let share = |part: u16| f32::from(part) / f32::from(u16::MAX);
+        Profile { gaps: places.gaps.map(share), arrivals: places.arrivals.map(share) }
+    }
+
+    /// From the start of the call before a place to the start of its own last call.
+    fn stride(&self, place: usize) -> f32 {
+        self.arrivals[place] - place.checked_sub(1).map_or(0.0, |before| self.arrivals[before])
+    }
+}
+
+/// The peers' median places, in the latest columns that have them.
+#[derive(Default)]
+pub struct UsualPlaces {
+    layout: u32,
+    /// In order of column.
+    pub columns: Vec<(usize, Profile)>,
+}
+
+impl UsualPlaces {
+    pub fn new(group: &PeerGroup, table: &StepTable) -> UsualPlaces {
+        let sample = || stats::spread_over(&group.peers, SAMPLE);
+        let layout = stats::mode(sample().map(|peer| peer.track.layout)).unwrap_or(0);
+        let mut usual = UsualPlaces { layout, columns: Vec::new() };
+        let mut all: Vec<_> = sample().flat_map(|peer| usual.of(peer, table)).collect();
+        all.sort_by_key(|(column, _)| *column);
+        let quorum = sample().count().div_ceil(2);
+        for ranks in all.chunk_by(|a, b| a.0 == b.0).filter(|ranks| ranks.len() >= quorum) {
+            let gaps = from_fn(|place| median(ranks.iter().map(|(_, rank)| rank.gaps[place])));
+            let arrivals =
+                from_fn(|place| median(ranks.iter().map(|(_, rank)| rank.arrivals[place])));
+            if !table.own[ranks[0].0].is_nan() {
+                usual.columns.push((ranks[0].0, Profile { gaps, arrivals }));
+            }
+        }
+        usual
+    }
+
+    /// Whether the rank's steps have the same places as its peers'.
+    pub fn fits(&self, peer: &Peer) -> bool {
+        self.layout != 0 && peer.track.layout == self.layout
+    }
+
+    fn of(&self, peer: &Peer, table: &StepTable) -> Vec<(usize, Profile)> {
+        let column = |(seq, places): &(i32, Places)| {
+            Some((table.column_of(peer.track.seq_of(*seq))?, Profile::new(places)))
+        };
+        peer.track.places.iter().filter(|_| self.fits(peer)).filter_map(column).collect()
+    }
+
+    /// A rank's places and its peers', in those columns that `keep` passes.
+    pub fn pairs(
+        &self,
+        peer: &Peer,
+        table: &StepTable,
+        keep: impl Fn(usize) -> bool,
+    ) -> Vec<[Profile; 2]> {
+        let pair = |(column, own): (usize, Profile)| {
+            let usual = self.columns.binary_search_by_key(&column, |usual| usual.0).ok()?;
+            keep(column).then(|| [own, self.columns[usual].1])
+        };
+        self.of(peer, table).into_iter().filter_map(pair).collect()
+    }
+}
+
+/// How one rank differs from others. Times are shares of the step.
+#[derive(Clone, Copy, Debug)]
+pub struct Difference {
+    /// How much longer it computes.
+    pub slower: f32,
+    /// The least of the places' ratios, less 1.
+    pub least_ratio: f32,
+    /// The same for the first place with compute, which comes before any expert's.
+    pub first_ratio: f32,
+    /// How much more own time it has. Under overlap that counts one delay many times.
+    pub own_excess: f32,
+    /// The peers' own time.
+    own: f32,
+    /// How much later it comes to the end of the step, each delay counted once.
+    pub delay: f32,
+    /// Its delay at the first place where it is late.
+    pub first_delay: f32,
+    /// Whether it is late only between steps. `None` where the peers show no other place.
+    pub between_steps: Option<bool>,
+}
+
+impl Difference {
+    /// The share of its excess in own time that is true delay.
+    pub fn true_share(&self) -> f32 {
+        if self.own_excess > 0.0 { (self.delay / self.own_excess).clamp(0.0, 1.0) } else { 1.0 }
+    }
+
+    /// The same for its excess as a ratio.
+    pub fn true_ratio(&self) -> f32 {
+        (self.delay / (self.own_excess / self.own)).clamp(0.0, 1.0)
+    }
+}
+
+/// One place over some steps.
+#[derive(Clone, Copy)]
+struct Place {
+    /// The peers' gap, and how much longer the rank's is.
+    gap: f32,
+    excess: Estimate,
+    /// The same for the time from the call before, start to start.
+    stride: f32,
+    stride_excess: f32,
+}
+
+impl Place {
+    fn ratio(&self) -> f32 {
+        self.excess.mean / self.gap
+    }
+
+    fn is_late(&self) -> bool {
+        self.excess.mean > (SURE_ERRORS * self.excess.error).max(MIN_SINGLE_GAP)
+    }
+
+    /// Whether the peers' calls here start when they are issued, as the rank's do.
+    fn shows_issue_times(&self) -> bool {
+        self.excess.mean < MIN_SINGLE_GAP
+            || self.gap >= HELD_BACK_RATIO * (self.gap + self.excess.mean)
+    }
+}
+
+/// Compares the first of each pair with the second. `None` for too few steps, or no place with compute.
+pub fn compare(pairs: &[[Profile; 2]]) -> Option<Difference> {
+    if pairs.len() < MIN_STEPS {
+        return None;
+    }
+    let places: [Place; Places::COUNT] = from_fn(|at| Place {
+        gap: stats::mean(pairs.iter().map(|[_, peers]| peers.gaps[at])),
+        excess: Estimate::of(pairs.iter().map(|[own, peers]| own.gaps[at] - peers.gaps[at])),
+        stride: stats::mean(pairs.iter().map(|[_, peers]| peers.stride(at))),
+        stride_excess: stats::mean(
+            pairs.iter().map(|[own, peers]| own.stride(at) - peers.stride(at)),
+        ),
+    });
+    // The least of several noisy ratios is too low, so a noisy one must be lower by its error.
+    let at_most = |place: &&Place| (place.excess.mean + place.excess.error) / place.gap;
+    let comparable = places.iter().filter(|place| place.gap >= MIN_GAP);
+    let first_ratio = comparable.clone().next()?.ratio();
+    let least_ratio = comparable.min_by(|a, b| at_most(a).total_cmp(&at_most(b)))?.ratio();
+    let slower = least_ratio.max(falls_behind(&places));
+
+    // What it would save at each place: its excess there, but no more than its share of the compute.
+    let saved = |place: &Place| {
+        place.excess.mean.min(slower / (1.0 + slower) * (place.stride + place.stride_excess))
+    };
+    let first = places.iter().position(Place::is_late).unwrap_or(0);
+    let (first_delay, between_steps) =
+        (places[first].excess.mean, is_between_steps(&places, first));
+    Some(Difference {
+        slower,
+        least_ratio,
+        first_ratio,
+        own: places.iter().map(|place| place.gap).sum(),
+        own_excess: places.iter().map(|place| place.excess.mean).sum(),
+        delay: if between_steps == Some(true) {
+            first_delay
+        } else {
+            places.iter().map(saved).sum()
+        },
+        first_delay,
+        between_steps,
+    })
+}
+
+/// How much longer the rank surely takes from the start of one call to the start of the next.
+///
+/// That is a bound from below, whether or not the call in between hid compute. It shows a slow GPU
+/// where some place, such as one that waits for the CPU, takes no longer for it.
+fn falls_behind(places: &[Place]) -> f32 {
+    let bound = |pair: &[Place]| {
+        let Place { excess, stride, stride_excess, .. } = pair[1];
+        let sure = excess.mean.min(stride_excess) - excess.error;
+        if pair[0].shows_issue_times() && pair[1].is_late() { sure / stride } else { f32::MIN }
+    };
+    places[..Places::SINGLE]
+        .windows(2)
+        .map(bound)
+        .filter(|x| x.is_finite())
+        .fold(f32::MIN, f32::max)
+}
+
+/// Whether the rank's delay at place `first` is all that there is, and comes as the step begins.
+fn is_between_steps(places: &[Place], first: usize) -> Option<bool> {
+    let (late, later) = (places[first], &places[first + 1..]);
+    let began: f32 = places[..first].iter().map(|place| place.stride).sum();
+    let gap: f32 = later.iter().map(|place| place.gap).sum();
+    if first >= Places::SINGLE || began > BETWEEN_STEPS || !late.is_late() {
+        return Some(false);
+    }
+    if gap < MIN_GAP {
+        return None;
+    }
+    let if_slow = ELSEWHERE_RATIO * late.excess.mean / late.gap.max(MIN_GAP);
+    let has_caught_up = later.iter().map(|place| place.excess.mean).sum::<f32>() < if_slow * gap;
+    // Behind DDP's buckets it stays late by the same time, and its peers' gaps are short by as much.
+    let keeps_pace = |place: &Place| {
+        place.shows_issue_times()
+            && place.stride_excess.abs() < if_slow * place.stride
+            && ELSEWHERE_RATIO * place.ratio() > late.ratio()
+    };
+    let singles = &places[first + 1..Places::SINGLE];
+    Some(has_caught_up || (!singles.is_empty() && singles.iter().all(keeps_pace)))
+}

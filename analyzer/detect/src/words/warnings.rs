@@ -1,0 +1,68 @@
+//! Whatever weakens an answer, as sentences.
+
+use super::{count, some_of};
+use crate::measure::ranks::Timings;
+use crate::model::Snapshot;
+use crate::model::peers::Work;
+use crate::result::JobResult;
+use crate::window::MemberWindow;
+use crate::window::rank::RankWindow;
+
+pub fn list(
+    snapshot: &Snapshot,
+    timings: &Timings,
+    job: &JobResult,
+    unseen_ranks: usize,
+) -> Vec<String> {
+    let hosts_with = |test: &dyn Fn(&RankWindow) -> bool| {
+        let passes = |(_, host): &(usize, &MemberWindow)| host.ranks.iter().any(test);
+        some_of(snapshot.members().filter(passes).map(|(_, host)| host.host.name.clone()))
+    };
+    let lacks_places = |rank: &RankWindow| {
+        rank.transfers.is_empty()
+            && rank.tracks.iter().any(|it| it.rows.len() > 1)
+            && rank.tracks.iter().all(|it| it.layout == 0)
+    };
+    let by_hosts = [
+        (
+            some_of(job.hosts_without_data.iter().cloned()),
+            "No data has come lately from",
+            "so a straggler there would not show",
+        ),
+        (
+            hosts_with(&|rank| rank.lossy),
+            "Calls were lost on",
+            "so some steps there are mended or left out",
+        ),
+        (
+            hosts_with(&lacks_places),
+            "Agents do not say where in a step the time goes on",
+            "so overlap may overstate lateness there: upgrade them",
+        ),
+        (
+            hosts_with(&|rank| !rank.durations.is_empty()),
+            "Calls have no start times on",
+            "so there is no step time, and overlap may overstate lateness",
+        ),
+    ];
+    let by_hosts = by_hosts.into_iter().filter(|(hosts, ..)| !hosts.is_empty());
+    let mut warnings: Vec<String> =
+        by_hosts.map(|(hosts, what, so)| format!("{what} {hosts}, {so}.")).collect();
+    if unseen_ranks > 0 {
+        warnings.push(format!(
+            "The job's groups have at least {} more than send timings.",
+            count(unseen_ranks, "rank")
+        ));
+    }
+    if timings.sound().any(|group| group.group.work == Work::Unequal) {
+        warnings.push("Some hosts have no replica, so one that was slow from the start would pass for a heavy stage.".into());
+    }
+    if snapshot
+        .job
+        .restarted_s
+        .is_some_and(|time_s| snapshot.now_s - time_s < snapshot.config.window_s)
+    {
+        warnings.push("The job's processes restarted within this attempt, and only the time since then is judged.".into());
+    }
+    warnings
+}
