@@ -53,7 +53,7 @@ metrics! {
     PORT_BYTES "port_bytes_total" [port direction] "Bytes through a port."
     PORT_RATE "port_link_bytes_per_second" [port] "Link rate; 0 for a port that has gone down."
     PORT_ERRORS "port_errors_total" [port counter] "Link errors and retransmissions."
-    PORT_CONGESTION "port_congestion_total" [port counter] "Signs of congestion."
+    PORT_CONGESTION "port_congestion_total" [port counter] "Signs of congestion. `port_xmit_wait` counts clock ticks and the others packets, so do not sum over `counter`."
     CPU_STEAL "cpu_steal_seconds_total" [] "Stolen time, divided by the number of processors."
     PRESSURE "pressure_seconds_total" [resource] "Time in which some task waited for a resource."
 }

@@ -18,6 +18,9 @@ const fn statistic(name: &'static str) -> Spec {
     Spec { folder: "statistics", name, bits: 64, scale: 1 }
 }
 
+// Each of the lists below is added up, so all that is in one must have the same unit.
+
+/// Single faults of the link or the transport.
 const RDMA_ERRORS: &[Spec] = &[
     standard("symbol_error", 16),
     standard("port_rcv_errors", 16),
@@ -33,8 +36,11 @@ const RDMA_ERRORS: &[Spec] = &[
     vendor("retrans_timeout_events"),
 ];
 
+/// Ticks of the port's clock in which it had data and could not send. A tick has no stated length.
+const RDMA_TRANSMIT_WAIT: &[Spec] = &[standard("port_xmit_wait", 32)];
+
+/// Packets that were dropped, or that told a sender to slow down.
 const RDMA_CONGESTION: &[Spec] = &[
-    standard("port_xmit_wait", 32),
     standard("port_xmit_discards", 16),
     vendor("np_cnp_sent"),
     vendor("rp_cnp_handled"),
@@ -78,6 +84,10 @@ impl Layout {
 
     pub fn congestion(&self) -> &'static [Spec] {
         if self.kind == Kind::Ethernet { ETHERNET_CONGESTION } else { RDMA_CONGESTION }
+    }
+
+    pub fn transmit_wait(&self) -> &'static [Spec] {
+        if self.kind == Kind::Ethernet { &[] } else { RDMA_TRANSMIT_WAIT }
     }
 
     /// Zero for a port that is down.

@@ -9,6 +9,7 @@ use crate::clock::{self, Every, Schedule};
 use crate::reason::{Fault, Reason};
 use crate::{Agent, lock, metrics};
 use counter::{Counter, Sum};
+use laggard_telemetry::Summariser;
 use laggard_telemetry::sample::PortSample;
 use laggard_telemetry::wire::MAX_PORTS;
 use layout::Layout;
@@ -38,7 +39,7 @@ pub fn run(agent: &Agent) {
         let slow = slow.is_due(now_s);
         for (port, panel) in &mut ports {
             let sample = port.sample(slow);
-            lock(&agent.summariser).port(&port.layout.name, &sample);
+            port.feed(&mut lock(&agent.summariser), &sample);
             panel.show(port.readings.iter().copied());
         }
         schedule.wait();
@@ -64,6 +65,9 @@ struct Port {
     bytes: [Counter; 2],
     errors: Sum,
     congestion: Sum,
+    transmit_wait: Sum,
+    /// Its total at the latest sample, if that read it.
+    transmit_wait_ticks: Option<u64>,
     was_up: bool,
     /// The two byte counts, then the slow readings.
     readings: Vec<Reading>,
@@ -76,6 +80,8 @@ impl Port {
             bytes: layout.bytes().map(|spec| Counter::new(&layout.folder, spec)),
             errors: Sum::new(&layout.folder, layout.errors()),
             congestion: Sum::new(&layout.folder, layout.congestion()),
+            transmit_wait: Sum::new(&layout.folder, layout.transmit_wait()),
+            transmit_wait_ticks: None,
             was_up: false,
             readings: vec![unread("tx"), unread("rx")],
             layout,
@@ -90,6 +96,7 @@ impl Port {
         for (reading, bytes) in self.readings.iter_mut().zip([tx, rx]) {
             reading.value = bytes.map(|bytes| bytes as f64);
         }
+        self.transmit_wait_ticks = None;
         if slow {
             self.readings.truncate(2);
             let rate = self.layout.link_rate_bps();
@@ -101,8 +108,18 @@ impl Port {
             sample.errors = self.errors.read(&metrics::PORT_ERRORS, &mut self.readings);
             sample.congestion_events =
                 self.congestion.read(&metrics::PORT_CONGESTION, &mut self.readings);
+            self.transmit_wait_ticks =
+                self.transmit_wait.read(&metrics::PORT_CONGESTION, &mut self.readings);
         }
         sample
+    }
+
+    /// Hands over its latest `sample`, and the ticks that were read with it.
+    fn feed(&self, summariser: &mut Summariser, sample: &PortSample) {
+        summariser.port(&self.layout.name, sample);
+        if let Some(ticks) = self.transmit_wait_ticks {
+            summariser.port_transmit_wait(&self.layout.name, sample.time_s, ticks);
+        }
     }
 }
 

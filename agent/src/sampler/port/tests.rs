@@ -87,3 +87,31 @@ fn a_port_is_down_only_if_it_was_once_in_use() {
     });
     assert_eq!(rates, [None, Some(1e11), Some(0.0)]);
 }
+
+#[test]
+fn ticks_of_waiting_are_reported_apart_from_packets_and_keep_their_metric() {
+    let tree = host();
+    tree.write(format!("{IB}/counters/port_xmit_wait"), "0");
+    let (mut port, mut summariser) = (first_port(&tree), Summariser::default());
+    for (time_s, ticks, packets) in [(0.0, "1000", "7"), (2.0, "9001000", "27")] {
+        tree.write(format!("{IB}/counters/port_xmit_wait"), ticks);
+        tree.write(format!("{IB}/hw_counters/rp_cnp_handled"), packets);
+        let sample = PortSample { time_s, ..port.sample(true) };
+        port.feed(&mut summariser, &sample);
+    }
+    let reported = &summariser.cut(2.0).ports[0];
+    assert_eq!(
+        (reported.congestion_per_s, reported.transmit_wait_per_s),
+        (Some(10.0), Some(4.5e6))
+    );
+    let is_ticks = |it: &&Reading| it.signal() == "port_congestion_total:port_xmit_wait";
+    assert_eq!(port.readings.iter().find(is_ticks).map(|it| it.value), Some(Ok(9_001_000.0)));
+}
+
+#[test]
+fn a_stuck_count_of_ticks_is_unknown_and_leaves_the_packets_known() {
+    let tree = host();
+    tree.write(format!("{IB}/counters/port_xmit_wait"), u32::MAX.to_string());
+    let mut port = first_port(&tree);
+    assert_eq!((port.sample(true).congestion_events, port.transmit_wait_ticks), (Some(0), None));
+}
