@@ -3,7 +3,8 @@
 //! A sender may use any clock, and a GPU's timer drifts. The offset stays as still as it can,
 //! since each change of it shows as time spent computing.
 
-use laggard_telemetry::sample::{Call, Timing};
+use super::Received;
+use laggard_telemetry::sample::Timing;
 use std::ops::RangeInclusive;
 
 /// A sender whose first call is about this old is on the agent's clock already.
@@ -27,12 +28,12 @@ impl Anchor {
     /// Shifts `calls`, and removes those whose age on arrival is not in `plausible_age_s`.
     pub fn apply(
         &mut self,
-        calls: &mut Vec<Call>,
+        calls: &mut Vec<Received>,
         now_s: f64,
         plausible_age_s: RangeInclusive<f64>,
     ) {
         let Some(latest) = calls.last() else { return };
-        let age_s = now_s - latest.timing.known_at_s();
+        let age_s = now_s - latest.call.timing.known_at_s();
         let lost = self.refusing_since_s.is_some_and(|since_s| now_s - since_s > WINDOW_S);
         let kept_s = self.offset_s.filter(|offset_s| {
             // The first call's time was wrong, or the sender's clock has jumped.
@@ -40,7 +41,7 @@ impl Anchor {
         });
         let mut offset_s =
             kept_s.unwrap_or(if SAME_CLOCK_S.contains(&age_s) { 0.0 } else { age_s });
-        calls.retain_mut(|call| {
+        calls.retain_mut(|Received { call, .. }| {
             let (Timing::Entered { start_s: time_s }
             | Timing::Finished { start_s: time_s, .. }
             | Timing::DurationOnly { seen_s: time_s, .. }) = &mut call.timing;
@@ -65,12 +66,12 @@ impl Anchor {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use laggard_telemetry::sample::Op;
+    use laggard_telemetry::sample::{Call, Op};
 
     const NOW_S: f64 = 1.8e9;
 
     fn shifted(anchor: &mut Anchor, start_s: f64, now_s: f64) -> Option<f64> {
-        let mut calls = vec![Call {
+        let mut calls = vec![Received::from(Call {
             group: 1,
             op: Op::AllReduce,
             seq: 0,
@@ -79,9 +80,9 @@ mod tests {
             group_rank: None,
             group_size: None,
             timing: Timing::Entered { start_s },
-        }];
+        })];
         anchor.apply(&mut calls, now_s, -5.0..=60.0);
-        calls.pop().map(|call| call.timing.known_at_s())
+        calls.pop().map(|received| received.call.timing.known_at_s())
     }
 
     #[test]

@@ -14,12 +14,38 @@ use crate::reason::{Fault, Reason};
 use crate::{Agent, lock, metrics};
 pub use anchor::Anchor;
 use anyhow::Context;
-use laggard_telemetry::lines::{self, Record};
-use laggard_telemetry::sample::Call;
+use laggard_telemetry::Summariser;
+use laggard_telemetry::lines::{self, Annotated};
+use laggard_telemetry::sample::{Call, Process};
 use std::ops::RangeInclusive;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
+
+/// A call, with what some sources say of it besides.
+pub struct Received {
+    call: Call,
+    step: Option<u64>,
+    group_name: Option<String>,
+}
+
+impl From<Call> for Received {
+    fn from(call: Call) -> Self {
+        Received { call, step: None, group_name: None }
+    }
+}
+
+impl Received {
+    fn feed(&self, summariser: &mut Summariser, process: &Process) {
+        if let Some(name) = &self.group_name {
+            summariser.name_group(name);
+        }
+        match self.step {
+            Some(step) => summariser.call_in_step(process, &self.call, step),
+            None => summariser.call(process, &self.call),
+        }
+    }
+}
 
 /// A route by which calls come.
 struct Source {
@@ -38,7 +64,7 @@ impl Source {
         agent: &Agent,
         sender: Sender,
         claim: &Claim,
-        calls: &mut Vec<Call>,
+        calls: &mut Vec<Received>,
         now_s: f64,
     ) {
         let given = calls.len();
@@ -49,7 +75,7 @@ impl Source {
         match agent.jobs.admit(sender, claim, now_s, shift) {
             Ok(process) => {
                 let mut summariser = lock(&agent.summariser);
-                calls.iter().for_each(|call| summariser.call(&process, call));
+                calls.iter().for_each(|call| call.feed(&mut summariser, &process));
                 drop(summariser);
                 agent.board.add(&metrics::CALLS, &[self.name], calls.len());
                 agent.board.count_dropped(self.name, "implausible_time", given - calls.len());
@@ -141,7 +167,9 @@ fn take_lines(
     let (mut outcome, mut bad) = (Ok(()), 0);
     let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
     let records = lines.filter_map(|line| {
-        lines::parse_timings(line).map_err(|error| (outcome, bad) = (Err(error), bad + 1)).ok()
+        lines::parse_timings_annotated(line)
+            .map_err(|error| (outcome, bad) = (Err(error), bad + 1))
+            .ok()
     });
     take_records(&SOCKET, agent, sender, records, now_s);
     agent.board.count_dropped(SOCKET.name, "bad_line", bad);
@@ -153,16 +181,16 @@ fn take_records(
     source: &Source,
     agent: &Agent,
     sender: Sender,
-    records: impl IntoIterator<Item = Record>,
+    records: impl IntoIterator<Item = Annotated>,
     now_s: f64,
 ) {
     let (mut claim, mut calls) = (Claim::default(), Vec::new());
-    for record in records {
+    for Annotated { record, step, group_name, .. } in records {
         let next = Claim { id: record.process_id(), attempt: record.attempt, job: record.job };
         if next != claim {
             source.take(agent, sender, &std::mem::replace(&mut claim, next), &mut calls, now_s);
         }
-        calls.push(record.call);
+        calls.push(Received { call: record.call, step, group_name });
     }
     source.take(agent, sender, &claim, &mut calls, now_s);
 }

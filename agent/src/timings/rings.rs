@@ -1,6 +1,6 @@
 //! Reads the rings that the NCCL plugin offers on the socket.
 
-use super::Source;
+use super::{Received, Source};
 use crate::Agent;
 use crate::clock::{self, Every, Schedule};
 use crate::job::{Claim, Identity, Sender};
@@ -33,7 +33,7 @@ pub struct Rings {
     rings: HashMap<u64, Ring>,
     records: Vec<Record>,
     seen: HashSet<(u64, u8, u32, u64)>,
-    calls: Vec<Call>,
+    calls: Vec<Received>,
 }
 
 pub fn run(agent: &Agent, offers: &Receiver<Offer>) {
@@ -91,7 +91,7 @@ impl Rings {
                 if self.seen.insert((record.group, record.function.0, record.peer, record.seq)) {
                     let call = call(&record);
                     implausible += usize::from(call.is_none());
-                    self.calls.extend(call);
+                    self.calls.extend(call.map(Received::from));
                 }
             }
             self.calls.reverse();

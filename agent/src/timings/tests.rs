@@ -57,6 +57,17 @@ fn a_bad_line_costs_only_itself() {
 }
 
 #[test]
+fn the_step_of_each_line_reaches_the_report() {
+    let (_procfs, agent) = host("");
+    for seq in 0..60 {
+        let text =
+            line("j", seq, seq as f64).replacen('{', &format!(r#"{{"step":{},"#, seq / 3), 1);
+        take_lines(&agent, SENDER, text.as_bytes(), seq as f64 + 0.5).unwrap();
+    }
+    assert_eq!(ranks(&agent, 60.0)[0].tracks[0].seqs_per_step, 3);
+}
+
+#[test]
 fn mutated_datagrams_never_spoil_a_report() {
     let extremes = [
         "0",

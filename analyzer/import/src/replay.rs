@@ -19,7 +19,7 @@ pub struct Outcome {
     pub document: Document,
     /// The detector as it stood at the end of the recording.
     pub engine: Engine,
-    /// What was skipped or corrected, free of control characters.
+    /// What was skipped or corrected, free of control characters. Each job's `warnings` has it too.
     pub warnings: Vec<String>,
 }
 
@@ -41,7 +41,7 @@ impl Agent<'_> {
             // The first report starts at the cut before it.
             self.summariser.cut(self.alive_s.0);
         }
-        self.cursor.play(now_s, |_, sample| sample.feed(&mut self.summariser));
+        self.cursor.feed(now_s, &mut self.summariser);
         self.batch.sent_s = now_s;
         self.batch.reports = vec![self.summariser.cut(now_s)];
         Some(&self.batch)
@@ -124,6 +124,9 @@ impl Recording {
                 "left out {dropped} sample(s) that cannot be true, or are over a host's limits"
             ));
         }
+        for job in &mut document.jobs {
+            job.warnings.extend(warnings.iter().cloned());
+        }
         Outcome { document, engine, warnings }
     }
 
@@ -134,8 +137,8 @@ impl Recording {
             let batch = Batch { host, ..Batch::default() };
             Some(Agent {
                 alive_s: cursor.alive_s()?,
+                summariser: cursor.summariser(),
                 cursor,
-                summariser: Summariser::default(),
                 batch,
             })
         });

@@ -39,6 +39,23 @@ impl Record {
     }
 }
 
+/// A [`Record`], with what only a line of timings columns can say besides.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Annotated {
+    pub record: Record,
+    /// The training step that the call belongs to.
+    pub step: Option<u64>,
+    /// The name from which the call's `group` was made.
+    pub group_name: Option<String>,
+}
+
+impl From<Record> for Annotated {
+    fn from(record: Record) -> Self {
+        Annotated { record, step: None, group_name: None }
+    }
+}
+
 /// Why a line gives no call.
 #[derive(Debug, thiserror::Error)]
 pub enum LineError {
@@ -91,6 +108,11 @@ impl Format {
 
 /// Parses one line of the timings socket.
 pub fn parse_timings(line: &[u8]) -> Result<Record, LineError> {
+    parse_timings_annotated(line).map(|line| line.record)
+}
+
+/// The same, with the line's step and the name of its group.
+pub fn parse_timings_annotated(line: &[u8]) -> Result<Annotated, LineError> {
     timings::parse(line)
 }
 
@@ -116,6 +138,11 @@ impl Parser {
 
     /// Gives `None` for a sound line that times no call, such as a blank one or a proxy event.
     pub fn parse(&mut self, line: &[u8]) -> Result<Option<Record>, LineError> {
+        Ok(self.parse_annotated(line)?.map(|line| line.record))
+    }
+
+    /// The same, with the line's step and the name of its group.
+    pub fn parse_annotated(&mut self, line: &[u8]) -> Result<Option<Annotated>, LineError> {
         if line.trim_ascii().is_empty() {
             return Ok(None);
         }
@@ -126,7 +153,7 @@ impl Parser {
             Some(Format::Inspector) => inspector::parse(line, &mut self.dump)?,
             Some(Format::Comma) => comma::parse(line)?,
         };
-        Ok(record.and_then(|record| self.numbered(record)))
+        Ok(record.and_then(|record| self.numbered(record)).map(Annotated::from))
     }
 
     fn numbered(&mut self, mut record: Record) -> Option<Record> {

@@ -29,6 +29,16 @@ fn a_socket_line_may_spell_numbers_and_names_either_way() {
 }
 
 #[test]
+fn a_line_gives_its_step_where_that_is_a_count_and_its_groups_name() {
+    for (written, step) in [("7", Some(7)), ("\"7\"", Some(7)), ("-1", None), ("\"eval\"", None)] {
+        let line = SOCKET.replacen('{', &format!("{{\"step\":{written},"), 1);
+        let parsed = parse_timings_annotated(line.as_bytes()).unwrap();
+        assert_eq!((parsed.step, parsed.group_name.as_deref()), (step, Some("dp")), "{written}");
+        assert_eq!(Parser::default().parse_annotated(line.as_bytes()).unwrap(), Some(parsed));
+    }
+}
+
+#[test]
 fn a_socket_line_without_a_duration_is_entered() {
     let record = parse_timings(SOCKET.replace("0.25", "null").as_bytes()).unwrap();
     assert_eq!(record.call.timing, Timing::Entered { start_s: 10.5 });

@@ -1,7 +1,7 @@
 //! A line of the timings socket.
 
 use super::scalar::{Scalar, required};
-use super::{LineError, Record, object};
+use super::{Annotated, LineError, Record, object};
 use crate::sample::{Call, Op, Timing, group_id};
 use serde::Deserialize;
 
@@ -20,15 +20,17 @@ struct Line<'a> {
     bytes: Scalar<'a>,
     peer: Scalar<'a>,
     group_size: Scalar<'a>,
+    step: Scalar<'a>,
     start_s: Scalar<'a>,
     duration_s: Scalar<'a>,
 }
 
-pub fn parse(line: &[u8]) -> Result<Record, LineError> {
+pub fn parse(line: &[u8]) -> Result<Annotated, LineError> {
     let line: Line = object(line)?;
     let start_s = required(line.start_s, "start_s", Scalar::number)?;
+    let group_name = required(line.group, "group", Scalar::text)?;
     let call = Call {
-        group: group_id(&required(line.group, "group", Scalar::text)?),
+        group: group_id(&group_name),
         op: Op::parse(&required(line.op, "op", Scalar::text)?),
         seq: required(line.seq, "seq", Scalar::count)?,
         bytes: line.bytes.count("bytes")?,
@@ -40,12 +42,15 @@ pub fn parse(line: &[u8]) -> Result<Record, LineError> {
             None => Timing::Entered { start_s },
         },
     };
-    Ok(Record {
+    let record = Record {
         host: line.host.name("host")?,
         job: line.job.name("job")?,
         attempt: line.attempt.count("attempt")?,
         rank: line.rank.count("rank")?,
         pid: line.pid.count("pid")?,
         call,
-    })
+    };
+    // Programs write -1 or a word for calls outside any step, and those calls still count.
+    let step = line.step.count("step").unwrap_or(None);
+    Ok(Annotated { record, step, group_name: Some(group_name.into_owned()) })
 }

@@ -9,7 +9,7 @@ use crate::board::Panel;
 use crate::clock::{self, Every, Schedule};
 use crate::job::{Identity, Sender};
 use crate::reason::{Fault, Reason};
-use laggard_telemetry::lines::{Parser, Record};
+use laggard_telemetry::lines::Parser;
 use search::{FileId, Files};
 use std::collections::HashMap;
 use std::fs::File;
@@ -115,9 +115,8 @@ impl Follower {
             let newest = files.last().map(|file| file.0);
             let (mut records, mut bad) = (Vec::new(), 0);
             files.retain_mut(|(id, tail, grew_s)| {
-                let grew = tail.read(|line| match line.map(|line| parser.parse(line)) {
-                    // The PID in a line is the container's, not the host's.
-                    Some(Ok(record)) => records.extend(record.map(|r| Record { pid: None, ..r })),
+                let grew = tail.read(|line| match line.map(|line| parser.parse_annotated(line)) {
+                    Some(Ok(record)) => records.extend(record),
                     _ => bad += 1,
                 });
                 if grew.unwrap_or(false) {
@@ -125,6 +124,8 @@ impl Follower {
                 }
                 Some(*id) == newest || now_s - *grew_s < IDLE_S
             });
+            // The PID in a line is the container's, not the host's.
+            records.iter_mut().for_each(|line| line.record.pid = None);
             agent.board.count_dropped(SOURCE.name, "bad_line", bad);
             take_records(&SOURCE, agent, Sender { pid, uid: identity.uid }, records, now_s);
             alive

@@ -3,7 +3,7 @@
 use super::File;
 use crate::error::Fault;
 use crate::recording::{Job, Stream};
-use laggard_telemetry::lines::{Format, LineError, MAX_LINE_BYTES, Parser, Record};
+use laggard_telemetry::lines::{Annotated, Format, LineError, MAX_LINE_BYTES, Parser};
 use laggard_telemetry::sample::{ProcessId, Timing};
 use std::io::{BufRead, Read};
 use std::path::Path;
@@ -21,14 +21,15 @@ pub fn read(mut reader: impl BufRead, file: &mut File) -> Result<u64, Fault> {
             MAX_LINE_BYTES => return Err(Fault::at(number, "the line is over 4 MiB long")),
             _ => {}
         }
-        match parser.parse(&line) {
-            Ok(Some(mut record)) => {
+        match parser.parse_annotated(&line) {
+            Ok(Some(mut parsed)) => {
+                let record = &mut parsed.record;
                 if parser.format() == Some(Format::Comma) {
                     record.host = Some(file.origin.host.clone());
                     record.pid = Some(file.origin.pid);
                 }
-                record.job = record.job.or_else(|| folder_job.clone());
-                store(&record, file).map_err(|cause| Fault::at(number, cause))?;
+                record.job = record.job.take().or_else(|| folder_job.clone());
+                store(&parsed, file).map_err(|cause| Fault::at(number, cause))?;
                 calls += 1;
             }
             Ok(None) => {}
@@ -49,7 +50,10 @@ fn inspector_job(path: &Path) -> Option<String> {
     id.parse::<u64>().is_ok().then(|| id.to_owned())
 }
 
-fn store(record: &Record, file: &mut File) -> Result<(), String> {
+fn store(
+    Annotated { record, step, group_name, .. }: &Annotated,
+    file: &mut File,
+) -> Result<(), String> {
     let host = record.host.as_deref().ok_or("the line names no host")?;
     let id: ProcessId = record.process_id().ok_or("the line names no rank and no PID")?;
     let job = Job { id: record.job.as_deref().map(Into::into), attempt: record.attempt };
@@ -63,5 +67,8 @@ fn store(record: &Record, file: &mut File) -> Result<(), String> {
         has_starts: !matches!(call.timing, Timing::DurationOnly { .. }),
     };
     let stream = file.builder.stream(host, job, id, stream)?;
-    file.builder.call(stream, call.seq, call.bytes, call.timing)
+    if let Some(name) = group_name {
+        file.builder.name_group(host, name)?;
+    }
+    file.builder.call(stream, call.seq, call.bytes, *step, call.timing)
 }

@@ -111,8 +111,34 @@ impl<'a> Cursor<'a> {
         Some((span.from_s, self.host.waits_until_s.map_or(span.to_s, |s| s.max(span.to_s))))
     }
 
+    /// A summariser that knows the names of the host's groups.
+    pub fn summariser(&self) -> Summariser {
+        let mut summariser = Summariser::default();
+        self.host.group_names.iter().for_each(|name| summariser.name_group(name));
+        summariser
+    }
+
+    /// Hands a summariser every sample up to a time, and each call's step with it.
+    pub fn feed(&mut self, until_s: f64, summariser: &mut Summariser) {
+        self.play_with_steps(until_s, |_, sample, step| match (sample, step) {
+            (Sample::Call(process, call), Some(step)) => {
+                summariser.call_in_step(process, &call, step)
+            }
+            _ => sample.feed(summariser),
+        });
+    }
+
     /// Gives every sample up to a time, list by list.
     pub fn play(&mut self, until_s: f64, mut take: impl FnMut(f64, Sample<'a>)) {
+        self.play_with_steps(until_s, |time_s, sample, _| take(time_s, sample));
+    }
+
+    /// The same, with the step of each call that has one.
+    fn play_with_steps(
+        &mut self,
+        until_s: f64,
+        mut give: impl FnMut(f64, Sample<'a>, Option<u64>),
+    ) {
         let mut due = Vec::new();
         while self.next_s().is_some_and(|next_s| next_s <= until_s) {
             due.extend(self.next.pop().map(|Reverse((_, list, place))| (list, place)));
@@ -120,6 +146,7 @@ impl<'a> Cursor<'a> {
         due.sort_unstable();
         let Cursor { host, streams, .. } = *self;
         for (list, place) in due {
+            let mut take = |time_s, sample| give(time_s, sample, None);
             let stop = match list {
                 List::Releases => run(&host.releases, place, until_s, |&(time_s,)| {
                     take(time_s, Sample::HostFree);
@@ -146,7 +173,11 @@ impl<'a> Cursor<'a> {
                 List::Calls(process) => {
                     let calls = &host.processes[process];
                     run(&calls.rows, place, until_s, |row| {
-                        take(row.known_s, Sample::Call(&calls.process, row.call(streams)));
+                        give(
+                            row.known_s,
+                            Sample::Call(&calls.process, row.call(streams)),
+                            row.step(),
+                        );
                     })
                 }
                 List::Endings => run(&host.endings, place, until_s, |&(time_s, process)| {

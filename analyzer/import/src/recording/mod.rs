@@ -33,6 +33,8 @@ pub struct Recording {
 #[derive(Default)]
 struct Host {
     processes: Vec<Calls>,
+    /// Of the groups in which they make calls, where the files give names.
+    group_names: Vec<String>,
     ports: Vec<Port>,
     gpus: Vec<Gpu>,
     /// Which job the host's counters belong to, from when on.

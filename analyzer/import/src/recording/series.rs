@@ -24,32 +24,50 @@ pub struct Stream {
     pub has_starts: bool,
 }
 
-/// A call in 32 bytes.
+/// A call in 40 bytes.
 #[derive(Clone, Copy)]
 pub struct CallRow {
     pub known_s: f64,
     pub seq: u64,
-    /// `u64::MAX` where unknown.
+    /// Both are `u64::MAX` where unknown.
     bytes: u64,
+    step: u64,
     /// Negative for a call that has only been entered.
     duration_s: f32,
     pub stream: u32,
 }
 
 impl CallRow {
-    pub fn new(stream: u32, seq: u64, bytes: Option<u64>, timing: Timing) -> Self {
+    pub fn new(
+        stream: u32,
+        seq: u64,
+        bytes: Option<u64>,
+        step: Option<u64>,
+        timing: Timing,
+    ) -> Self {
         let duration_s = match timing {
             Timing::Entered { .. } => -1.0,
             Timing::Finished { duration_s, .. } | Timing::DurationOnly { duration_s, .. } => {
                 duration_s
             }
         };
-        let bytes = bytes.unwrap_or(u64::MAX);
-        CallRow { known_s: timing.known_at_s(), seq, bytes, duration_s: duration_s as f32, stream }
+        let [bytes, step] = [bytes, step].map(|known| known.unwrap_or(u64::MAX));
+        CallRow {
+            known_s: timing.known_at_s(),
+            seq,
+            bytes,
+            step,
+            duration_s: duration_s as f32,
+            stream,
+        }
     }
 
     pub fn duration_s(&self) -> Option<f64> {
         (self.duration_s >= 0.0).then_some(self.duration_s.into())
+    }
+
+    pub fn step(&self) -> Option<u64> {
+        Some(self.step).filter(|&step| step != u64::MAX)
     }
 
     /// The same call as it was when it began.

@@ -64,8 +64,33 @@ fn a_profile_of_a_few_seconds_names_the_slow_rank() {
     let outcome = crate::traces::gloo().replay(&Default::default(), Progress::Hidden);
     assert!(outcome.warnings.concat().contains("spans only 5 s"), "{:?}", outcome.warnings);
     let job = &outcome.document.jobs[0];
+    assert!(outcome.warnings.iter().all(|it| job.warnings.contains(it)), "{:?}", job.warnings);
     assert_eq!(job.verdict, Verdict::Straggler, "{}", job.summary);
     assert_eq!(job.suspects.iter().map(|suspect| &suspect.ranks[..]).collect::<Vec<_>>(), [[2]]);
+}
+
+/// Nothing but the `step` column shows that three calls of half a second make one step.
+#[test]
+fn the_step_column_of_a_table_or_of_json_lines_sets_the_step() {
+    let rows = job(300, None);
+    let cells = |&Row { rank, seq, start_s, duration_s }: &Row| {
+        format!(
+            "n{rank},{rank},dp,{seq},all_reduce,65536,{start_s:.6},{duration_s:.6},{}\n",
+            seq / 3
+        )
+    };
+    let object = |&Row { rank, seq, start_s, duration_s }: &Row| {
+        format!(
+            r#"{{"host":"n{rank}","rank":{rank},"group":"dp","seq":{seq},"op":"all_reduce","bytes":65536,"start_s":{start_s},"duration_s":{duration_s},"step":{}}}"#,
+            seq / 3
+        ) + "\n"
+    };
+    let table = format!("{TIMINGS},step\n{}", rows.iter().map(cells).collect::<String>());
+    let ignored = timings(&rows).replace('\n', ",-1\n").replacen("-1", "step", 1);
+    for (text, step_s) in [(table, 1.5), (rows.iter().map(object).collect(), 1.5), (ignored, 0.5)] {
+        let found_s = Folder::of(text).judge().step_time_s.unwrap();
+        assert!((found_s / step_s - 1.0).abs() < 0.02, "{found_s} s for {step_s} s");
+    }
 }
 
 /// A job whose rank 3 never enters the call that the others are left in.

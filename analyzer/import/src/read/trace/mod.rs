@@ -164,7 +164,7 @@ impl Rank {
             let stream =
                 builder.stream(&self.host, Job::default(), ProcessId::Rank(number), stream)?;
             let timing = Timing::Finished { start_s: call.start_s, duration_s: call.duration_s };
-            builder.call(stream, seq, bytes, timing)?;
+            builder.call(stream, seq, bytes, None, timing)?;
         }
         Ok(())
     }

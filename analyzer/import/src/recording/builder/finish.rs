@@ -32,6 +32,10 @@ impl Builder {
             hosts.entry(host).or_default().processes.push(Calls { process, rows });
         }
 
+        for (host, names) in self.group_names {
+            hosts.entry(host).and_modify(|host| host.group_names = names.into_iter().collect());
+        }
+
         let mut claims: HashMap<Device, Vec<(f64, Job)>> = HashMap::default();
         for (_, (device, job), first_s) in self.claims.into_places() {
             claims.entry(device).or_default().extend(first_s.map(|first_s| (first_s, job)));

@@ -8,12 +8,12 @@ use foldhash::HashMap;
 use laggard_telemetry::sample::{PortSample, ProcessId, Timing};
 use laggard_telemetry::wire::MAX_NAME_BYTES;
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::hash::Hash;
 use std::sync::Arc;
 
-/// The memory that rows may take: 134 million timings, or 48 million counter readings.
-const MAX_BYTES: usize = 4 << 30;
+/// The memory that rows may take: 134 million timings, or 61 million counter readings.
+const MAX_BYTES: usize = 5 << 30;
 /// What a process, port, GPU or stream is reckoned to take, with its names.
 const ENTRY_BYTES: usize = 512;
 const MAX_HOSTS: usize = 65_536;
@@ -79,7 +79,7 @@ impl Budget {
     #[inline]
     fn spend(&mut self, bytes: usize) -> Result<(), String> {
         self.spent += bytes;
-        if self.spent > MAX_BYTES { Err(too_large("over 4 GiB of memory")) } else { Ok(()) }
+        if self.spent > MAX_BYTES { Err(too_large("over 5 GiB of memory")) } else { Ok(()) }
     }
 
     #[inline]
@@ -119,6 +119,8 @@ enum Device {
 pub struct Builder {
     hosts: HashSet<Arc<str>>,
     streams: Table<Stream, ()>,
+    /// The names of the groups in which each host makes calls.
+    group_names: HashMap<Arc<str>, BTreeSet<String>>,
     processes: Table<(Arc<str>, Job, ProcessId), Vec<CallRow>>,
     ports: Table<(Arc<str>, String), Vec<PortSample>>,
     gpus: Table<(Arc<str>, String), GpuRows>,
@@ -170,15 +172,27 @@ impl Builder {
         Ok(StreamPlace { process, stream: self.streams.place(stream, &mut self.budget)? as u32 })
     }
 
+    /// Keeps the name of a group, for a host that [`Self::stream`] has been given.
+    pub fn name_group(&mut self, host: &str, name: &str) -> Result<(), String> {
+        let Some(host) = self.hosts.get(host) else { return Ok(()) };
+        let names = self.group_names.entry(host.clone()).or_default();
+        if name.len() > MAX_NAME_BYTES || names.contains(name) {
+            return Ok(());
+        }
+        names.insert(name.into());
+        self.budget.spend(ENTRY_BYTES)
+    }
+
     #[inline]
     pub fn call(
         &mut self,
         place: StreamPlace,
         seq: u64,
         bytes: Option<u64>,
+        step: Option<u64>,
         timing: Timing,
     ) -> Result<(), String> {
-        let row = CallRow::new(place.stream, seq, bytes, timing);
+        let row = CallRow::new(place.stream, seq, bytes, step, timing);
         self.budget.push(&mut self.processes.values[place.process], row)
     }
 
