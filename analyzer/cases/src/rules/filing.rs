@@ -14,6 +14,8 @@ impl Ledger {
             |other: &Case| other.was_reported() && other.hardware.overlaps(&case.hardware);
         let reason = if case.suspect.cause == Cause::Cpu {
             "the cause is the CPU, which other software on the host may explain".into()
+        } else if case.suspect.cause == Cause::Input {
+            "the rank waits for its input, which its data or its loader may explain".into()
         } else if !case.xids.is_empty() {
             format!(
                 "the host has XID errors {:?}, which call for a reset or another report",
@@ -41,7 +43,9 @@ impl Ledger {
     pub(super) fn prepare_report(&mut self, index: usize) {
         use ReportStatus::{Approved, DryRun, Proposed};
         let (case, mode) = (&self.cases[index], self.mode());
-        let wanted = case.state == State::Confirmed || case.report.is_some();
+        // For a rank that waits for its input, a report is written only once a person asks for it.
+        let is_due = case.state == State::Confirmed && case.suspect.cause != Cause::Input;
+        let wanted = is_due || case.report.is_some();
         let unsent = matches!(case.report_status(), None | Some(Proposed | DryRun | Approved));
         if !wanted || !unsent || !case.can_end() {
             return;

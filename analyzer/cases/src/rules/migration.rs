@@ -6,6 +6,7 @@ use crate::case::{Case, MigrationTest, Phase, Speedup, State, StepTime, TaskKind
 use crate::config::TestPolicy;
 use crate::observation::{Observation, SeenJob};
 use crate::outside::Migration;
+use laggard_detect::result::Cause;
 
 /// A test that is not clear after this many times `measure_s` is given up.
 const PATIENCE: f64 = 3.0;
@@ -57,6 +58,8 @@ impl Ledger {
         });
         if let Some(other) = tested {
             Some(format!("case {} has tested the job already", other.id))
+        } else if case.suspect.cause == Cause::Input {
+            Some("the rank waits for its input: look at its data and its loader first".into())
         } else if case.has_given_up(TaskKind::Verify) {
             Some("the scheduler has not agreed that the job runs there".into())
         } else if case.suspect.job_slowdown.is_none_or(|cost| cost < config.test_min_slowdown) {

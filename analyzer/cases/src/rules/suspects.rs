@@ -220,10 +220,14 @@ impl Ledger {
         }
         case.slow_for_s += elapsed_s;
         // Two jobs on one host can slow each other.
-        if seen.hosts[&suspect.host].jobs.iter().all(|other| other.id == key.id) {
+        let is_alone = seen.hosts[&suspect.host].jobs.iter().all(|other| other.id == key.id);
+        // A wait for input says nothing against the hardware, now or in a later case.
+        if is_alone && suspect.cause != Cause::Input {
             add_once(&mut case.slow_in, key.clone());
         }
-        case.physical_evidence |= suspect.physical_evidence && suspect.cause != Cause::Cpu;
+        // Software explains these causes as well as hardware does, whatever a counter shows.
+        let may_be_software = matches!(suspect.cause, Cause::Cpu | Cause::Input);
+        case.physical_evidence |= suspect.physical_evidence && !may_be_software;
         if case.job != *key {
             // A host that slows two jobs keeps its case with the first.
             let first_goes_on = seen.job(&case.job).is_some_and(|first| {

@@ -75,6 +75,28 @@ async fn a_cpu_cause_xid_errors_and_other_jobs_are_left_to_a_person() {
 }
 
 #[tokio::test]
+async fn a_wait_for_input_is_neither_tested_nor_reported_unasked_whatever_the_counters_show() {
+    let story = Story::with(automatic(), |world| world.cause = Cause::Input).await;
+    story.pass(30).await;
+    story.world().run("7", 1, &["n0", "n1", "n2", "n3"]);
+    story.pass(200).await;
+    let case = story.case().await;
+    assert_eq!((case.state, case.physical_evidence), (State::Suspected, false));
+    assert_eq!(case.slow_in, []);
+    assert_says(case.next_step, "look at its data and its loader");
+
+    story.act(Action::Test).await.unwrap();
+    story.until_state(State::Confirmed).await;
+    story.pass(60).await;
+    let case = story.case().await;
+    assert_says(case.next_step, "A person must decide, because the rank waits for");
+    assert_eq!((case.report, story.reports()), (None, 0));
+
+    story.act(Action::Approve).await.unwrap();
+    story.until_state(State::Reported).await;
+}
+
+#[tokio::test]
 async fn hardware_that_is_slow_in_a_second_attempt_needs_no_counter() {
     let story = Story::with(automatic(), |world| world.physical_evidence = false).await;
     story.pass(30).await;
