@@ -2,7 +2,7 @@
 
 const MAX_SUSPECT_CARDS = 8;
 const SIGNALS = { timings: "collective timings", gpu: "GPU counters", nic: "network counters", cpu: "CPU counters" };
-const CAUSES = { gpu: "GPU", cpu: "CPU", network: "network", compute: "compute" };
+const CAUSES = { gpu: "GPU", cpu: "CPU", network: "network", input: "input", compute: "compute" };
 const causeName = (cause) => CAUSES[cause] ?? cause;
 
 const jobNote = ({ cluster, attempt }) =>
@@ -12,6 +12,8 @@ const jobNote = ({ cluster, attempt }) =>
 const troubleSince = (job) => Math.min(job.since_s, ...job.suspects.map((suspect) => job.first_data_s + suspect.onset_after_s));
 
 const slowdownOf = (job) => (job.verdict === "hung" ? "Stopped" : percent(job.slowdown));
+
+const processName = ({ host, rank, pid }) => (rank != null ? `rank ${rank} on ${host}` : pid != null ? `process ${pid} on ${host}` : host);
 
 const caseOf = (cases, cluster, host) => cases.find((it) => it.cluster === cluster && it.host === host);
 
@@ -45,6 +47,23 @@ function blindSpots(job) {
   return card("What Laggard cannot see", null, lines.length ? bullets(lines) : h("p.dim", "Nothing: every host and signal reports."));
 }
 
+const lateRanks = ({ late_ranks: ranks }) => ranks.length > 0 &&
+  card("Ranks that others wait for", h("small", "A measurement, which accuses nobody"), table(ranks, [
+    ["Rank", "name", processName],
+    ["Late in a step", "number", ({ late_s }) => `${number(late_s * 1000)} ms`],
+    ["Last to arrive", "number", ({ last_share }) => percent(last_share)],
+  ]));
+
+const notNamed = ({ not_named: hosts }) => hosts.length > 0 &&
+  card("Why these hosts are not named", null, table(hosts, [
+    ["Host", "name", ({ host }) => host],
+    ["Rule", null, ({ rule }) => titled(rule)],
+    ["Reason", null, ({ text }) => text],
+  ]));
+
+const whyCard = ({ host, rule, text }) =>
+  card(`Why ${host} is ${rule === "suspect" ? "named" : "not named"}`, h("span.badge.plain", titled(rule)), h("p", text));
+
 function jobCharts({ job, steps, heat_map: map }, pick) {
   const [start, end] = hasCells(map) ? [map.start_s, map.end_s] : [steps[0]?.time_s, steps.at(-1)?.time_s];
   const series = [{ label: "step", tone: "info", points: stepPoints(steps.filter(({ time_s }) => time_s >= start && time_s <= end)) }];
@@ -62,7 +81,9 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
   const { key, job } = view;
   const title = h("div.row", h("h1", `Job ${key.id}`), badge(job?.verdict ?? "ended"), h("span.dim", jobNote(key)));
   const comparisons = view.hosts.length > 0 &&
-    h("div.stack.wide", { id: "comparisons" }, view.hosts.map(({ host, comparisons }) => comparisonCard(host, comparisons)));
+    h("div.stack.wide", { id: "comparisons" },
+      view.why && whyCard(view.why),
+      view.hosts.map(({ host, comparisons }) => comparisonCard(host, comparisons)));
   if (!job) {
     const next = running && h("a", { href: jobRoute(running) }, `Attempt ${running.attempt} is running.`);
     return [title, h("p.lede", "This attempt is over. Its last minutes are below. ", next), jobCharts(view, pick), comparisons];
@@ -71,16 +92,17 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
   const isHung = job.verdict === "hung";
   const since = (isHung && view.steps.at(-1)?.time_s) || troubleSince(job);
   const untested = job.suspects.map(({ host }) => caseOf(cases, key.cluster, host)).find((it) => it?.state === "suspected");
-  const missing = ({ host, rank, pid }) => (rank != null ? `rank ${rank} on ${host}` : pid != null ? `process ${pid} on ${host}` : host);
   const details = [
     job.suspects.slice(0, MAX_SUSPECT_CARDS).map((suspect) => suspectCard(
       suspect, view.hosts.find(({ host }) => host === suspect.host)?.report_command, caseOf(cases, key.cluster, suspect.host))),
     job.suspects.length > MAX_SUSPECT_CARDS &&
       card("More suspects", null, h("p", listed(job.suspects.slice(MAX_SUSPECT_CARDS).map(({ host }) => host), MAX_ROWS))),
-    job.missing_ranks.length > 0 && card("Ranks that never arrived", null, h("p", listed(job.missing_ranks.map(missing), 40))),
+    job.missing_ranks.length > 0 && card("Ranks that never arrived", null, h("p", listed(job.missing_ranks.map(processName), 40))),
+    job.warnings.length > 0 && h("section.card.toned.warn.stack", h("h2", "Warnings"), bullets(job.warnings.map(capital))),
     blindSpots(job),
   ];
-  const advice = card("Next step", null, prose(job.next_step || "None."), canTest && untested && command(`laggard cases test ${untested.id}`));
+  const offersTest = canTest && untested && job.host_count > 1;
+  const advice = card("Next step", null, prose(job.next_step || "None."), offersTest && command(`laggard cases test ${untested.id}`));
   const findings = job.findings.length > 0 && card("Noted, and not accused", null, table(job.findings, [
     ["Host", "name", ({ host }) => host],
     ["Finding", null, ({ text }) => text],
@@ -93,7 +115,9 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
       ["GPU-hours lost", job.verdict === "unknown" ? UNKNOWN : number(view.gpus_lost, 2), "each hour"],
       ["Step time", seconds(job.step_time_s), "recent median"],
       ["Hosts", number(job.host_count), count(job.gpu_count, "GPU")]),
-    h("div.columns.aside-first", h("div.stack.wide", jobCharts(view, pick), findings), h("div.stack.wide", advice, details)),
+    h("div.columns.aside-first",
+      h("div.stack.wide", jobCharts(view, pick), lateRanks(job), findings, notNamed(job)),
+      h("div.stack.wide", advice, details)),
     comparisons,
   ];
 }

@@ -1,11 +1,13 @@
 //! Results as a person reads them in a terminal. Names are untrusted, and stay text.
 
 pub use laggard_cases::cli::plain;
-use laggard_detect::result::{JobResult, Suspect};
+use laggard_detect::result::{JobResult, LateRank, NotNamed, Suspect};
 use std::fmt::{self, Write};
 
 /// The most names in one list.
 const MAX_LISTED: usize = 12;
+/// The most late ranks that are shown. They come worst first.
+const MAX_LATE_RANKS: usize = 4;
 
 /// One word of a command, or `blank` for a text that is empty or could pass for a flag.
 fn word(text: &str, blank: &str) -> String {
@@ -37,6 +39,12 @@ pub fn report_command(suspect: &Suspect, project: &str, zone: &str) -> Option<St
         command += &format!(" --fault-reasons=behavior={behavior},description={description}");
     }
     Some(command)
+}
+
+/// Whether a migration can confirm the job's suspects. A job on one host has no other hosts to
+/// keep, so a faster run elsewhere would say nothing against that one.
+pub fn can_be_migrated(job: &JobResult) -> bool {
+    job.host_count != 1
 }
 
 pub fn list(items: impl IntoIterator<Item = impl fmt::Display>) -> String {
@@ -81,32 +89,20 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
         writeln!(out, "  No data from {}.", list(&job.hosts_without_data))?;
     }
     if !job.missing_ranks.is_empty() {
-        let ranks = job.missing_ranks.iter().map(|missing| match (missing.rank, missing.pid) {
-            (Some(rank), _) => format!("rank {rank} on {}", missing.host),
-            (None, Some(pid)) => format!("process {pid} on {}", missing.host),
-            (None, None) => missing.host.clone(),
-        });
+        let ranks = job.missing_ranks.iter().map(|it| process(&it.host, it.rank, it.pid));
         writeln!(out, "  Never arrived: {}.", list(ranks))?;
     }
     job.suspects.iter().try_for_each(|suspect| describe(out, suspect))?;
-    if !job.findings.is_empty() {
-        writeln!(out, "\n  Noted, and not accused:")?;
-        for finding in job.findings.iter().take(MAX_LISTED) {
-            writeln!(out, "    - {}: {}", plain(&finding.host), plain(&finding.text))?;
-        }
-        if job.findings.len() > MAX_LISTED {
-            writeln!(
-                out,
-                "    and {} more; --json has them all.",
-                job.findings.len() - MAX_LISTED
-            )?;
-        }
-    }
+    let late = job.late_ranks.iter().map(lateness);
+    section(out, "Others wait for (a measurement, which accuses nobody)", late, MAX_LATE_RANKS)?;
+    let findings = job.findings.iter().map(|it| format!("{}: {}", it.host, it.text));
+    section(out, "Noted, and not accused", findings, MAX_LISTED)?;
+    section(out, "Warnings", job.warnings.iter().cloned(), MAX_LISTED)?;
     if !job.next_step.is_empty() {
         writeln!(out, "\n  Next step: {}", plain(&job.next_step))?;
     }
-    let commands: Vec<_> =
-        job.suspects.iter().filter_map(|it| report_command(it, "", "")).collect();
+    let reportable = job.suspects.iter().filter(|_| can_be_migrated(job));
+    let commands: Vec<_> = reportable.filter_map(|it| report_command(it, "", "")).collect();
     if !commands.is_empty() {
         writeln!(
             out,
@@ -114,6 +110,46 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
         )?;
     }
     commands.iter().try_for_each(|command| writeln!(out, "    {command}"))
+}
+
+/// The answer to "why was this host not named?"
+pub fn why(out: &mut String, why: &NotNamed) -> fmt::Result {
+    writeln!(out, "\n  Why {} (rule {}):", plain(&why.host), plain(&why.rule))?;
+    writeln!(out, "    {}", plain(&why.text))
+}
+
+/// A heading and the first `most` of its lines, if it has any.
+fn section(
+    out: &mut String,
+    heading: &str,
+    mut lines: impl ExactSizeIterator<Item = String>,
+    most: usize,
+) -> fmt::Result {
+    if lines.len() > 0 {
+        writeln!(out, "\n  {heading}:")?;
+    }
+    lines.by_ref().take(most).try_for_each(|line| writeln!(out, "    - {}", plain(&line)))?;
+    match lines.len() {
+        0 => Ok(()),
+        more => writeln!(out, "    and {more} more; --json has them all."),
+    }
+}
+
+fn process(host: &str, rank: Option<u32>, pid: Option<u32>) -> String {
+    match (rank, pid) {
+        (Some(rank), _) => format!("rank {rank} on {host}"),
+        (None, Some(pid)) => format!("process {pid} on {host}"),
+        (None, None) => host.into(),
+    }
+}
+
+fn lateness(late: &LateRank) -> String {
+    format!(
+        "{}: {:.1} ms late in a step, and last in {:.0}% of steps",
+        process(&late.host, late.rank, late.pid),
+        1e3 * late.late_s,
+        100.0 * late.last_share
+    )
 }
 
 fn describe(out: &mut String, suspect: &Suspect) -> fmt::Result {
@@ -181,6 +217,32 @@ mod tests {
         }
     }
 
+    fn late(host: &str) -> LateRank {
+        LateRank { rank: Some(5), pid: None, host: host.into(), late_s: 0.037, last_share: 0.97 }
+    }
+
+    fn printed(job: &JobResult) -> String {
+        let mut out = String::new();
+        answer(&mut out, job).unwrap();
+        out
+    }
+
+    #[test]
+    fn the_worst_late_ranks_are_shown_and_the_rest_counted() {
+        let text = printed(&JobResult { late_ranks: vec![late("n5"); 6], ..Default::default() });
+        let line = "- rank 5 on n5: 37.0 ms late in a step, and last in 97% of steps";
+        assert_eq!(text.matches(line).count(), 4, "{text}");
+        assert!(text.contains("and 2 more"), "{text}");
+    }
+
+    #[test]
+    fn a_job_on_one_host_gets_no_command_that_rests_on_a_migration() {
+        for (host_count, offered) in [(1, false), (2, true)] {
+            let job = JobResult { host_count, suspects: vec![suspect("n")], ..Default::default() };
+            assert_eq!(["gcloud", "migration"].map(|it| printed(&job).contains(it)), [offered; 2]);
+        }
+    }
+
     #[test]
     fn no_name_reaches_the_terminal_as_a_control_sequence() {
         let name = "\x1b[2J\u{9b}\r\u{202e}";
@@ -188,9 +250,12 @@ mod tests {
             JobResult { summary: name.into(), suspects: vec![suspect(name)], ..Default::default() };
         (job.key.id, job.key.cluster, job.hosts_without_data) =
             (name.into(), name.into(), vec![name.into()]);
+        (job.late_ranks, job.warnings) = (vec![late(name)], vec![name.into()]);
         let mut out = String::new();
         answer(&mut out, &job).unwrap();
-        assert_eq!(out.matches(r"\u{1b}[2J").count(), 6);
+        why(&mut out, &NotNamed { host: name.into(), rule: name.into(), text: name.into() })
+            .unwrap();
+        assert_eq!(out.matches(r"\u{1b}[2J").count(), 11);
         assert!(!out.replace('\n', "").contains(|c: char| !c.is_ascii() || c.is_control()));
     }
 }

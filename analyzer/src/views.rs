@@ -2,9 +2,9 @@
 
 use crate::analyzer::Analyzer;
 use crate::snapshot::gpus_lost;
-use crate::text::report_command;
+use crate::text::{can_be_migrated, report_command};
 use laggard_detect::Engine;
-use laggard_detect::result::{JobKey, JobResult, Verdict};
+use laggard_detect::result::{JobKey, JobResult, NotNamed, Verdict};
 use laggard_detect::view::{Comparison, HeatMap, Step};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -108,6 +108,8 @@ pub struct JobView {
     pub gpus_lost: Option<f64>,
     pub steps: Vec<Step>,
     pub heat_map: Option<HeatMap>,
+    /// Why the host that was asked for is a suspect or is not. `null` once the attempt is over.
+    pub why: Option<NotNamed>,
     /// The host that was asked for, then the first eight suspects.
     pub hosts: Vec<HostView>,
 }
@@ -117,8 +119,19 @@ pub struct JobView {
 pub struct HostView {
     pub host: String,
     pub comparisons: Vec<Comparison>,
-    /// The `gcloud` command that would report it, if it is a suspect.
+    /// The `gcloud` command that would report it, if it is a suspect in a job of several hosts.
     pub report_command: Option<String>,
+}
+
+/// Whether a host is one of the job's, or one that the job misses.
+pub fn has_host(engine: &Engine, job: &JobResult, host: &str) -> bool {
+    job.hosts_without_data.iter().any(|unseen| unseen == host)
+        || engine.members(&job.key).iter().any(|member| member.host == host)
+}
+
+fn not_in_job(host: &str) -> NotNamed {
+    let text = "It is not named, because no host of that name has reported this job.";
+    NotNamed { host: host.into(), rule: "not_in_job".into(), text: text.into() }
 }
 
 impl JobView {
@@ -131,11 +144,12 @@ impl JobView {
         let suspects = job.as_ref().map_or(&[][..], |job| &job.suspects);
         let others = suspects.iter().map(|it| &*it.host).filter(|&host| Some(host) != asked);
         let hosts: Vec<&str> = asked.into_iter().chain(others.take(MAX_DESCRIBED)).collect();
+        let is_reportable = job.as_ref().is_some_and(can_be_migrated);
         let compared = hosts.iter().zip(engine.compare(&key, &hosts, COLUMNS));
         let hosts = compared.map(|(&host, comparisons)| {
             let identity = engine.host(&key.cluster, host).map(|info| &info.identity);
             let (project, zone) = identity.map_or(("", ""), |it| (&it.project, &it.zone));
-            let suspect = suspects.iter().find(|it| it.host == host);
+            let suspect = suspects.iter().find(|it| it.host == host && is_reportable);
             HostView {
                 host: host.into(),
                 comparisons,
@@ -143,6 +157,9 @@ impl JobView {
             }
         });
         JobView {
+            why: job.as_ref().zip(asked).map(|(job, host)| {
+                if has_host(engine, job, host) { job.why(host) } else { not_in_job(host) }
+            }),
             hosts: hosts.collect(),
             gpus_lost: job.as_ref().map(gpus_lost),
             steps: engine.steps(&key).to_vec(),

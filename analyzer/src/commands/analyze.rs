@@ -1,13 +1,14 @@
 //! `laggard analyze`.
 
 use crate::config::Config;
-use crate::views::JobView;
+use crate::views::{JobView, has_host};
 use crate::{page, text};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use laggard_detect::Engine;
-use laggard_detect::result::{Document, JobKey};
+use laggard_detect::result::{Document, JobKey, JobResult, NotNamed};
 use laggard_import::Progress;
-use std::collections::BTreeMap;
+use serde::Serialize;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -21,15 +22,44 @@ pub struct Args {
     /// Also write the jobs' pages as one file, to attach to a ticket
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Also say why this host was named or was not, in each of its jobs
+    #[arg(long, value_name = "HOST")]
+    why: Option<String>,
+}
+
+/// A job's result, with the answer to `--why` if that host is one of its own.
+#[derive(Serialize)]
+struct Answer<'a> {
+    #[serde(flatten)]
+    job: &'a JobResult,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    why: Option<NotNamed>,
 }
 
 pub fn run(args: Args, json: bool) -> Result<()> {
     let config = Config::load(args.config.as_deref())?;
     let recording = laggard_import::load(&args.paths, Progress::Terminal)?;
-    let mut pictures = Pictures::default();
+    let asked = args.why.as_deref();
+    if let Some(host) = asked {
+        let hosts = recording.hosts();
+        ensure!(
+            hosts.iter().any(|known| **known == *host),
+            "the files have no host {}; they have {}",
+            text::plain(host),
+            text::list(hosts)
+        );
+    }
+    let (mut pictures, mut jobs_of_asked) = (Pictures::default(), BTreeSet::new());
     let outcome = recording.replay_watched(&config.detect, Progress::Terminal, |engine, found| {
         if args.html.is_some() {
             pictures.take(engine, found);
+        }
+        for job in &found.jobs {
+            if !jobs_of_asked.contains(&job.key)
+                && asked.is_some_and(|it| has_host(engine, job, it))
+            {
+                jobs_of_asked.insert(job.key.clone());
+            }
         }
     });
     for warning in &outcome.warnings {
@@ -40,13 +70,21 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         std::fs::write(path, page::standalone(&pictures.finish(document))?)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
+    let answers = document.jobs.iter().map(|job| {
+        let asked = asked.filter(|_| jobs_of_asked.contains(&job.key));
+        Answer { job, why: asked.map(|host| job.why(host)) }
+    });
     if json {
-        return super::print_json(document);
+        return super::print_json(&BTreeMap::from([("jobs", Vec::from_iter(answers))]));
     }
     let mut out = String::new();
-    for job in &document.jobs {
+    for Answer { job, why } in answers {
         out += if out.is_empty() { "" } else { "\n" };
-        text::answer(&mut out, job)?;
+        // Standard error has the recording's warnings already.
+        let mut job = job.clone();
+        job.warnings.retain(|warning| !outcome.warnings.contains(warning));
+        text::answer(&mut out, &job)?;
+        why.iter().try_for_each(|why| text::why(&mut out, why))?;
     }
     super::print(if out.is_empty() { "The files hold no job.\n" } else { &out })
 }

@@ -68,7 +68,7 @@ struct JobQuery {
     cluster: Option<String>,
     /// The latest that is running, if left out.
     attempt: Option<u32>,
-    /// A host to compare with its peers, besides the suspects.
+    /// A host to compare with its peers, besides the suspects. `why` then says why it is named or not.
     host: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-use crate::harness::{Serving, complaint, folder, laggard, output};
+use crate::harness::{Serving, complaint, folder, laggard, output, slow_job};
 use serde_json::Value;
 use std::process::Command;
 
@@ -40,6 +40,30 @@ fn the_example_gives_one_answer_as_text_as_json_and_as_a_page() {
     assert!(text.contains(&format!("report-host-as-faulty {host} ")), "{text}");
     let page = std::fs::read_to_string(dir.path().join("job.html")).unwrap();
     assert!(page.contains(&job["summary"].to_string()));
+}
+
+#[test]
+fn analyze_says_why_a_host_is_not_named_and_refuses_one_that_the_files_lack() {
+    let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/slow-gpu");
+    let asking = |host| laggard(&["analyze", example, "--why", host]);
+    for (host, rule) in [("node-1", "like_its_peers"), ("node-5", "suspect")] {
+        let why = &json(&mut asking(host))["jobs"][0]["why"];
+        assert_eq!((&why["host"], &why["rule"]), (&host.into(), &rule.into()));
+        assert!(output(&mut asking(host)).contains(why["text"].as_str().unwrap()));
+    }
+    assert!(complaint(&mut asking("node-99")).contains("no host node-99; they have node-0, "));
+    assert_eq!(json(&mut laggard(&["analyze", example]))["jobs"][0].get("why"), None);
+}
+
+#[test]
+fn the_api_says_why_a_host_is_not_named() {
+    let server = Serving::start("[detect]\ninterval_s = 0.2\nstale_after_s = 300\n");
+    slow_job(90.0).iter().for_each(|batch| drop(server.push(batch)));
+    server.wait_for_suspect("node-2");
+    for (host, rule) in [("node-1", "like_its_peers"), ("node-2", "suspect"), ("x", "not_in_job")] {
+        assert_eq!(server.json(&format!("/api/v1/job?id=4711&host={host}"))["why"]["rule"], rule);
+    }
+    assert_eq!(server.json("/api/v1/job?id=4711")["why"], Value::Null);
 }
 
 #[test]
