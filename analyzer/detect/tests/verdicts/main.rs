@@ -2,6 +2,7 @@
 
 mod counters;
 mod delivery;
+mod demo;
 mod hangs;
 mod harmless;
 mod timings;
