@@ -16,7 +16,7 @@ pub use anchor::Anchor;
 use anyhow::Context;
 use laggard_telemetry::Summariser;
 use laggard_telemetry::lines::{self, Annotated};
-use laggard_telemetry::sample::{Call, Process};
+use laggard_telemetry::sample::{Call, Process, Timing};
 use std::ops::RangeInclusive;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
@@ -37,7 +37,8 @@ impl From<Call> for Received {
 
 impl Received {
     fn feed(&self, summariser: &mut Summariser, process: &Process) {
-        if let Some(name) = &self.group_name {
+        // A name is needed only to say which call a rank is stuck in.
+        if let (Some(name), Timing::Entered { .. }) = (&self.group_name, self.call.timing) {
             summariser.name_group(name);
         }
         match self.step {

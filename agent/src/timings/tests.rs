@@ -68,6 +68,14 @@ fn the_step_of_each_line_reaches_the_report() {
 }
 
 #[test]
+fn a_rank_that_is_stuck_is_reported_with_the_name_of_its_group() {
+    let (_procfs, agent) = host("");
+    let text = line("tp-3", 0, 1.0) + &line("tp-3", 1, 2.0).replace("0.1}", "null}");
+    take_lines(&agent, SENDER, text.as_bytes(), 2.0).unwrap();
+    assert_eq!(ranks(&agent, 30.0)[0].stuck_in_group, "tp-3");
+}
+
+#[test]
 fn mutated_datagrams_never_spoil_a_report() {
     let extremes = [
         "0",
