@@ -12,6 +12,11 @@ use rayon::iter::{IntoParallelRefMutIterator, ParallelIterator};
 const REPORT_S: f64 = 5.0;
 /// After this long with no sample from any host, time passes in ever longer strides.
 const STRIDE_AFTER_S: f64 = 60.0;
+/// Where the files end inside a call, the agents go on for this long, or for this many steps if that
+/// is longer. An agent tells of a call that has been open for 10 s, and the detector heeds one that
+/// has been open for three steps.
+const LINGER_S: f64 = 15.0;
+const LINGER_STEPS: f64 = 4.0;
 
 /// What a replay found.
 pub struct Outcome {
@@ -31,7 +36,20 @@ struct Agent<'a> {
     batch: Batch,
 }
 
+/// How long the agents of a job that is cut off go on. It is never long enough to make a hang.
+fn linger_s(config: &Config, latest: &Document) -> f64 {
+    let step_s = latest.jobs.iter().filter_map(|job| job.step_time_s).fold(0.0, f64::max);
+    (LINGER_STEPS * step_s).max(LINGER_S).min(config.hang_after_s - REPORT_S)
+}
+
 impl Agent<'_> {
+    /// Keeps it running for `seconds` after the last call of a job that is cut off.
+    fn linger(&mut self, seconds: f64) {
+        if let Some(cut_off_s) = self.cursor.cut_off_s() {
+            self.alive_s.1 = self.alive_s.1.max(cut_off_s + seconds);
+        }
+    }
+
     /// Its report of the time between two moments, if it was running then.
     fn report(&mut self, from_s: f64, now_s: f64) -> Option<&Batch> {
         if now_s < self.alive_s.0 || from_s > self.alive_s.1 {
@@ -63,13 +81,16 @@ impl Recording {
     ) -> Outcome {
         let mut agents = self.agents();
         let start_s = agents.iter().map(|agent| agent.alive_s.0).fold(f64::MAX, f64::min);
-        let end_s = agents.iter().map(|agent| agent.alive_s.1).fold(start_s, f64::max);
+        let last_s =
+            |agents: &[Agent]| agents.iter().map(|it| it.alive_s.1).fold(start_s, f64::max);
+        let mut end_s = last_s(&agents);
+        let span_s = end_s - start_s;
         let reports_each_evaluation = (config.interval_s / REPORT_S).ceil();
         let report_s = (config.interval_s / reports_each_evaluation).max(1.0);
-        let mut bar = Bar::new(progress, "Judging", (end_s - start_s) as u64);
+        let mut bar = Bar::new(progress, "Judging", span_s as u64);
 
         // Live, waiting costs little and lets a passing fault pass. A profile has no more to wait for.
-        let min_evidence_s = config.min_evidence_s.min((end_s - start_s) / 2.0);
+        let min_evidence_s = config.min_evidence_s.min(span_s / 2.0);
         let mut engine = Engine::new(Config { min_evidence_s, ..config.clone() });
         let mut replay = Replay::default();
         let mut refusal = None;
@@ -92,6 +113,9 @@ impl Recording {
             if now_s - judged_s >= config.interval_s - report_s / 2.0 || now_s >= end_s {
                 let document = engine.evaluate(now_s);
                 watch(&engine, &document);
+                let seconds = linger_s(config, &document);
+                agents.iter_mut().for_each(|agent| agent.linger(seconds));
+                end_s = last_s(&agents);
                 replay.record(document);
                 judged_s = now_s;
             }
@@ -113,8 +137,7 @@ impl Recording {
         let accuses = document.jobs.iter().any(|job| !job.suspects.is_empty());
         if accuses && min_evidence_s < config.min_evidence_s {
             warnings.push(format!(
-                "the recording spans only {:.0} s, so it cannot show whether the fault lasts",
-                end_s - start_s
+                "the recording spans only {span_s:.0} s, so it cannot show whether the fault lasts"
             ));
         }
         warnings.extend(refusal.map(|refusal| format!("some data was left out: {refusal}")));

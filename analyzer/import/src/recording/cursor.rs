@@ -111,6 +111,11 @@ impl<'a> Cursor<'a> {
         Some((span.from_s, self.host.waits_until_s.map_or(span.to_s, |s| s.max(span.to_s))))
     }
 
+    /// The time of its job's last call, if the files end there with processes inside a call.
+    pub fn cut_off_s(&self) -> Option<f64> {
+        self.host.cut_off_s
+    }
+
     /// A summariser that knows the names of the host's groups.
     pub fn summariser(&self) -> Summariser {
         let mut summariser = Summariser::default();

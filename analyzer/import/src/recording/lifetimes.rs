@@ -70,7 +70,8 @@ pub fn end_processes(
         let neighbours = members.iter().flat_map(|&(host, _)| &hosts[host].processes);
         let starts = retries.chain(neighbours).map(|calls| calls.rows[0].known_s);
         let replaced_s = starts.filter(|&start_s| start_s > calls.to_s).reduce(f64::min);
-        if replaced_s.is_none() && heard.to_s - calls.to_s < LAST_CALLS_S {
+        let is_cut_off = replaced_s.is_none() && heard.to_s - calls.to_s < LAST_CALLS_S;
+        if is_cut_off {
             let others = members.iter().zip(&stuck).filter(|(_, stuck)| !**stuck);
             let name = |(&(host, place), _): (&(usize, usize), _)| match hosts[host].processes
                 [place]
@@ -95,6 +96,11 @@ pub fn end_processes(
             // A host whose counters stop has gone silent. One without any can only be taken as alive.
             if host.counter_span().is_none() {
                 host.waits_until_s = Some(host.waits_until_s.unwrap_or(until_s).max(until_s));
+            }
+            let is_silent =
+                host.counter_span().is_some_and(|it| it.to_s < calls.to_s - LONG_CALL_S);
+            if is_cut_off && !is_silent {
+                host.cut_off_s = Some(host.cut_off_s.unwrap_or(calls.to_s).max(calls.to_s));
             }
         }
     }

@@ -45,6 +45,8 @@ struct Host {
     endings: Vec<(f64, usize)>,
     /// Until when its agent would have reported, if that is after its last sample.
     waits_until_s: Option<f64>,
+    /// The time of its job's last call, if the files end there with processes inside a call.
+    cut_off_s: Option<f64>,
 }
 
 struct Calls {

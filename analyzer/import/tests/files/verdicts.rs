@@ -109,12 +109,28 @@ fn a_hang_names_the_rank_that_never_arrived() {
 }
 
 #[test]
-fn a_job_that_finished_or_was_cut_off_in_a_call_is_not_hung() {
-    let finished = Folder::of(timings(&job(100, None))).with("nic", nic(0..6, EPOCH_S, 400));
-    for folder in [finished, Folder::of(stuck_job())] {
+fn a_job_that_finished_is_not_hung() {
+    let job = Folder::of(timings(&job(100, None))).with("nic", nic(0..6, EPOCH_S, 400)).judge();
+    assert_eq!(job.verdict, Verdict::Healthy, "{}", job.summary);
+}
+
+#[test]
+fn a_job_that_is_cut_off_in_a_call_is_neither_hung_nor_healthy() {
+    let with_counters = Folder::of(stuck_job()).with("nic", nic(0..6, EPOCH_S, 52));
+    for folder in [Folder::of(stuck_job()), with_counters] {
         let job = folder.judge();
-        assert_eq!(job.verdict, Verdict::Healthy, "{}", job.summary);
+        assert_eq!(job.verdict, Verdict::Unknown, "{}", job.summary);
+        assert!(["dp", "all_reduce", "100"].iter().all(|it| job.summary.contains(it)), "{job:?}");
+        assert!(job.warnings.concat().contains("all but rank 3 on n3"), "{:?}", job.warnings);
     }
+}
+
+#[test]
+fn a_job_that_ends_in_different_calls_names_the_rank_that_differs() {
+    let start_s = job(100, None).last().unwrap().end_s() + 0.4;
+    let job = Folder::of(stuck_job() + &format!("n3,3,dp,100,broadcast,4,{start_s},\n")).judge();
+    assert!(["broadcast", "all_reduce"].iter().all(|it| job.summary.contains(it)), "{job:?}");
+    assert_eq!(job.missing_ranks.iter().map(|missing| missing.rank).collect::<Vec<_>>(), [Some(3)]);
 }
 
 #[test]
