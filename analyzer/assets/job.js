@@ -92,12 +92,13 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
   const isHung = job.verdict === "hung";
   const since = (isHung && view.steps.at(-1)?.time_s) || troubleSince(job);
   const untested = job.suspects.map(({ host }) => caseOf(cases, key.cluster, host)).find((it) => it?.state === "suspected");
+  const absence = job.stuck_in.some((call) => call.is_mismatch) ? "Ranks that are not in the others' call" : "Ranks that never arrived";
   const details = [
     job.suspects.slice(0, MAX_SUSPECT_CARDS).map((suspect) => suspectCard(
       suspect, view.hosts.find(({ host }) => host === suspect.host)?.report_command, caseOf(cases, key.cluster, suspect.host))),
     job.suspects.length > MAX_SUSPECT_CARDS &&
       card("More suspects", null, h("p", listed(job.suspects.slice(MAX_SUSPECT_CARDS).map(({ host }) => host), MAX_ROWS))),
-    job.missing_ranks.length > 0 && card("Ranks that never arrived", null, h("p", listed(job.missing_ranks.map(processName), 40))),
+    job.missing_ranks.length > 0 && card(absence, null, h("p", listed(job.missing_ranks.map(processName), 40))),
     job.warnings.length > 0 && h("section.card.toned.warn.stack", h("h2", "Warnings"), bullets(job.warnings.map(capital))),
     blindSpots(job),
   ];

@@ -90,7 +90,9 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
     }
     if !job.missing_ranks.is_empty() {
         let ranks = job.missing_ranks.iter().map(|it| process(&it.host, it.rank, it.pid));
-        writeln!(out, "  Never arrived: {}.", list(ranks))?;
+        let differs = job.stuck_in.iter().any(|call| call.is_mismatch);
+        let heading = if differs { "Not in the others' call" } else { "Never arrived" };
+        writeln!(out, "  {heading}: {}.", list(ranks))?;
     }
     job.suspects.iter().try_for_each(|suspect| describe(out, suspect))?;
     let late = job.late_ranks.iter().map(lateness);
