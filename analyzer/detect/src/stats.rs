@@ -22,7 +22,8 @@ pub fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> f32 {
 
 /// The lower of the two middle values: where half of a job is slow, it is one of the fast half.
 pub fn median(values: impl IntoIterator<Item = f32>) -> f32 {
-    quantile(values, 0.5)
+    const HALF: f32 = 0.5;
+    quantile(values, HALF)
 }
 
 /// The higher of the two middle values, for speeds.
@@ -61,8 +62,10 @@ pub fn mean(values: impl IntoIterator<Item = f32>) -> f32 {
 
 /// The same, in several sums at once, for the loop over every rank's every step.
 pub fn mean_of(values: &[f32]) -> f32 {
-    let (mut sums, mut counts) = ([0.0_f32; 16], [0_u32; 16]);
-    let (blocks, rest) = values.as_chunks::<16>();
+    /// As many as the widest vector registers hold.
+    const LANES: usize = 16;
+    let (mut sums, mut counts) = ([0.0_f32; LANES], [0_u32; LANES]);
+    let (blocks, rest) = values.as_chunks::<LANES>();
     let last = std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(f32::NAN));
     for block in blocks.iter().chain([&last]) {
         for ((sum, count), &x) in sums.iter_mut().zip(&mut counts).zip(block) {
@@ -101,6 +104,15 @@ pub fn noise(series: &[f32]) -> f32 {
         / std::f32::consts::SQRT_2
 }
 
+/// The same from the upper quartile of the steps, for a series of bursts in which most are alike.
+pub fn burst_noise(series: &[f32]) -> f32 {
+    const QUARTILE: f32 = 0.75;
+    /// Three quarters of normal noise lie within this many standard deviations.
+    const DEVIATIONS: f32 = 1.15;
+    let steps = series.windows(2).map(|pair| (pair[1] - pair[0]).abs());
+    quantile(steps, QUARTILE) / DEVIATIONS / std::f32::consts::SQRT_2
+}
+
 /// The value that occurs most often; of several, the least.
 pub fn mode<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
     let mut values: Vec<T> = values.into_iter().collect();
@@ -127,62 +139,79 @@ pub fn rate_evidence((hits, trials): (f32, f32), (other_hits, other_trials): (f3
     side(hits, trials) + side(other_hits, other_trials)
 }
 
-/// How plausible a fleet's spread is before it is seen, on a logarithmic scale. Healthy GPUs differ
-/// by 0.3% in new fleets and by up to 3% in old ones, and overlapping calls magnify that.
+/// Healthy GPUs differ by 0.3% in new fleets (ByteDance's public traces) and by up to 3% in old
+/// ones ("Not All GPUs Are Created Equal"). Before a job's own spread is seen, any up to `USUAL_SPREAD`
+/// is equally plausible on a logarithmic scale, a wider one less so in proportion, and one beyond
+/// `OLD_FLEET_SPREAD` less so by that power again. The first and the last are judgements.
+const USUAL_SPREAD: f64 = 0.008;
+const OLD_FLEET_SPREAD: f64 = 0.03;
+const BEYOND_OLD_FLEET_POWER: i32 = 5;
+
 fn plausibility(spread: f64) -> f64 {
-    (0.008 / spread).min(1.0) * (0.03 / spread).min(1.0).powi(5)
+    (USUAL_SPREAD / spread).min(1.0)
+        * (OLD_FLEET_SPREAD / spread).min(1.0).powi(BEYOND_OLD_FLEET_POWER)
 }
 
-/// The chance that a job's slowest healthy rank lies beyond [`healthy_limit`].
-const LIMIT_RISK: f64 = 2e-4;
+/// The spreads that a fleet may have, each with a weight for how well it fits deviations whose
+/// `squares` have so many degrees of `freedom`.
+fn likely_spreads(squares: f64, freedom: f64) -> Vec<(f64, f64)> {
+    /// From 0.2% to 57%, each a fifth wider than the last.
+    const NARROWEST: f64 = 0.002;
+    const WIDER: f64 = 1.2;
+    const SPREADS: i32 = 32;
+    /// A weight under this changes no limit, and is left out to save work.
+    const NEGLIGIBLE: f64 = 1e-12;
+    let fit = |spread: f64| {
+        plausibility(spread).ln() - freedom * spread.ln() - squares / (2.0 * spread * spread)
+    };
+    let spreads = (0..SPREADS).map(|step| NARROWEST * WIDER.powi(step));
+    let fits: Vec<(f64, f64)> = spreads.map(|spread| (spread, fit(spread))).collect();
+    let best = fits.iter().map(|(_, fit)| *fit).fold(f64::NEG_INFINITY, f64::max);
+    let weights = fits.into_iter().map(|(spread, fit)| (spread, (fit - best).exp()));
+    weights.filter(|(_, weight)| *weight > NEGLIGIBLE).collect()
+}
 
 /// How far above its peers a healthy rank may always lie, given how far all of a job's ranks do.
 ///
-/// Values over `floor` that stand apart from the rest are not allowed to widen the limit.
+/// A small job cannot show which kind of fleet it runs on, so each counts as far as it fits. Values
+/// over `floor` that stand apart from the rest are not allowed to widen the limit.
 pub fn healthy_limit(excesses: &[f32], roles: usize, floor: f32) -> f32 {
-    let apart = floor.max(5.0 * MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
-    let (squares, kept) = excesses
-        .iter()
-        .filter(|&&x| x <= apart)
-        .fold((0.0, 0_usize), |(sum, n), x| (sum + x * x, n + 1));
-    // A small job cannot show which kind of fleet it runs on, so each counts as far as it fits.
-    let freedom = kept.saturating_sub(roles) as f64;
-    let spreads = (0..32).map(|step| 0.002 * 1.2_f64.powi(step));
-    let fit = |spread: f64| {
-        plausibility(spread).ln()
-            - freedom * spread.ln()
-            - f64::from(squares) / (2.0 * spread * spread)
-    };
-    let fits: Vec<(f64, f64)> = spreads.map(|spread| (spread, fit(spread))).collect();
-    let best = fits.iter().map(|fit| fit.1).fold(f64::NEG_INFINITY, f64::max);
-    let weights: Vec<_> = fits
-        .iter()
-        .map(|(spread, fit)| (spread, (fit - best).exp()))
-        .filter(|w| w.1 > 1e-12)
-        .collect();
+    /// The accepted chance that a job's slowest healthy rank lies beyond the limit. A judgement.
+    const RISK: f64 = 2e-4;
+    /// Normal spread puts one value in three million this many deviations above the rest.
+    const APART: f32 = 5.0;
+    /// The limit is sought in steps of 4%, up to some 2,500 times the floor.
+    const NEXT_LIMIT: f32 = 1.04;
+    const LIMITS: usize = 200;
+
+    let apart = floor.max(APART * MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
+    let kept = || excesses.iter().filter(|&&x| x <= apart);
+    let (squares, count) = (kept().map(|&x| f64::from(x * x)).sum(), kept().count());
+    let spreads = likely_spreads(squares, count.saturating_sub(roles) as f64);
     let accepted =
-        LIMIT_RISK / excesses.len().max(1) as f64 * weights.iter().map(|w| w.1).sum::<f64>();
+        RISK / excesses.len().max(1) as f64 * spreads.iter().map(|(_, weight)| weight).sum::<f64>();
     // The peers' median is uncertain too.
-    let widening = (1.0 + roles as f64 / kept.max(1) as f64).sqrt();
+    let widening = (1.0 + roles as f64 / count.max(1) as f64).sqrt();
     let beyond = |limit: f32| -> f64 {
-        weights
-            .iter()
-            .map(|(spread, weight)| {
-                weight * Normal::standard().sf(f64::from(limit) / (*spread * widening))
-            })
-            .sum()
+        let chance = |spread: f64| Normal::standard().sf(f64::from(limit) / (spread * widening));
+        spreads.iter().map(|&(spread, weight)| weight * chance(spread)).sum()
     };
-    let mut limits = std::iter::successors(Some(floor), |limit| Some(limit * 1.04)).take(200);
+    let mut limits =
+        std::iter::successors(Some(floor), |limit| Some(limit * NEXT_LIMIT)).take(LIMITS);
     limits.find(|&limit| beyond(limit) <= accepted).unwrap_or(f32::INFINITY)
 }
 
 /// Where the bulk of `excesses` ends. A long tail with no gap in it belongs to the bulk.
 pub fn edge_of_bulk(excesses: &[f32], floor: f32) -> f32 {
-    let within = floor.max(3.0 * MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
+    /// The tail begins at three standard deviations, and a value this many times the one before it
+    /// lies beyond a gap. Margins.
+    const TAIL: f32 = 3.0;
+    const GAP: f32 = 1.3;
+    let within = floor.max(TAIL * MAD_TO_SD * median(excesses.iter().map(|x| x.abs())));
     let mut tail: Vec<f32> = excesses.iter().copied().filter(|&x| x > within).collect();
     tail.sort_by(f32::total_cmp);
     let top = excesses.iter().copied().filter(|&x| x <= within).fold(0.0, f32::max);
-    tail.into_iter().fold(top, |edge, x| if x <= 1.3 * edge { x } else { edge })
+    tail.into_iter().fold(top, |edge, x| if x <= GAP * edge { x } else { edge })
 }
 
 #[cfg(test)]

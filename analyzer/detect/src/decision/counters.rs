@@ -5,7 +5,7 @@ use crate::impact::Candidate;
 use crate::impact::busy_gpus::BusyGpu;
 use crate::impact::symptoms::{PricedSymptom, Pricing};
 use crate::measure::gpu_time::{Activity, Reference, Rise};
-use crate::measure::symptoms::{Symptom, backs_slow_compute};
+use crate::measure::symptoms::{Symptom, of_host};
 use crate::model::Snapshot;
 use crate::stats::rate_evidence;
 
@@ -15,15 +15,23 @@ const LEAST_BLOCKS: usize = 6;
 const LEAST_PAST_BLOCKS: usize = 5;
 const LARGE_RISE: f32 = 3.0;
 const LEAST_BLOCKS_IF_LARGE: usize = 4;
+/// A symptom says nothing of a rise until it has lasted for most of the three blocks that make one.
+const SYMPTOM_BLOCKS: f64 = 2.0;
 /// A cost must reach `min_job_slowdown` with this many standard errors taken off. A margin: the
-/// GPU is known to be slow by then, and only what that costs is in doubt.
+/// host is known to be faulty by then, and only what that costs is in doubt.
 const COST_ERRORS: f32 = 1.5;
 
-pub fn against_symptom(symptom: &PricedSymptom) -> Option<Rule> {
+pub fn against_symptom(
+    snapshot: &Snapshot,
+    candidate: &Candidate,
+    symptom: &PricedSymptom,
+) -> Option<Rule> {
     match symptom.pricing {
         Pricing::NoSlowdown => Some(Rule::NoSlowdown),
         Pricing::LikeAnotherHost => Some(Rule::SymptomShared),
-        Pricing::JobSlowed(_) | Pricing::Traffic(_) | Pricing::ClockAlone => None,
+        Pricing::JobSlowed(_) | Pricing::Traffic(_) | Pricing::ClockAlone => {
+            doubt_of_cost(snapshot, candidate, symptom.cost_error, symptom.may_be_hidden)
+        }
     }
 }
 
@@ -38,7 +46,14 @@ pub fn against_busy_gpu(
         return None;
     }
     // A symptom is evidence of its own, and completes that of any rise.
-    if !backs_slow_compute(symptoms, candidate.member, &candidate.gpus) {
+    let lasted_s =
+        |symptom: &Symptom| snapshot.job.last_data_s - snapshot.start_s(symptom.history.onset());
+    let backs = |symptom: &Symptom| {
+        symptom.shows_slow_work()
+            && symptom.touches(&candidate.gpus)
+            && lasted_s(symptom) >= SYMPTOM_BLOCKS * activity.table.blocks.length_s()
+    };
+    if !of_host(symptoms, candidate.member).iter().any(backs) {
         let needed = snapshot.deviations_needed(activity.table.rows.len());
         let rises = [gpu.found.rise].into_iter().chain(gpu.found.also);
         let mut sure = rises
@@ -48,16 +63,28 @@ pub fn against_busy_gpu(
             return Some(Rule::TooLittleEvidence);
         } else if !sure.any(|rise| is_high_too_often(snapshot, activity, gpu, &rise)) {
             return Some(Rule::PausesByChance);
-        } else if gpu.idles
-            && gpu.found.rise.reference == Reference::Peers
-            && may_be_rank_0(snapshot, candidate)
-        {
-            return Some(Rule::FirstGpuIdles);
+        } else if gpu.idles_as_rank_0 {
+            return Some(Rule::FirstRankLogs);
         }
     }
-    let (cost, error) = candidate.cost.zip(gpu.cost_error)?;
+    doubt_of_cost(snapshot, candidate, gpu.cost_error, gpu.may_be_hidden)
+}
+
+/// A host is not newly named for a cost that is enough only with the benefit of the doubt.
+fn doubt_of_cost(
+    snapshot: &Snapshot,
+    candidate: &Candidate,
+    error: Option<f32>,
+    may_be_hidden: f32,
+) -> Option<Rule> {
+    let cost = candidate.cost.filter(|_| snapshot.suspected(candidate.member).is_none())?;
     let least = snapshot.least_slowdown(candidate.member);
-    (cost >= least && cost - COST_ERRORS * error < least).then_some(Rule::TooLittleEvidence)
+    let falls_short = |doubt: f32| (least..least + doubt).contains(&cost);
+    if falls_short(COST_ERRORS * error.unwrap_or(0.0)) {
+        Some(Rule::TooLittleEvidence)
+    } else {
+        falls_short(may_be_hidden).then_some(Rule::MayBeHidden)
+    }
 }
 
 fn has_lasted(snapshot: &Snapshot, rise: &Rise) -> bool {
@@ -87,15 +114,4 @@ fn is_high_too_often(snapshot: &Snapshot, activity: &Activity, gpu: &BusyGpu, ri
     let sound = sound.fold((0.0, 0.0), |sum, row| (sum.0 + row.0, sum.1 + row.1));
     sound.0 == 0.0
         || rate_evidence(own, sound) >= snapshot.evidence_needed(activity.table.rows.len())
-}
-
-/// Rank 0 often logs or loads for the rest. Counters do not say which host has it, so it may be the
-/// first GPU of any. Where hosts have one GPU each, it is taken to be on the first by name.
-fn may_be_rank_0(snapshot: &Snapshot, candidate: &Candidate) -> bool {
-    let gpus = &snapshot.job.members[candidate.member].gpus;
-    let is_first = gpus.first().is_some_and(|first| candidate.gpus == [first.index]);
-    match candidate.ranks[..] {
-        [] => is_first && (gpus.len() > 1 || snapshot.live.first() == Some(&candidate.member)),
-        _ => candidate.ranks.contains(&0),
-    }
 }

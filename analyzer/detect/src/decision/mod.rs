@@ -69,7 +69,7 @@ pub fn decide<'a>(
             Basis::BusyGpu(gpu) => activity.and_then(|activity| {
                 counters::against_busy_gpu(snapshot, &candidate, gpu, symptoms, activity)
             }),
-            Basis::Symptom(symptom) => counters::against_symptom(symptom),
+            Basis::Symptom(symptom) => counters::against_symptom(snapshot, &candidate, symptom),
         };
         (candidate, rule)
     };

@@ -5,18 +5,19 @@
 pub enum Rule {
     /// The measurement leans that way, and chance could still explain it.
     TooLittleEvidence,
-    /// The GPU that may be rank 0's has idled in each step from the start, as it does to log or load.
-    FirstGpuIdles,
+
     /// It computes less than `min_excess` longer than its peers.
     UnderMinExcess,
     /// It is the slowest, but sound GPUs that differ as its fleet's do would explain that.
     WithinFleetSpread,
     /// It is late every so many steps, as only the job's own code makes it.
     Periodic,
-    /// It has rank 0, which has been late only between steps, from the start.
+    /// It has rank 0, or by counters alone may have it, which has been late only between steps, from the start.
     FirstRankLogs,
     /// The same rank was slow on another host.
     FollowsRank,
+    /// Its delay may fit in time for which it would wait anyway, such as a pipeline's bubble.
+    MayBeHidden,
     /// All GPUs pause now and then, and this one may only have had more than its share.
     PausesByChance,
     /// The job did not slow when the symptom came.
@@ -36,12 +37,13 @@ impl Rule {
     pub fn name(self) -> &'static str {
         match self {
             Rule::TooLittleEvidence => "too_little_evidence",
-            Rule::FirstGpuIdles => "first_gpu_idles",
+
             Rule::UnderMinExcess => "under_min_excess",
             Rule::WithinFleetSpread => "within_fleet_spread",
             Rule::Periodic => "periodic",
             Rule::FirstRankLogs => "first_rank_logs",
             Rule::FollowsRank => "follows_rank",
+            Rule::MayBeHidden => "may_be_hidden",
             Rule::PausesByChance => "pauses_by_chance",
             Rule::NoSlowdown => "no_slowdown",
             Rule::SymptomShared => "symptom_shared",
@@ -53,7 +55,7 @@ impl Rule {
 
     /// Whether the host's cost is the job's own doing.
     pub fn blames_the_job(self) -> bool {
-        matches!(self, Rule::FirstRankLogs | Rule::FirstGpuIdles | Rule::FollowsRank)
+        matches!(self, Rule::FirstRankLogs | Rule::FollowsRank)
     }
 
     /// Whether the host is taken to be sound, whatever its lateness costs.

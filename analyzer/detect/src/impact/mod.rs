@@ -1,5 +1,6 @@
 //! What each measured fault costs the job. Whether a host is named for it is decided later.
 
+mod before;
 pub mod busy_gpus;
 pub mod late_ranks;
 pub mod links;

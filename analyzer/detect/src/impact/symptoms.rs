@@ -3,13 +3,15 @@
 //! A slow link slows every member of a ring alike, so lateness cannot place it. A counter does, and
 //! its cost is how much the job slowed when that counter went wrong.
 
+use super::before::{StepBefore, since_onset, step_before};
 use super::{Basis, Candidate, links, slowdown_of};
+use crate::measure::gpu_time::own_share::busy_share;
 use crate::measure::pace::{Growth, Pace};
 use crate::measure::ports::{Traffic, TrainingPorts};
 use crate::measure::symptoms::{Effect, Kind, Load, Symptom};
-use crate::memory::Before;
+use crate::memory::{Before, Level};
 use crate::model::Snapshot;
-use crate::stats::Estimate;
+use crate::stats::{Estimate, mean};
 use crate::window::series::{BUCKET_S, bucket_at};
 
 /// A job has slowed with a symptom if its step grew by this many standard errors. Chance does that
@@ -21,8 +23,16 @@ const SHOWN: f32 = 0.4;
 const SOON_S: f64 = 60.0;
 /// A late rank's cost is known only so well, and this multiple of it is not charged to a symptom.
 const LATE_RANKS_COST: f32 = 1.5;
+/// A mean step and a median one are of the same pace if they are this close. A margin.
+const SAME_STEP: f32 = 0.1;
 /// Hosts have the same fault if their symptoms' severities are within this factor. A margin.
 const ALIKE: f32 = 3.0;
+/// A clock that makes work this much longer is taken at its word at once. For a slighter one, the
+/// counters get two minutes in which to show what it costs, and the GPU must be at work for two
+/// thirds of the time. Margins.
+const FAR_LOWER_CLOCK: f32 = 0.2;
+const CLOCK_PATIENCE_S: f64 = 120.0;
+const BUSY_ENOUGH: f32 = 2.0 / 3.0;
 /// The bytes and waits of a minute price a path that has always been narrow.
 const LEAST_SEEN_S: f64 = 60.0;
 
@@ -30,6 +40,10 @@ const LEAST_SEEN_S: f64 = 60.0;
 pub struct PricedSymptom {
     pub kind: &'static Kind,
     pub pricing: Pricing,
+    /// How much of its cost may be hidden behind compute, or in a pipeline's bubble.
+    pub may_be_hidden: f32,
+    /// The standard error of its cost, where that comes from the job's pace.
+    pub cost_error: Option<f32>,
 }
 
 impl PricedSymptom {
@@ -57,8 +71,24 @@ pub enum Pricing {
 struct Price {
     pricing: Pricing,
     cost: Option<f32>,
+    may_be_hidden: f32,
+    cost_error: Option<f32>,
     /// The job's step before the symptom.
     step_before: Option<f32>,
+}
+
+impl Price {
+    fn new(pricing: Pricing, cost: Option<f32>) -> Price {
+        Price { pricing, cost, may_be_hidden: 0.0, cost_error: None, step_before: None }
+    }
+}
+
+/// A kind of symptom that several hosts have, and with which the job has slowed.
+struct Shared<'a> {
+    /// The job goes at this one's pace.
+    worst: &'a Symptom,
+    /// The most that any of them is charged.
+    cost: f32,
 }
 
 struct Pricer<'a> {
@@ -87,40 +117,44 @@ pub fn price(
         return Vec::new();
     }
     let pricer = Pricer { snapshot, pace, ports: TrainingPorts::of(snapshot), late };
-    // With no steps or no other host to see, nothing can show a low clock to be harmless.
+    // Only where the job's steps and several hosts are seen can a low clock be shown to be harmless.
     let sees_the_job = has_steps && snapshot.live.len() > 1;
-    let alone = |symptom: &Symptom| {
-        let by_pace = pricer.by_pace(symptom);
-        match (symptom.kind.effect, by_pace) {
-            (Effect::NarrowPath(load), None) => pricer.by_traffic(symptom, load),
-            (Effect::LowClock, Some(Price { pricing: Pricing::JobSlowed(_), .. })) => by_pace,
-            (Effect::LowClock, _) if !(sees_the_job && (compared || by_pace.is_some())) => {
-                Some(Price { pricing: Pricing::ClockAlone, cost: None, step_before: None })
-            }
-            _ => by_pace,
+    let sees_waits = compared || pace.exposed.is_some();
+    let alone = |symptom: &Symptom| match (symptom.kind.effect, pricer.by_pace(symptom)) {
+        (_, slowed @ Some(Price { pricing: Pricing::JobSlowed(_), .. })) => slowed,
+        (Effect::NarrowPath(load), None) => pricer.by_traffic(symptom, load),
+        (Effect::LowClock, by_pace) if !(sees_the_job && (sees_waits || by_pace.is_some())) => {
+            pricer.by_clock_alone(symptom).or(by_pace)
         }
+        (_, by_pace) => by_pace,
     };
     let prices: Vec<Option<Price>> = symptoms
         .iter()
         .map(|symptom| Some(*symptom).filter(|symptom| !symptom.is_mild).and_then(alone))
         .collect();
 
-    // The job goes at the pace of the worst host of each kind.
-    let mut worst: Vec<(&Symptom, f32)> = Vec::new();
+    let mut shared: Vec<Shared> = Vec::new();
     for (&symptom, price) in symptoms.iter().zip(&prices) {
-        let Some(Price { pricing: Pricing::JobSlowed(slowdown), .. }) = *price else { continue };
-        match worst.iter_mut().find(|(other, _)| other.kind.is(symptom.kind)) {
-            Some(known) if symptom.history.strength() > known.0.history.strength() => {
-                *known = (symptom, slowdown)
+        let Some(Price { pricing: Pricing::JobSlowed(_), cost: Some(cost), .. }) = *price else {
+            continue;
+        };
+        let elsewhere =
+            |other: &&Symptom| other.member != symptom.member && other.kind.is(symptom.kind);
+        match shared.iter_mut().find(|known| known.worst.kind.is(symptom.kind)) {
+            Some(known) => {
+                known.cost = known.cost.max(cost);
+                if symptom.history.strength() > known.worst.history.strength() {
+                    known.worst = symptom;
+                }
             }
-            Some(_) => {}
-            None => worst.push((symptom, slowdown)),
+            None if symptoms.iter().any(elsewhere) => shared.push(Shared { worst: symptom, cost }),
+            None => {}
         }
     }
     let candidate = |(&symptom, price): (&&Symptom, Option<Price>)| {
-        let worst = worst.iter().find(|(worst, _)| worst.kind.is(symptom.kind));
-        let Price { pricing, cost, step_before } = match worst {
-            Some(&worst) => pricer.beside(symptom, price, worst, &symptoms)?,
+        let shared = shared.iter().find(|shared| shared.worst.kind.is(symptom.kind));
+        let Price { pricing, cost, may_be_hidden, cost_error, step_before } = match shared {
+            Some(shared) => pricer.among_others(symptom, price, shared)?,
             None => price?,
         };
         Some(Candidate {
@@ -128,10 +162,20 @@ pub fn price(
             ranks: Vec::new(),
             gpus: symptom.gpu.into_iter().collect(),
             onset_s: pricer.onset_s(symptom),
-            cost,
+            cost: match pricing {
+                Pricing::JobSlowed(_) => {
+                    cost.map(|cost| since_onset(snapshot, symptom.member, cost))
+                }
+                _ => cost,
+            },
             delay_s: None,
             before: Before { step: step_before, ..Before::default() },
-            basis: Basis::Symptom(PricedSymptom { kind: symptom.kind, pricing }),
+            basis: Basis::Symptom(PricedSymptom {
+                kind: symptom.kind,
+                pricing,
+                may_be_hidden,
+                cost_error,
+            }),
         })
     };
     symptoms.iter().zip(prices).filter_map(candidate).collect()
@@ -145,34 +189,61 @@ impl Pricer<'_> {
     /// From the job's pace before the symptom and since. `None` if it was never seen without it.
     fn by_pace(&self, symptom: &Symptom) -> Option<Price> {
         let (snapshot, pace, onset_s) = (self.snapshot, self.pace, self.onset_s(symptom));
-        let was_absent = |time_s: f64| {
-            let place = usize::try_from(bucket_at(time_s) - snapshot.buckets.start).ok();
-            place.and_then(|place| symptom.history.shows(place)) == Some(false)
+        if symptom.history.onset() == 0 && snapshot.age_s() <= snapshot.config.window_s {
+            return None;
+        }
+        let showed_at = |time_s: f64| {
+            let place = usize::try_from(bucket_at(time_s) - snapshot.buckets.start).ok()?;
+            symptom.history.shows(place)
         };
-        let was_well = |end_s: f64| was_absent(end_s) && was_absent(end_s - pace.span_s / 2.0);
-        let remembered = snapshot.step_before(symptom.member, pace.in_seconds);
-        let exactly = |mean| Estimate { mean, error: 0.0, count: 0 };
-        let is_suspect = snapshot.suspected(symptom.member).is_some();
-        let before = match remembered {
-            Some(step) if is_suspect => exactly(step),
-            _ => pace.step_before(onset_s, was_well).or(remembered.map(exactly))?,
-        };
+        // Whether it showed in the middle and at the end of the point that ends then.
+        let showed = |end_s: f64| [end_s - pace.span_s / 2.0, end_s].map(showed_at);
+        let was_well = |end_s: f64| showed(end_s) == [Some(false); 2];
+        // A fault that begins late in a bucket first shows in the next.
+        let clear_s = onset_s - BUCKET_S;
+        let StepBefore { step: before, is_remembered } =
+            step_before(snapshot, pace, (symptom.member, clear_s), was_well)?;
+        let is_suspect = is_remembered && snapshot.suspected(symptom.member).is_some();
+        // What a steady symptom costs was settled while the window held its onset.
+        let has_grown = snapshot.start_s(symptom.history.full_strength()) > onset_s + SOON_S;
+        let is_settled = is_remembered && !has_grown;
 
-        // The bucket in which it came is only partly slow.
-        let since = pace.step_since(onset_s + BUCKET_S / 2.0);
-        let slowdown = since.map(|since| since.mean / before.mean - 1.0).filter(|&slowdown| {
-            let lasts = pace
-                .recent()
-                .is_none_or(|recent| recent.step / before.mean - 1.0 > SHOWN * slowdown);
-            let is_its_own =
-                || since.is_some_and(|since| self.slowed_with(symptom, before, since, was_well));
-            slowdown > 0.0 && lasts && ((is_suspect && remembered.is_some()) || is_its_own())
+        // The bucket in which it came is only partly slow. A run too short to measure has the pace of earlier ones.
+        let since = pace
+            .step_since(onset_s + BUCKET_S / 2.0)
+            .or_else(|| pace.mean_step(|end_s| showed(end_s) == [Some(true); 2]));
+        let since = since.filter(|since| {
+            let rise = since.mean - before.mean;
+            let lasts = pace.recent().is_none_or(|recent| recent.step - before.mean > SHOWN * rise);
+            let is_its_own = || !is_settled && self.slowed_with(symptom, before, *since, was_well);
+            rise > 0.0 && lasts && (is_suspect || is_its_own())
         });
+        let more_work =
+            if symptom.kind.slows_work() { 0.0 } else { self.more_work(before.mean, onset_s) };
+        let slowdown = since.map(|since| (since.mean / (before.mean + more_work) - 1.0).max(0.0));
+        let cost = slowdown.unwrap_or(0.0) * symptom.history.duty();
+        let pricing = slowdown.map_or(Pricing::NoSlowdown, Pricing::JobSlowed);
+        let cost_error =
+            since.map(|since| since.above(before).1 / before.mean * symptom.history.duty());
         Some(Price {
-            pricing: slowdown.map_or(Pricing::NoSlowdown, Pricing::JobSlowed),
-            cost: Some(slowdown.unwrap_or(0.0) * symptom.history.duty()),
+            cost_error,
             step_before: Some(before.mean),
+            ..Price::new(pricing, Some(cost))
         })
+    }
+
+    /// The seconds by which the ranks' own work in a step has grown since `onset_s`, which no link is
+    /// charged with. Only timings give it, and only if the job's baseline is the `step_before`.
+    fn more_work(&self, step_before: f32, onset_s: f64) -> f32 {
+        let is_that_step = |level: &Level| (level.step / step_before - 1.0).abs() < SAME_STEP;
+        let baseline = self.snapshot.memory.baseline.map(|baseline| baseline.level);
+        let own_before = baseline
+            .filter(|level| self.pace.in_seconds && is_that_step(level))
+            .and_then(|level| level.own);
+        let own_since = mean(
+            self.pace.points.iter().filter(|point| point.end_s > onset_s).map(|point| point.own),
+        );
+        own_before.map_or(0.0, |own_before| (own_since - own_before).max(0.0))
     }
 
     /// Whether the job slowed beyond chance and late ranks, when the symptom came, and in the part
@@ -194,15 +265,15 @@ impl Pricer<'_> {
         let is_real = rise - LATE_RANKS_COST * by_late_ranks * before.mean >= SLOWED_ERRORS * error;
 
         let full_s = self.snapshot.start_s(symptom.history.full_strength());
-        let soon = full_s..full_s + SOON_S.max(pace.block as f64 * pace.span_s);
-        let early = pace.mean_step(|end_s| soon.contains(&(end_s - pace.span_s / 2.0)));
-        let came_with_it = early.is_some_and(|early| early.mean - before.mean >= SHOWN * rise);
+        let early = pace.step_soon_after(full_s, SOON_S);
+        let came_with_it = early.is_some_and(|early| early - before.mean >= SHOWN * rise);
 
         let then = pace.level(|end_s| pace.is_shortly_before(end_s, onset_s) && was_well(end_s));
         let growth =
             then.zip(pace.level(|end_s| end_s > full_s)).map(|(then, now)| now.growth(then));
-        let in_its_part =
-            symptom.kind.slows_work() || !matches!(growth, Some(Growth::Work | Growth::Imbalance));
+        let in_its_part = growth.is_some_and(|growth| {
+            growth == Growth::Unknown || (growth == Growth::Transfers) != symptom.kind.slows_work()
+        });
         is_real && came_with_it && in_its_part
     }
 
@@ -223,58 +294,68 @@ impl Pricer<'_> {
             .filter(|own| own.load().is_some());
         let load =
             load(symptom, own.or_else(|| self.ports.busiest(snapshot, symptom.member, onset))?)?;
-        let lost = links::lost_to(snapshot, self.pace, &self.ports, symptom.member, load)?;
+        let slack = self.pace.slack.get(symptom.member).copied().unwrap_or(0.0);
+        let lost = links::lost_to(load, links::exposed(snapshot, self.pace)?, slack)?;
         let cost = slowdown_of(lost) * symptom.history.duty();
-        Some(Price { pricing: Pricing::Traffic(load), cost: Some(cost), step_before: None })
+        // Transfers this short could run behind compute and leave the job's other waits as they are.
+        let may_be_hidden =
+            if load.narrow < links::LEAST_EXPOSED { cost } else { self.unknown_slack(cost) };
+        Some(Price { may_be_hidden, ..Price::new(Pricing::Traffic(load), Some(cost)) })
     }
 
-    /// A host's `own` price, where the job has slowed by `slowdown` with the `worst` of its kind.
-    fn beside(
+    /// Where the counters cannot show what a low clock costs, it is taken at its word.
+    fn by_clock_alone(&self, symptom: &Symptom) -> Option<Price> {
+        let snapshot = self.snapshot;
+        let gpu = snapshot.job.members[symptom.member].gpu(symptom.gpu?)?;
+        let has_time_to_spare = busy_share(gpu, &snapshot.buckets) < BUSY_ENOUGH;
+        let is_due = symptom.severity() >= FAR_LOWER_CLOCK
+            || (snapshot.age_s() >= CLOCK_PATIENCE_S && !has_time_to_spare);
+        is_due.then_some(Price::new(Pricing::ClockAlone, None))
+    }
+
+    /// How much of a link's `cost` may be slack, where no timings give that.
+    fn unknown_slack(&self, cost: f32) -> f32 {
+        if !self.pace.slack.is_empty() {
+            return 0.0;
+        }
+        let bubble = links::bubble(self.snapshot, self.pace, &self.ports, cost / (1.0 + cost));
+        links::BACKWARD_SHARE * bubble * (1.0 + cost)
+    }
+
+    /// One host's part of what the job has lost to a symptom that others have too.
+    fn among_others(
         &self,
         symptom: &Symptom,
         own: Option<Price>,
-        (worst, slowdown): (&Symptom, f32),
-        all: &[&Symptom],
+        shared: &Shared,
     ) -> Option<Price> {
+        let Shared { worst, cost: most } = *shared;
         let ratio = match symptom.is_mild {
             true => symptom.severity() / worst.severity(),
             false => (symptom.history.strength() / worst.history.strength()).min(1.0),
         };
-        let is_shared = || {
-            all.iter().any(|other| other.member != symptom.member && other.kind.is(symptom.kind))
-        };
-        let part = match own {
-            Some(Price { pricing: Pricing::JobSlowed(_), cost: Some(cost), .. }) if is_shared() => {
-                let lost = slowdown / (1.0 + slowdown);
-                let slack = |symptom: &Symptom| {
-                    let crosses_hosts = symptom.port.is_some()
-                        || matches!(symptom.kind.effect, Effect::NarrowPath(_));
-                    let share =
-                        links::slack(self.snapshot, self.pace, &self.ports, symptom.member, lost);
-                    if crosses_hosts {
-                        share * (1.0 + slowdown) * symptom.history.duty()
-                    } else {
-                        0.0
-                    }
+        let own = match own {
+            Some(own @ Price { pricing: Pricing::JobSlowed(_), cost: Some(cost), .. }) => {
+                // What a host does within itself holds up its every pass, and has no slack.
+                let has_slack =
+                    symptom.port.is_some() || matches!(symptom.kind.effect, Effect::NarrowPath(_));
+                let slack = |of: &Symptom| {
+                    let share = self.pace.slack.get(of.member).filter(|_| has_slack);
+                    share.map_or(0.0, |share| share * (1.0 + cost))
                 };
-                // The worst host's slack can only be added back where timings give it.
-                let hidden = if self.pace.slack.is_empty() { 0.0 } else { slack(worst) };
-                Some(((cost + hidden) * ratio - slack(symptom)).min(cost).max(0.0))
+                let part = ((cost + slack(worst)) * ratio - slack(symptom)).min(cost).max(0.0);
+                let may_be_hidden = if has_slack { self.unknown_slack(cost) } else { 0.0 };
+                Some(Price { cost: Some(part), may_be_hidden, ..own })
             }
-            Some(Price { pricing: Pricing::NoSlowdown, .. }) | None => None,
+            Some(Price { pricing: Pricing::NoSlowdown, .. }) | None => own,
             Some(_) => return own,
         };
-        let is_enough =
-            part.is_some_and(|part| part >= self.snapshot.least_slowdown(symptom.member));
-        if is_enough || ratio * ALIKE < 1.0 {
-            return own.map(|own| Price { cost: part.or(own.cost), ..own });
+        let least = self.snapshot.least_slowdown(symptom.member);
+        if own.and_then(|own| own.cost).is_some_and(|cost| cost >= least) || ratio * ALIKE < 1.0 {
+            return own;
         }
         // It counts as slow with the worst, so that a shared incident cannot pass for a few hosts.
-        let cost = Some(slowdown * worst.history.duty());
-        Some(Price {
-            pricing: Pricing::LikeAnotherHost,
-            cost,
-            step_before: own.and_then(|own| own.step_before),
-        })
+        let step_before = own.and_then(|own| own.step_before);
+        Some(Price { step_before, ..Price::new(Pricing::LikeAnotherHost, Some(most)) })
     }
 }

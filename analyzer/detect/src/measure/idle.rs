@@ -4,6 +4,7 @@ use crate::model::Snapshot;
 use crate::stats::{self, mean, median};
 use crate::window::devices::{GpuWindow, gpu};
 use crate::window::series::bucket_at;
+use std::ops::Range;
 
 /// Idling accounts for a delay if it covers half of it, which is more than anything else can.
 const MOST_OF_IT: f32 = 0.5;
@@ -20,7 +21,17 @@ pub fn sat_idle(
     share: f32,
 ) -> bool {
     let since = bucket_at(since_s).max(snapshot.buckets.start)..snapshot.buckets.end;
-    let idle = |gpu: &GpuWindow| 1.0 - mean(gpu.series.column(&since, gpu::UTILIZATION));
+    excess(snapshot, member, gpus, &since).is_some_and(|idle| idle >= MOST_OF_IT * share)
+}
+
+/// The share of some buckets for which those GPUs sat idle, less that of their peers.
+pub fn excess(
+    snapshot: &Snapshot,
+    member: usize,
+    gpus: &[u32],
+    buckets: &Range<i64>,
+) -> Option<f32> {
+    let idle = |gpu: &GpuWindow| 1.0 - mean(gpu.series.column(buckets, gpu::UTILIZATION));
     let is_own = |gpu: &GpuWindow| gpus.is_empty() || gpus.contains(&gpu.index);
     let gpus_of = |member: usize| snapshot.job.members[member].gpus.iter();
     // On a job's only host, the peers are that host's other GPUs.
@@ -30,5 +41,5 @@ pub fn sat_idle(
         .flat_map(|&other| gpus_of(other))
         .chain(gpus_of(member).filter(|gpu| !is_own(gpu)));
     let own = gpus_of(member).filter(|gpu| is_own(gpu));
-    median(own.map(idle)) - median(peers.map(idle)) >= MOST_OF_IT * share
+    stats::known(median(own.map(idle)) - median(peers.map(idle)))
 }

@@ -1,7 +1,7 @@
 //! How fast a whole job goes, against its own past. Timings and counters both fill it.
 
 use crate::memory::{Baseline, Level};
-use crate::stats::{self, Estimate, MAD_TO_SD, median};
+use crate::stats::{self, Estimate, MAD_TO_SD, mean, median};
 
 /// The shortest time over which a pace is taken: two of the analyzer's looks.
 const BLOCK_S: f64 = 20.0;
@@ -19,14 +19,17 @@ const STEADY: f32 = 0.02;
 /// slowest rank's work takes up this share of the extra time. Margins around "most of it".
 const GROWTH_IN_WORK: f32 = 0.6;
 const GROWTH_IN_IMBALANCE: f32 = 0.5;
-/// The pace before a fault is taken over two minutes or a dozen points, whichever is longer: long
-/// enough to average, and too short for much else to have happened.
+/// "Shortly before" a fault is two minutes or a dozen points, whichever is longer: long enough to
+/// average, and too short for much else to have happened. Its last three points are "just before".
 const BEFORE_S: f64 = 120.0;
 const BEFORE_POINTS: f64 = 12.0;
-/// The last points before a fault stand for the rest if they are slower by two standard errors:
-/// the job had slowed already.
 const LAST_POINTS: usize = 3;
-const ALREADY_SLOWER_ERRORS: f32 = 2.0;
+/// Later points stand for the earlier ones if they differ by this many standard errors. It is few,
+/// because to miss an earlier slowdown is to charge it to the fault.
+const CHANGED_ERRORS: f32 = 2.0;
+
+/// The fewest runs of points from which the error of their mean is taken.
+const RUNS: usize = 5;
 
 /// One stretch of the job. With timings the values are seconds a step; with counters they are in
 /// proportion to that. NaN is unknown, and stalls are left out.
@@ -134,14 +137,26 @@ impl Pace {
 
     /// How far one point strays by chance, as a share of its step.
     fn noise(&self) -> f32 {
-        stats::noise(&self.points.iter().map(|point| point.step.ln()).collect::<Vec<_>>())
+        stats::burst_noise(&self.points.iter().map(|point| point.step.ln()).collect::<Vec<_>>())
     }
 
-    /// A few points can agree by chance, so their error is never less than the whole pace shows.
+    /// The time that some points cover, over the steps that they hold.
+    fn time_per_step(&self, points: &[Point]) -> f32 {
+        let steps = points.iter().map(|point| point.step);
+        // A point from timings is a fixed number of steps, and one from counters a fixed time.
+        if self.in_seconds { mean(steps) } else { 1.0 / mean(steps.map(f32::recip)) }
+    }
+
+    /// The error comes from the means of a few long runs, since neighbouring points are not
+    /// independent: with counters, what one misses of a step the next has. A few runs can agree by
+    /// chance, so it is never less than the noise of the whole pace implies.
     fn mean_of(&self, points: &[Point]) -> Option<Estimate> {
-        let own = Estimate::of(points.iter().map(|point| point.step));
-        let error = own.error.max(own.mean * self.noise() / (own.count as f32).sqrt());
-        (own.count > 1 && own.mean > 0.0 && error.is_finite()).then_some(Estimate { error, ..own })
+        let (count, mean) = (points.len(), self.time_per_step(points));
+        let run = (count / RUNS).max(1);
+        let runs = Estimate::of(points.chunks_exact(run).map(|run| self.time_per_step(run)));
+        let independent = if self.in_seconds { count } else { count * run };
+        let error = runs.error.max(mean * self.noise() / (independent as f32).sqrt());
+        (count > 1 && mean > 0.0 && error.is_finite()).then_some(Estimate { mean, error, count })
     }
 
     /// The mean step of the points whose ends `keep` passes, if there are two or more.
@@ -154,20 +169,35 @@ impl Pace {
         self.mean_step(|end_s| end_s - self.span_s / 2.0 > time_s)
     }
 
+    /// The mean step of the first points since `time_s`: a block, or `seconds` if that is more.
+    pub fn step_soon_after(&self, time_s: f64, seconds: f64) -> Option<f32> {
+        let mut points = self.kept(|end_s| end_s - self.span_s / 2.0 > time_s);
+        points.truncate(self.block.max((seconds / self.span_s) as usize));
+        stats::known(self.time_per_step(&points))
+    }
+
     /// Whether a point that ends at `end_s` is one of those that give the pace before `time_s`.
     pub fn is_shortly_before(&self, end_s: f64, time_s: f64) -> bool {
         (0.0..BEFORE_S.max(BEFORE_POINTS * self.span_s)).contains(&(time_s - end_s))
     }
 
-    /// The mean step shortly before `time_s`, over the points whose ends `keep` passes.
+    /// The mean step before `time_s`, over the points whose ends `keep` passes. If the pace had
+    /// changed by then, it is that of the later points only.
     pub fn step_before(&self, time_s: f64, keep: impl Fn(f64) -> bool) -> Option<Estimate> {
-        let points = self.kept(|end_s| self.is_shortly_before(end_s, time_s) && keep(end_s));
-        let all = self.mean_of(&points)?;
-        let last = self.mean_of(&points[points.len().saturating_sub(LAST_POINTS)..]);
-        let was_slower = |last: &Estimate| {
-            last.mean - all.mean > (ALREADY_SLOWER_ERRORS * last.error).max(STEADY * all.mean)
-        };
-        Some(last.filter(was_slower).unwrap_or(all))
+        let all = self.kept(|end_s| end_s <= time_s && keep(end_s));
+        let lately =
+            &all[all.partition_point(|point| !self.is_shortly_before(point.end_s, time_s))..];
+        let last = &lately[lately.len().saturating_sub(LAST_POINTS)..];
+        let (all, lately, last) = (self.mean_of(&all)?, self.mean_of(lately)?, self.mean_of(last)?);
+        let change = |later: Estimate| (CHANGED_ERRORS * later.error).max(STEADY * later.mean);
+        let longer = if (lately.mean - all.mean).abs() > change(lately) { lately } else { all };
+        Some(if last.mean - longer.mean > change(last) { last } else { longer })
+    }
+
+    /// A step that [`Self::step_before`] gave at an earlier look, with the error that it would have.
+    pub fn remembered(&self, step: f32) -> Estimate {
+        let error = step * self.noise().max(0.0) / (BEFORE_POINTS as f32).sqrt();
+        Estimate { mean: step, error, count: BEFORE_POINTS as usize }
     }
 
     /// The baseline after this window has been seen.

@@ -1,4 +1,6 @@
 //! Estimates the step time from the rhythm of a GPU's or a port's samples, or withholds it.
+//!
+//! The step is the lag at which the wave best matches itself.
 
 use crate::memory::JobRhythm;
 use crate::model::Snapshot;
@@ -7,19 +9,60 @@ use crate::window::wave::WaveWindow;
 use realfft::RealFftPlanner;
 use std::cell::RefCell;
 
-/// The least correlation of a wave with itself one step later.
+/// The least correlation of a wave with itself one step later. A margin over what noise gives.
 const MIN_CORRELATION: f32 = 0.3;
-/// A shorter lag is the step if it correlates at least this well, against the best lag.
+/// A wave also matches itself after several steps, so a shorter lag is the step if it correlates
+/// at least this well, against the best lag. A margin.
 const AS_GOOD: f32 = 0.87;
+/// The fewest steps and samples in which a period is sought. Margins.
 const MIN_STEPS: usize = 4;
-const STANDS_S: f64 = 25.0;
+const MIN_SAMPLES: usize = 40;
 /// Lags are resolved to this fraction of a sample.
 const UPSAMPLING: usize = 4;
+/// A sample that is this many times longer than most spans a gap in the data.
+const GAP: f32 = 3.0;
+/// The even grid has at most this many cells for each sample, however long the gaps are.
+const MOST_CELLS: usize = 4;
+
+/// `step_time_s` is defined over the last minute, or the last ten steps if those take longer.
+const RECENT_S: f64 = 60.0;
+const RECENT_STEPS: f64 = 10.0;
+/// A copy of the whole wave in this many samples shows a long step, at a fraction of the work.
+const COARSE_SAMPLES: usize = 800;
+/// Half a minute holds plenty of steps shorter than this, and so shows a change of pace sooner.
+const SHORT_STEP_S: f64 = 2.0;
+/// A period over this multiple of another is several of its steps: two, less a margin.
+const SEVERAL_STEPS: f64 = 1.8;
+/// An estimate stands for this long, except in a young job, whose wave still grows fast.
+const STANDS_S: f64 = 25.0;
+const YOUNG_S: f64 = 150.0;
+
+/// Two estimates are the same step if they are this close: twice the 2% within which a step was
+/// recovered from the byte counters of a real InfiniBand port.
+const SAME_STEP: f32 = 0.04;
+/// Of all waves, the shares that must give the step itself, and it or a whole fraction of it.
+const GIVE_THE_STEP: f32 = 1.0 / 3.0;
+const AGREE: f32 = 2.0 / 3.0;
+/// The fewest samples in a step: three, less rounding. At 10 Hz a real step of 0.17 s read as 0.24 s.
+const MIN_PERIOD: f32 = 2.9;
+/// A wave that dips more often than once in so many samples has a faster rhythm in it. A margin.
+const MIN_DIP_PERIOD: f32 = 3.2;
+/// A peak at a lag of under so many samples is blurred by sampling, and may be the step though it
+/// reaches only this share of the best. Margins.
+const BLURRED_LAG: f32 = 5.0;
+const BLURRED_AS_GOOD: f32 = 0.7;
+/// Each estimate takes the count of waits down by only this share of the difference.
+const WAITS_FALL: f32 = 0.1;
+
+/// A wave's high and low levels are read at these quantiles, which leave out its spikes. The low
+/// one is under the 4% of a step for which the GPUs of a real job waited.
+const HIGH: f32 = 0.9;
+const LOW: f32 = 0.03;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rhythm {
     pub step_s: f64,
-    /// How many times a step the signal waits: once in data parallelism, more in a pipeline.
+    /// How many times a step the signal falls to its low level: once in data parallelism, more in a pipeline.
     pub waits: f32,
 }
 
@@ -46,7 +89,7 @@ impl JobRhythm {
 type Samples = [(f64, f32, f32)];
 
 pub fn job_rhythm(snapshot: &Snapshot) -> JobRhythm {
-    let young = snapshot.age_s() < 6.0 * STANDS_S;
+    let young = snapshot.age_s() < YOUNG_S;
     let stands =
         |known: &JobRhythm| !young && (0.0..STANDS_S).contains(&(snapshot.now_s - known.made_s));
     snapshot.memory.rhythm.filter(stands).unwrap_or_else(|| search(snapshot))
@@ -63,21 +106,22 @@ fn search(snapshot: &Snapshot) -> JobRhythm {
     let steps = || gpus.iter().chain(&ports).map(|rhythm| rhythm.step_s as f32);
     // A wave that repeats within the step gives a whole fraction of it, and so agrees.
     let divides =
-        |part: f32, whole: f32| (whole / part / (whole / part).round() - 1.0).abs() < 0.04;
-    let near = |step_s: f32| steps().filter(move |other| (other / step_s - 1.0).abs() < 0.04);
+        |part: f32, whole: f32| (whole / part / (whole / part).round() - 1.0).abs() < SAME_STEP;
+    let near = |step_s: f32| steps().filter(move |other| (other / step_s - 1.0).abs() < SAME_STEP);
     let backed = |&step_s: &f32| {
-        let (same, all) = (near(step_s).count(), steps().count());
-        3 * same >= all && 3 * steps().filter(|&other| divides(other, step_s)).count() >= 2 * all
+        let share = |count: usize| count as f32 / steps().count() as f32;
+        share(near(step_s).count()) >= GIVE_THE_STEP
+            && share(steps().filter(|&other| divides(other, step_s)).count()) >= AGREE
     };
     let step_s = steps().filter(backed).reduce(f32::max).map(|step_s| median(near(step_s)));
     let waits = |rhythm: &Rhythm| Some(rhythm.waits * step_s? / rhythm.step_s as f32);
     // Short waits are often missed, so their number falls only slowly.
     let known = snapshot.memory.rhythm.and_then(|known| known.waits);
-    let settle = |now: f32| known.map_or(now, |known| now.max(0.9 * known + 0.1 * now));
+    let settle = |now: f32| known.map_or(now, |known| now.max(known + WAITS_FALL * (now - known)));
     let powered = hosts()
         .map(|host| &host.gpu_wave)
         .find(|wave| wave.parts.last().is_some_and(|part| part.instantaneous));
-    let power = powered.map(|wave| wave.samples(snapshot.job.last_data_s - 120.0));
+    let power = powered.map(|wave| wave.samples(snapshot.job.last_data_s - 2.0 * RECENT_S));
     JobRhythm {
         instants_s: power
             .as_ref()
@@ -96,15 +140,17 @@ fn rhythm(wave: &WaveWindow, means: Source, now_s: f64) -> Option<Rhythm> {
     let over = |seconds: f64| estimate(&wave.samples(now_s - seconds), source);
     let all = wave.samples(f64::NEG_INFINITY);
     // Only a long step is sought in the whole wave, and a coarse copy shows that.
-    let coarse = coarsen(&all, all.len().div_ceil(800).max(1));
+    let coarse = coarsen(&all, all.len().div_ceil(COARSE_SAMPLES).max(1));
     match period(&coarse).map(|(period, interval_s)| f64::from(period * interval_s)) {
-        Some(long_s) if long_s > 6.0 => over(10.0 * long_s).or_else(|| estimate(&all, source)),
+        Some(long_s) if RECENT_STEPS * long_s > RECENT_S => {
+            over(RECENT_STEPS * long_s).or_else(|| estimate(&all, source))
+        }
         // Across a change of pace, the wave repeats after a blend or a multiple of both steps.
-        _ => match (over(60.0), over(30.0)) {
+        _ => match (over(RECENT_S), over(RECENT_S / 2.0)) {
             (Some(minute), Some(half))
-                if half.step_s < 2.0
-                    && half.step_s < 1.8 * minute.step_s
-                    && (half.step_s / minute.step_s - 1.0).abs() > 0.04 =>
+                if half.step_s < SHORT_STEP_S
+                    && half.step_s < SEVERAL_STEPS * minute.step_s
+                    && (half.step_s / minute.step_s - 1.0).abs() > f64::from(SAME_STEP) =>
             {
                 Some(half)
             }
@@ -129,10 +175,13 @@ fn coarsen(samples: &Samples, run: usize) -> Vec<(f64, f32, f32)> {
 fn even(samples: &Samples, interval_s: f32) -> Vec<f32> {
     let start_s = samples[0].0 - f64::from(samples[0].1.min(interval_s));
     let place = |time_s: f64| ((time_s - start_s) / f64::from(interval_s)).max(0.0);
-    let mut grid =
-        vec![0.0; (place(samples[samples.len() - 1].0).round() as usize).min(4 * samples.len())];
+    let mut grid = vec![
+        0.0;
+        (place(samples[samples.len() - 1].0).round() as usize)
+            .min(MOST_CELLS * samples.len())
+    ];
     let usual = mean(samples.iter().map(|sample| sample.2));
-    for &(end_s, length_s, level) in samples.iter().filter(|sample| sample.1 <= 3.0 * interval_s) {
+    for &(end_s, length_s, level) in samples.iter().filter(|sample| sample.1 <= GAP * interval_s) {
         let (from, to) = (place(end_s - f64::from(length_s)), place(end_s));
         for (cell, value) in grid.iter_mut().enumerate().take(to as usize + 1).skip(from as usize) {
             *value += (level - usual) * (to.min(cell as f64 + 1.0) - from.max(cell as f64)) as f32;
@@ -159,7 +208,8 @@ fn autocorrelation(grid: &[f32]) -> Option<Vec<f32>> {
     }
     inverse.process(&mut power, &mut lags).ok()?;
     let (at_zero, span) = (lags[0], grid.len() * UPSAMPLING);
-    let overlap = |lag: usize| 1.0 - 0.5 * lag as f32 / span as f32;
+    // Longer lags overlap less. Making up for only half of that leaves a step ahead of its multiples.
+    let overlap = |lag: usize| 1.0 - lag as f32 / span as f32 / 2.0;
     (at_zero > 0.0)
         .then(|| (0..span / MIN_STEPS).map(|lag| lags[lag] / at_zero / overlap(lag)).collect())
 }
@@ -167,7 +217,7 @@ fn autocorrelation(grid: &[f32]) -> Option<Vec<f32>> {
 /// After how many samples the wave repeats, and the length of one.
 fn period(samples: &Samples) -> Option<(f32, f32)> {
     let interval_s = median(samples.iter().map(|sample| sample.1));
-    if samples.len() < 40 || interval_s <= 0.0 {
+    if samples.len() < MIN_SAMPLES || interval_s <= 0.0 {
         return None;
     }
     let correlation = autocorrelation(&even(samples, interval_s))?;
@@ -177,7 +227,8 @@ fn period(samples: &Samples) -> Option<(f32, f32)> {
     for (lag, three) in (1..).zip(correlation.windows(3)) {
         valley = valley.min(three[1]);
         if three[1] > three[0] && three[1] >= three[2] && three[1] - valley >= MIN_CORRELATION {
-            let shift = 0.5 * (three[0] - three[2]) / (three[0] - 2.0 * three[1] + three[2]);
+            // The vertex of the parabola through the three.
+            let shift = (three[0] - three[2]) / (three[0] - 2.0 * three[1] + three[2]) / 2.0;
             peaks.push((lag as f32 + shift, three[1]));
         }
     }
@@ -186,7 +237,7 @@ fn period(samples: &Samples) -> Option<(f32, f32)> {
         peaks.iter().find(|peak| best >= MIN_CORRELATION && peak.1 >= AS_GOOD * best)?;
     // A step of few samples matches itself better after several, when the samples fall alike again.
     let blurred = |peak: &(f32, f32)| {
-        peak.0 < lag && peak.0 < 5.0 * UPSAMPLING as f32 && peak.1 >= 0.7 * best
+        peak.0 < lag && peak.0 < BLURRED_LAG * UPSAMPLING as f32 && peak.1 >= BLURRED_AS_GOOD * best
     };
     (!peaks.iter().any(blurred)).then_some((lag / UPSAMPLING as f32, interval_s))
 }
@@ -201,25 +252,31 @@ fn estimate(samples: &Samples, source: Source) -> Option<Rhythm> {
     };
     let waits = waits(samples) as f32 * period / samples.len() as f32;
     // Every other peak of a wave with two samples to a step is missed, but its waits are not.
-    let flickers = dips(samples) as f32 * period / samples.len() as f32 > period / 3.2;
-    (period >= 2.9 && genuine && !flickers).then_some(Rhythm { step_s, waits })
+    let flickers = dips(samples) as f32 * period / samples.len() as f32 > period / MIN_DIP_PERIOD;
+    (period >= MIN_PERIOD && genuine && !flickers).then_some(Rhythm { step_s, waits })
 }
 
 /// Whether the samples are either high or far lower, with few between.
 fn has_two_levels(samples: &Samples) -> bool {
+    /// As shares of the high level. A waiting H100 drew 150 W where a training one drew 550 W.
+    const WAITING_BELOW: f32 = 0.45;
+    const WORKING_ABOVE: f32 = 0.7;
+    /// Margins: one sample in a hundred must be low, and four for each that lies between.
+    const ONE_LOW_IN: usize = 100;
+    const LOW_FOR_EACH_BETWEEN: usize = 4;
     let levels = || samples.iter().map(|sample| sample.2);
-    let high = quantile(levels(), 0.9);
+    let high = quantile(levels(), HIGH);
     let (low, between) = (
-        levels().filter(|&x| x < 0.45 * high).count(),
-        levels().filter(|&x| (0.45 * high..0.7 * high).contains(&x)).count(),
+        levels().filter(|&x| x < WAITING_BELOW * high).count(),
+        levels().filter(|&x| (WAITING_BELOW * high..WORKING_ABOVE * high).contains(&x)).count(),
     );
-    low * 100 >= samples.len() && between * 4 <= low
+    low * ONE_LOW_IN >= samples.len() && between * LOW_FOR_EACH_BETWEEN <= low
 }
 
 /// Whether each sample is nearer the wave's low than its high.
 fn lows(samples: &Samples) -> Vec<bool> {
     let levels = || samples.iter().map(|sample| sample.2);
-    let middle = 0.5 * (quantile(levels(), 0.03) + quantile(levels(), 0.9));
+    let middle = quantile(levels(), LOW).midpoint(quantile(levels(), HIGH));
     levels().map(|level| level < middle).collect()
 }
 
@@ -236,23 +293,43 @@ fn waits(samples: &Samples) -> usize {
 /// Means over intervals longer than half a step cannot swing far, so a deep swing in most steps
 /// shows that the rhythm is no alias of a faster one.
 fn is_deep(samples: &Samples, period: f32, source: Source) -> bool {
+    /// An alias of a faster rhythm keeps two neighbouring means above this share of their usual sum,
+    /// and single ones of a mostly high wave above that share of the usual level. Margins, checked below
+    /// on square waves of every period from 20 to 400 ms.
+    const DEEP_PAIR: f32 = 0.45;
+    const DEEP_SINGLE: f32 = 0.55;
+    /// A wave is mostly high if its mean is this share of its top, which is read at that quantile, and
+    /// its step has this many samples. Margins.
+    const MOSTLY_HIGH: f32 = 0.6;
+    const TOP: f32 = 0.95;
+    const WELL_SAMPLED: f32 = 8.0;
     let levels = || samples.iter().map(|sample| sample.2);
-    let (usual, high) = (mean(levels()), quantile(levels(), 0.95));
+    let (usual, high) = (mean(levels()), quantile(levels(), TOP));
     let steps = samples.len() as f32 / period;
-    let pairs_low = samples.windows(2).filter(|pair| pair[0].2 + pair[1].2 < 0.9 * usual).count();
-    let singles_low = levels().filter(|&level| level < 0.55 * usual).count();
+    let pairs_low =
+        samples.windows(2).filter(|pair| pair[0].2.midpoint(pair[1].2) < DEEP_PAIR * usual).count();
+    let singles_low = levels().filter(|&level| level < DEEP_SINGLE * usual).count();
     // Short bursts that come about once a sample miss one now and then, which looks the same.
-    let mostly_high = source == Source::Activity && usual >= 0.6 * high && period >= 8.0;
-    pairs_low as f32 >= 0.5 * steps || (mostly_high && singles_low as f32 >= 0.5 * steps)
+    let mostly_high =
+        source == Source::Activity && usual >= MOSTLY_HIGH * high && period >= WELL_SAMPLED;
+    pairs_low as f32 >= steps / 2.0 || (mostly_high && singles_low as f32 >= steps / 2.0)
 }
 
 /// Readings at uneven instants fit the true frequency better than its aliases.
 fn has_stronger_alias(samples: &Samples, step_s: f64, interval_s: f32) -> bool {
+    /// The power is summed over at most so many stretches, each of three steps or 16 samples.
+    const STRETCHES: usize = 24;
+    const STRETCH_STEPS: f64 = 3.0;
+    const STRETCH_SAMPLES: usize = 16;
+    /// Aliases are sought up to four times the sampling rate, which at 10 Hz is a step of 25 ms.
+    const HARMONICS: u32 = 4;
+    /// A margin, since evenly spaced readings fit every alias equally well.
+    const STRONGER: f64 = 1.1;
     let usual = mean(samples.iter().map(|sample| sample.2));
-    let unbroken = samples.iter().map(|sample| sample.1).filter(|&s| s <= 3.0 * interval_s);
+    let unbroken = samples.iter().map(|sample| sample.1).filter(|&s| s <= GAP * interval_s);
     let rate = 1.0 / f64::from(mean(unbroken));
     // Steps drift in phase, so the power is summed over short stretches.
-    let stretch = ((3.0 * step_s * rate) as usize).max(16);
+    let stretch = ((STRETCH_STEPS * step_s * rate) as usize).max(STRETCH_SAMPLES);
     let power = |hertz: f64| -> f64 {
         let of_stretch = |stretch: &Samples| {
             let (mut re, mut im) = (0.0, 0.0);
@@ -264,11 +341,11 @@ fn has_stronger_alias(samples: &Samples, step_s: f64, interval_s: f32) -> bool {
             }
             re * re + im * im
         };
-        samples.chunks(stretch).take(24).map(of_stretch).sum()
+        samples.chunks(stretch).take(STRETCHES).map(of_stretch).sum()
     };
     let own = power(1.0 / step_s);
-    (1..=4).any(|k| {
-        [-1.0, 1.0].iter().any(|side| power(f64::from(k) * rate + side / step_s) > 1.1 * own)
+    (1..=HARMONICS).any(|k| {
+        [-1.0, 1.0].iter().any(|side| power(f64::from(k) * rate + side / step_s) > STRONGER * own)
     })
 }
 

@@ -28,9 +28,7 @@ pub fn measured(candidate: &Candidate) -> Vec<String> {
 fn because(rule: Rule) -> &'static str {
     match rule {
         Rule::TooLittleEvidence => "chance could still explain that",
-        Rule::FirstGpuIdles => {
-            "rank 0 often logs or loads for the rest, and this GPU has done so from the start"
-        }
+
         Rule::UnderMinExcess => "that is less than detect.min_excess",
         Rule::WithinFleetSpread => {
             "sound GPUs that differ as much as this job's do would explain that"
@@ -40,6 +38,9 @@ fn because(rule: Rule) -> &'static str {
             "rank 0 often logs or saves between steps, and has done so from the start"
         }
         Rule::FollowsRank => "the same rank was slow on another host, so its work is the cause",
+        Rule::MayBeHidden => {
+            "that may fit in time for which it would wait anyway, such as a pipeline's bubble"
+        }
         Rule::PausesByChance => {
             "all of the job's GPUs pause now and then, and chance could explain its share"
         }

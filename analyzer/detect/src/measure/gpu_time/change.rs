@@ -31,6 +31,10 @@ impl Search<'_> {
         let values: Vec<f32> = row.excess.iter().copied().filter(|x| !x.is_nan()).collect();
         let (split, _) =
             likeliest_split(&values).filter(|best| best.1 >= self.leans * noise.error(1))?;
+        // A fault that grows is split halfway up, and then the time before that has a rise of its own.
+        let earlier =
+            likeliest_split(&values[..split]).filter(|best| best.1 >= self.leans * noise.error(1));
+        let split = earlier.map_or(split, |(earlier, _)| earlier);
         let (past, since) = values.split_at(split);
         let onset =
             (0..row.excess.len()).filter(|&block| !row.excess[block].is_nan()).nth(split)?;

@@ -13,7 +13,7 @@ use super::symptoms::{Symptom, backs_slow_compute};
 use super::waveform;
 use crate::memory::JobRhythm;
 use crate::model::Snapshot;
-use crate::stats::{self, mean, quantile};
+use crate::stats::{self, mean};
 use noise::Noise;
 use table::{Blocks, REFERENCE_GPUS, Row, Table};
 
@@ -25,8 +25,6 @@ const STRAGGLER: f32 = 0.1;
 /// Without a known step, blocks are taken to hold whole steps if the job's own share changes by
 /// less than this from one to the next. A margin.
 const STEADY_BLOCKS: f32 = 0.05;
-/// The busiest sound GPUs are read at this quantile, so that one odd GPU of many does not count.
-pub const BUSIEST: f32 = 0.97;
 
 /// What a GPU is measured against.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,6 +78,8 @@ pub struct Activity<'a> {
     pub sound_count: usize,
     /// How much a GPU's own time varies from step to step.
     pub jitter: f32,
+    /// The excess in a single block that noise hardly ever gives.
+    pub odd_block: f32,
     pub pace: Pace,
     /// The share of time in which the job stood still for one GPU's sake.
     pub stalls: f32,
@@ -97,7 +97,7 @@ impl<'a> Activity<'a> {
             self.sound().map(|row| mean(row.own[onset..].iter().copied())).collect();
         let unlucky = 1.0 + self.jitter * stats::expected_maximum(self.sound_count);
         let by_chance = stats::median(levels.iter().copied()) * unlucky;
-        stats::known(quantile(levels, BUSIEST).max(by_chance))
+        stats::known(levels.into_iter().fold(by_chance, f32::max))
     }
 }
 
@@ -173,6 +173,7 @@ pub fn measure<'a>(
         && levels.unexplained < STRAGGLER.ln_1p();
     activity.sound = stats::spread_over(&sound, REFERENCE_GPUS).copied().collect();
     (activity.sound_count, activity.jitter, activity.table) = (sound.len(), noise.per_step, table);
+    activity.odd_block = noise.odd_block();
     activity.pace.exposed = activity.slowest_sound(0).map(|own| (1.0 - own).max(0.0));
     activity
 }

@@ -87,9 +87,14 @@ impl Noise {
         self.wait / blocks as f32 + LOCKED_READINGS * self.reading * locked
     }
 
+    /// How far from its level one block must be to be odd.
+    pub fn odd_block(self) -> f32 {
+        CLIP * self.single
+    }
+
     /// The mean of `excess`, which one odd block cannot move far.
     pub fn level(self, excess: &[f32]) -> Option<f32> {
-        let (middle, clip) = (stats::known(median(excess.iter().copied()))?, CLIP * self.single);
+        let (middle, clip) = (stats::known(median(excess.iter().copied()))?, self.odd_block());
         Some(mean(excess.iter().map(|x| x.clamp(middle - clip, middle + clip))))
     }
 

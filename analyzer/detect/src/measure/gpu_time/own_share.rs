@@ -101,3 +101,16 @@ pub fn busy_share(gpu: &GpuWindow, buckets: &Range<i64>) -> f32 {
             .map(|(busy, used)| busy + 1.0 - used.min(1.0)),
     )
 }
+
+/// The share of the window for which the busiest of a sample of GPUs waits. `None` without SM activity.
+pub fn least_waiting(snapshot: &Snapshot) -> Option<f32> {
+    let gpus: Vec<_> = snapshot.gpus().collect();
+    let waiting = |(_, gpu): &(usize, &GpuWindow)| {
+        let column = |column| gpu.series.column(&snapshot.buckets, column);
+        let at_work = stats::known(mean(column(gpu::SM_ACTIVE)) / mean(column(gpu::COMPUTING)))?;
+        // Its busy share counts a waiting kernel's activity as that much work.
+        let shown = stats::known(1.0 - busy_share(gpu, &snapshot.buckets))?;
+        (at_work >= LEAST_WORKING_ACTIVITY).then(|| shown / (1.0 - WAITING_ACTIVITY / at_work))
+    };
+    stats::spread_over(&gpus, SAMPLED_GPUS).filter_map(waiting).reduce(f32::min)
+}

@@ -15,6 +15,10 @@ const BLOCK: usize = 4;
 const STEPS_IN_A_POINT: f64 = 3.0;
 const LONGEST_POINT_S: f64 = 30.0;
 
+/// Without a known step, a rate that strays by more than this from block to block may only show
+/// which part of a long step each block caught. A margin.
+const STEADY_RATE: f32 = 0.1;
+
 /// What a pace is read from, the best first. The number is stored with the job's baseline.
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
@@ -26,11 +30,13 @@ enum Source {
 }
 
 /// What devices' rates have in common in each block. Each counts by its change from its own mean.
-fn common(devices: Vec<Vec<f32>>, blocks: usize) -> Vec<f32> {
+fn common(source: Source, devices: Vec<Vec<f32>>, blocks: usize) -> Vec<f32> {
     let levels: Vec<f32> = devices.iter().map(|rates| mean(rates.iter().copied())).collect();
     let usual = median(levels.iter().copied());
     let at = |block: usize| {
-        stats::midmean(devices.iter().zip(&levels).map(|(rates, level)| rates[block] / level))
+        let changes = devices.iter().zip(&levels).map(|(rates, level)| rates[block] / level);
+        // A slow GPU departs from the job's pace. A slow host's bytes do not, but they come in bursts.
+        if source == Source::Bytes { mean(changes) } else { stats::midmean(changes) }
     };
     (0..blocks).map(|block| usual * at(block)).collect()
 }
@@ -45,7 +51,7 @@ pub fn pace(
 ) -> Pace {
     let (blocks, gpus) = (table.blocks, || stats::spread_over(&table.rows, SAMPLED_GPUS));
     let by_block = |read: &dyn Fn(i64) -> f32| blocks.means(blocks.since(0).map(read).collect());
-    let own = common(gpus().map(|row| row.own.clone()).collect(), blocks.count);
+    let own = common(Source::OwnShares, gpus().map(|row| row.own.clone()).collect(), blocks.count);
     let rates = |source: Source| {
         let devices = match source {
             Source::TensorCycles => {
@@ -61,8 +67,10 @@ pub fn pace(
             }
             Source::OwnShares => Vec::from_iter(has_shares.then(|| own.clone())),
         };
-        let rates = common(devices, blocks.count);
-        (median(rates.iter().copied()) > 0.0).then_some((source, rates))
+        let rates = common(source, devices, blocks.count);
+        let usual = median(rates.iter().copied());
+        let is_steady = stats::burst_noise(&rates) < STEADY_RATE * usual;
+        (usual > 0.0 && (step_s.is_some() || is_steady)).then_some((source, rates))
     };
     let sources = [Source::TensorCycles, Source::Bytes, Source::OwnShares];
     let Some((source, rates)) = sources.into_iter().find_map(rates) else { return Pace::default() };
@@ -74,8 +82,16 @@ pub fn pace(
         let over = |values: &[f32]| values[run.clone()].iter().sum::<f32>() / run.len() as f32;
         let (step, own) = (stats::known(1.0 / over(&rates))?, over(&own));
         let is_stall = has_gpus && own.is_nan();
-        let own = if has_shares && source != Source::OwnShares { own * step } else { f32::NAN };
-        (!is_stall).then_some(Point { end_s: blocks.start_s(run.end), step, own, top: f32::NAN })
+        let top = table.rows.iter().map(|row| over(&row.own)).fold(f32::NAN, f32::max);
+        let time = |share: f32| {
+            if has_shares && source != Source::OwnShares { share * step } else { f32::NAN }
+        };
+        (!is_stall).then_some(Point {
+            end_s: blocks.start_s(run.end),
+            step,
+            own: time(own),
+            top: time(top),
+        })
     };
     let starts = (blocks.count % run..blocks.count).step_by(run);
     Pace {
