@@ -64,7 +64,8 @@ fn suspect(snapshot: &Snapshot, Decision { candidate, diagnosis, .. }: &Decision
         job_slowdown: candidate.cost.and_then(rounded),
         delay_s: candidate.delay_s.and_then(rounded),
         flagged_after_s,
-        onset_after_s: tenths((candidate.onset_s - snapshot.job.first_data_s).max(0.0)),
+        onset_after_s: tenths((candidate.onset_s - snapshot.job.first_data_s).max(0.0))
+            .min(flagged_after_s),
         evidence: Vec::new(),
         proposed_report: (diagnosis.cause != Cause::Input).then(ProposedReport::straggler),
     }

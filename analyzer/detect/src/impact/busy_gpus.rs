@@ -71,7 +71,9 @@ impl Delayed {
                 excess - rise.usual > (rise.size / 2.0).max(activity.odd_block)
             })
         };
-        let before = step_before(snapshot, &activity.pace, (row.member, onset_s), was_well);
+        // A fault that begins late in a block first shows in the next.
+        let clear_s = onset_s - blocks.length_s();
+        let before = step_before(snapshot, &activity.pace, (row.member, clear_s), was_well);
         let delay = own.min(1.0) * -(-rise.size).exp_m1();
         let idles = sat_idle(snapshot, row.member, &[row.gpu.index], onset_s, delay);
         let idled_before = || {

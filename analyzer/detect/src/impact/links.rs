@@ -15,7 +15,7 @@ const EFFICIENCY: f32 = 0.75;
 pub const BACKWARD_SHARE: f32 = 2.0 / 3.0;
 /// Less unexplained waiting than this is not taken for a bubble. A margin: any job has some, in
 /// exchanges within its hosts and in the error of `EFFICIENCY`.
-const LEAST_BUBBLE: f32 = 0.12;
+const LEAST_BUBBLE: f32 = 0.1;
 /// Waits must be this share of the step to be put down to a link that has always been narrow.
 /// A margin for their error, and for waits that have other causes.
 pub const LEAST_EXPOSED: f32 = 0.1;

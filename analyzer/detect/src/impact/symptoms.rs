@@ -143,7 +143,9 @@ pub fn price(
         match shared.iter_mut().find(|known| known.worst.kind.is(symptom.kind)) {
             Some(known) => {
                 known.cost = known.cost.max(cost);
-                if symptom.history.strength() > known.worst.history.strength() {
+                // The job goes at the pace of the host that has least slack for its severity.
+                let pull = |of: &Symptom| of.history.strength() / (cost + pricer.slack(of, cost));
+                if pull(symptom) > pull(known.worst) {
                     known.worst = symptom;
                 }
             }
@@ -298,8 +300,11 @@ impl Pricer<'_> {
         let lost = links::lost_to(load, links::exposed(snapshot, self.pace)?, slack)?;
         let cost = slowdown_of(lost) * symptom.history.duty();
         // Transfers this short could run behind compute and leave the job's other waits as they are.
-        let may_be_hidden =
-            if load.narrow < links::LEAST_EXPOSED { cost } else { self.unknown_slack(cost) };
+        let may_be_hidden = if load.narrow < links::LEAST_EXPOSED {
+            cost
+        } else {
+            self.unknown_slack(symptom, 0.0, lost) * (1.0 + cost)
+        };
         Some(Price { may_be_hidden, ..Price::new(Pricing::Traffic(load), Some(cost)) })
     }
 
@@ -313,13 +318,20 @@ impl Pricer<'_> {
         is_due.then_some(Price::new(Pricing::ClockAlone, None))
     }
 
-    /// How much of a link's `cost` may be slack, where no timings give that.
-    fn unknown_slack(&self, cost: f32) -> f32 {
-        if !self.pace.slack.is_empty() {
+    /// By how much a host's transfers may grow at no cost, on the scale of the job's `cost`.
+    fn slack(&self, symptom: &Symptom, cost: f32) -> f32 {
+        let share = self.pace.slack.get(symptom.member).filter(|_| crosses_hosts(symptom));
+        share.map_or(0.0, |share| share * (1.0 + cost))
+    }
+
+    /// The most of a step that a host may have as slack, where no timings give that. The job has
+    /// lost between the shares `surely_lost` and `lost` of it to the fault.
+    fn unknown_slack(&self, symptom: &Symptom, surely_lost: f32, lost: f32) -> f32 {
+        if !self.pace.slack.is_empty() || !crosses_hosts(symptom) {
             return 0.0;
         }
-        let bubble = links::bubble(self.snapshot, self.pace, &self.ports, cost / (1.0 + cost));
-        links::BACKWARD_SHARE * bubble * (1.0 + cost)
+        let bubble = links::bubble(self.snapshot, self.pace, &self.ports, lost);
+        if bubble > 0.0 { links::BACKWARD_SHARE * (bubble + lost - surely_lost) } else { 0.0 }
     }
 
     /// One host's part of what the job has lost to a symptom that others have too.
@@ -332,19 +344,15 @@ impl Pricer<'_> {
         let Shared { worst, cost: most } = *shared;
         let ratio = match symptom.is_mild {
             true => symptom.severity() / worst.severity(),
-            false => (symptom.history.strength() / worst.history.strength()).min(1.0),
+            false => symptom.history.strength() / worst.history.strength(),
         };
         let own = match own {
             Some(own @ Price { pricing: Pricing::JobSlowed(_), cost: Some(cost), .. }) => {
-                // What a host does within itself holds up its every pass, and has no slack.
-                let has_slack =
-                    symptom.port.is_some() || matches!(symptom.kind.effect, Effect::NarrowPath(_));
-                let slack = |of: &Symptom| {
-                    let share = self.pace.slack.get(of.member).filter(|_| has_slack);
-                    share.map_or(0.0, |share| share * (1.0 + cost))
-                };
-                let part = ((cost + slack(worst)) * ratio - slack(symptom)).min(cost).max(0.0);
-                let may_be_hidden = if has_slack { self.unknown_slack(cost) } else { 0.0 };
+                let part = ((cost + self.slack(worst, cost)) * ratio - self.slack(symptom, cost))
+                    .min(cost)
+                    .max(0.0);
+                let lost = cost / (1.0 + cost);
+                let may_be_hidden = self.unknown_slack(symptom, lost, lost) * (1.0 + cost);
                 Some(Price { cost: Some(part), may_be_hidden, ..own })
             }
             Some(Price { pricing: Pricing::NoSlowdown, .. }) | None => own,
@@ -358,4 +366,9 @@ impl Pricer<'_> {
         let step_before = own.and_then(|own| own.step_before);
         Some(Price { step_before, ..Price::new(Pricing::LikeAnotherHost, Some(most)) })
     }
+}
+
+/// What a host does within itself, over NVLink or in its GPUs, holds up its every pass and has no slack.
+fn crosses_hosts(symptom: &Symptom) -> bool {
+    symptom.port.is_some() || matches!(symptom.kind.effect, Effect::NarrowPath(_))
 }

@@ -20,13 +20,14 @@ const STEADY: f32 = 0.02;
 const GROWTH_IN_WORK: f32 = 0.6;
 const GROWTH_IN_IMBALANCE: f32 = 0.5;
 /// "Shortly before" a fault is two minutes or a dozen points, whichever is longer: long enough to
-/// average, and too short for much else to have happened. Its last three points are "just before".
+/// average, and too short for much else to have happened.
 const BEFORE_S: f64 = 120.0;
 const BEFORE_POINTS: f64 = 12.0;
-const LAST_POINTS: usize = 3;
-/// Later points stand for the earlier ones if they differ by this many standard errors. It is few,
-/// because to miss an earlier slowdown is to charge it to the fault.
-const CHANGED_ERRORS: f32 = 2.0;
+
+/// The job had slowed before a fault if later points differ from as many earlier ones by this many
+/// of their standard errors: 2.5 of the difference's. It is few, because to miss an earlier
+/// slowdown is to charge it to the fault.
+const CHANGED_ERRORS: f32 = 2.5 * std::f32::consts::SQRT_2;
 
 /// The fewest runs of points from which the error of their mean is taken.
 const RUNS: usize = 5;
@@ -181,17 +182,23 @@ impl Pace {
         (0.0..BEFORE_S.max(BEFORE_POINTS * self.span_s)).contains(&(time_s - end_s))
     }
 
-    /// The mean step before `time_s`, over the points whose ends `keep` passes. If the pace had
-    /// changed by then, it is that of the later points only.
+    /// The mean step before `time_s`, over the points whose ends `keep` passes. It reaches back
+    /// until the job was clearly faster, since it may have slowed for some other reason on the way.
     pub fn step_before(&self, time_s: f64, keep: impl Fn(f64) -> bool) -> Option<Estimate> {
-        let all = self.kept(|end_s| end_s <= time_s && keep(end_s));
-        let lately =
-            &all[all.partition_point(|point| !self.is_shortly_before(point.end_s, time_s))..];
-        let last = &lately[lately.len().saturating_sub(LAST_POINTS)..];
-        let (all, lately, last) = (self.mean_of(&all)?, self.mean_of(lately)?, self.mean_of(last)?);
-        let change = |later: Estimate| (CHANGED_ERRORS * later.error).max(STEADY * later.mean);
-        let longer = if (lately.mean - all.mean).abs() > change(lately) { lately } else { all };
-        Some(if last.mean - longer.mean > change(last) { last } else { longer })
+        let points = self.kept(|end_s| end_s <= time_s && keep(end_s));
+        let last = |count: usize| self.mean_of(&points[points.len().saturating_sub(count)..]);
+        let mut step = last(2)?;
+        while step.count < points.len() {
+            let Some(longer) = last(2 * step.count) else { break };
+            // The longer mean holds the shorter, so it differs by half as much as their times do.
+            if 2.0 * (step.mean - longer.mean)
+                > (CHANGED_ERRORS * step.error).max(STEADY * step.mean)
+            {
+                break;
+            }
+            step = longer;
+        }
+        Some(step)
     }
 
     /// A step that [`Self::step_before`] gave at an earlier look, with the error that it would have.

@@ -1,9 +1,11 @@
 use crate::{Run, job, judge, judge_with, play};
-use laggard_detect::Config;
-use laggard_detect::result::{Cause, Verdict};
-use laggard_simulator::{Fault, FaultKind, Job, LookAlike, Sensors, Shape, Spec};
+use laggard_detect::result::{Cause, Document, Verdict};
+use laggard_detect::{Config, Replay};
+use laggard_simulator::{
+    Fault, FaultKind, Job, LookAlike, Sensors, Shape, Sharding, Spec, true_slowdown,
+};
 use laggard_telemetry::Summariser;
-use laggard_telemetry::report::{Batch, Host};
+use laggard_telemetry::report::{Batch, Host, Report};
 use laggard_telemetry::sample::{GpuSample, JobRef, throttle};
 
 fn without_timings(spec: Spec, for_s: u32) -> Run {
@@ -162,4 +164,137 @@ fn a_link_that_is_slow_from_the_start_is_named_within_a_short_window() {
     let config = Config { window_s: 40.0, recovery_s: 20.0, ..Config::default() };
     config.check().unwrap();
     assert_eq!(judge_with(config, 150, |now_s| job.advance(now_s)).accused(), ["node-5"]);
+}
+
+/// Plays a job, and lets `edit` change each report, given the number of its host and the time.
+fn edited(spec: Spec, for_s: u32, edit: impl Fn(usize, f64, &mut Report)) -> Run {
+    let mut job = Job::new(spec);
+    judge(for_s, |now_s| {
+        let mut batches = job.advance(now_s);
+        for (host, batch) in batches.iter_mut().enumerate() {
+            batch.reports.iter_mut().for_each(|report| edit(host, now_s, report));
+        }
+        batches
+    })
+}
+
+#[test]
+fn a_host_that_also_sends_logs_over_a_slower_port_is_healthy() {
+    for timings in [true, false] {
+        let look_alikes = vec![LookAlike::ManagementPort { busy_host: Some(3) }];
+        let run = play(Spec { timings, look_alikes, ..job(6, &[]) }, 200);
+        run.keeps(Verdict::Healthy, 80.0, 200.0);
+        assert_eq!(run.last().findings, []);
+    }
+}
+
+#[test]
+fn errors_on_a_management_port_are_no_symptom() {
+    let look_alikes = vec![LookAlike::ManagementPort { busy_host: Some(3) }];
+    let spec = Spec { timings: false, look_alikes, ..job(6, &[]) };
+    let run = edited(spec, 100, |host, _, report| {
+        let management = report.ports.iter_mut().filter(|port| host == 3 && port.name == "eth0");
+        management.for_each(|port| port.errors_per_s = Some(500.0));
+    });
+    assert_eq!(run.last().findings, []);
+}
+
+#[test]
+fn the_host_that_waits_to_send_to_a_slow_link_is_only_a_finding() {
+    let spec = Spec { timings: false, ..job(6, &[Fault::new(4, FaultKind::LinkRate, 0.25, 90.0)]) };
+    let run = edited(spec, 220, |host, now_s, report| {
+        let ticks = if host == 3 && now_s > 90.0 { 4e7 } else { 2e3 };
+        report.ports.iter_mut().for_each(|port| port.transmit_wait_per_s = Some(ticks));
+    });
+    assert_eq!(run.accused(), ["node-4"]);
+    let [finding] = &run.last().findings[..] else { panic!("{:?}", run.last().findings) };
+    assert!(finding.host == "node-3" && finding.text.contains("waits to send"), "{finding:?}");
+}
+
+#[test]
+fn a_thermal_flag_at_a_normal_clock_is_no_evidence_against_a_starved_gpu() {
+    for timings in [true, false] {
+        let spec =
+            Spec { timings, ..job(6, &[Fault::new(4, FaultKind::StarvedInput, 0.25, 90.0)]) };
+        let run = edited(spec, 220, |host, _, report| {
+            let warm = report.gpus.iter_mut().filter(|_| host == 4);
+            warm.for_each(|gpu| gpu.thermal_throttle = Some(0.2));
+        });
+        let suspect = &run.last().suspects[0];
+        assert_eq!((suspect.cause, suspect.physical_evidence), (Cause::Input, false));
+        assert!(suspect.evidence.iter().any(|line| line.contains("thermally")), "{suspect:?}");
+    }
+}
+
+#[test]
+fn a_throttle_flag_with_no_clock_and_no_slowdown_is_only_a_finding() {
+    let flagged = |host, gpu, time_s| GpuSample {
+        sm_clock_mhz: None,
+        throttle_reasons: Some(if (host, gpu) == (2, 5) { throttle::SOFTWARE_THERMAL } else { 0 }),
+        ..healthy_h100(host, gpu, time_s)
+    };
+    let run = sampled(4, flagged);
+    assert!(run.accused().is_empty(), "{:?}", run.accused());
+    assert_eq!(run.last().findings[0].host, "node-2");
+}
+
+#[test]
+fn a_gpu_that_has_always_idled_is_named_unless_it_is_the_jobs_first() {
+    let starved = |host| {
+        let fault = Fault { gpu: Some(0), ..Fault::new(host, FaultKind::StarvedInput, 0.25, 0.0) };
+        without_timings(job(6, &[fault]), 200)
+    };
+    let first = starved(0);
+    assert!(first.accused().is_empty(), "{:?}", first.accused());
+    assert_eq!(first.last().verdict, Verdict::Workload);
+    assert_eq!(first.last().why("node-0").rule, "first_rank_logs");
+    assert_eq!(starved(3).accused(), ["node-3"]);
+}
+
+#[test]
+fn a_replay_dates_a_host_that_was_named_twice_from_its_first_spell() {
+    let twice = |_, gpu, time_s| {
+        let is_low = gpu == 0 && !(100.0..300.0).contains(&time_s);
+        let healthy = healthy_h100(0, 1, 1.0);
+        if is_low { GpuSample { sm_clock_mhz: Some(1380.0), ..healthy } } else { healthy }
+    };
+    let run = sampled(1, twice);
+    run.keeps(Verdict::Unknown, 200.0, 290.0);
+    assert!(run.last().suspects[0].onset_after_s >= 290.0);
+    let mut replay = Replay::default();
+    run.results.into_iter().for_each(|(_, job)| replay.record(Document { jobs: vec![job] }));
+    let suspect = replay.finish().jobs.remove(0).suspects.remove(0);
+    assert!(suspect.onset_after_s <= suspect.flagged_after_s && suspect.flagged_after_s < 100.0);
+}
+
+#[test]
+fn counters_too_noisy_to_show_a_straggler_of_ten_percent_do_not_pass_for_health() {
+    let look_alikes = vec![LookAlike::UnevenBatches(0.4)];
+    let spec = Spec { step_s: 9.0, look_alikes, ..job(6, &[]) };
+    without_timings(spec, 300).keeps(Verdict::Unknown, 10.0, 300.0);
+}
+
+#[test]
+fn a_slow_gpu_is_priced_under_overlap_and_in_long_steps() {
+    for (shape, step_s) in [(Shape::Fsdp(Sharding::new(8)), 2.0), (Shape::Data, 30.0)] {
+        let fault = Fault { gpu: Some(1), ..Fault::new(4, FaultKind::Thermal, 0.25, 250.0) };
+        let spec = Spec { shape, step_s, ..job(6, &[fault]) };
+        let cost = true_slowdown(&spec, 4, 250.0, 800.0);
+        let run = without_timings(spec, 800);
+        assert_eq!(run.accused(), ["node-4"], "{shape:?}");
+        let said = run.last().suspects[0].job_slowdown.unwrap();
+        assert!((said - cost).abs() < 0.03, "{shape:?}: {said} for {cost}");
+    }
+}
+
+#[test]
+fn a_low_clock_shows_in_readings_that_are_half_a_minute_apart() {
+    let spec = Spec { timings: false, ..job(4, &[Fault::new(2, FaultKind::Thermal, 0.3, 0.0)]) };
+    let run = edited(spec, 200, |_, now_s, report| {
+        report.jobs.iter_mut().for_each(|share| share.gpu_wave = None);
+        (report.ports, report.port_wave) = (Vec::new(), None);
+        report.gpus.retain(|_| now_s % 30.0 == 0.0);
+    });
+    run.keeps(Verdict::Straggler, 70.0, 200.0);
+    assert_eq!(run.accused(), ["node-2"]);
 }

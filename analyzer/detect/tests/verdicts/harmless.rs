@@ -1,7 +1,9 @@
 //! Hosts that cost their job next to nothing, in jobs that make them look costly.
 
 use crate::{job, play};
-use laggard_simulator::{Course, Fault, FaultKind, LookAlike, Sensors, Shape, Spec, true_slowdown};
+use laggard_simulator::{
+    Course, Fault, FaultKind, LookAlike, Sensors, Shape, Sharding, Spec, true_slowdown,
+};
 
 /// Hosts `host-0` and up, of 8 GPUs each and under two switches.
 fn sized(hosts: usize, shape: Shape, step_s: f64, transfer_share: f64) -> Spec {
@@ -125,4 +127,28 @@ fn a_busy_switch_whose_cost_is_at_the_floor_does_not_pass_for_a_few_hosts() {
         let run = play(Spec { hosts_per_switch: 6, look_alikes, seed, ..job(16, &[]) }, 240);
         assert!(run.accused().is_empty(), "{size}: {:?}", run.accused());
     }
+}
+
+#[test]
+fn a_slower_link_that_compute_still_hides_is_a_finding() {
+    let shape = Shape::Ddp { buckets: 60, equal_buckets: true, accumulation: 1 };
+    for (timings, onset_s) in [(true, 0.0), (true, 100.0), (false, 0.0), (false, 100.0)] {
+        let faults = vec![Fault::new(2, FaultKind::LinkRate, 0.1, onset_s)];
+        let spec = Spec { timings, faults, gpus_per_host: 2, ..sized(6, shape, 2.0, 0.2) };
+        assert!(true_slowdown(&spec, 2, onset_s, 240.0) < 0.01);
+        let run = play(spec, 240);
+        assert!(run.accused().is_empty(), "timings {timings}, from {onset_s} s");
+        assert_eq!(run.last().findings[0].host, "host-2");
+    }
+}
+
+#[test]
+fn the_first_gpu_is_not_named_for_logging_when_evaluations_come_too() {
+    let look_alikes = vec![
+        LookAlike::Logging { every: 1, with_gradients: false, pause_s: 0.12 },
+        LookAlike::Evaluation { every: 200, batches: 46 },
+    ];
+    let spec = sized(4, Shape::Fsdp(Sharding::new(6)), 0.9, 0.59);
+    let run = play(Spec { timings: false, gpus_per_host: 1, look_alikes, ..spec }, 900);
+    assert!(run.accused().is_empty(), "{:?}", run.accused());
 }
