@@ -12,6 +12,9 @@ use foldhash::HashMap;
 use laggard_telemetry::report::Batch;
 use std::collections::BTreeMap;
 
+/// A job that was moved off a suspect may wait this long in the queue for its next attempt.
+const REQUEUED_WITHIN_S: f64 = 86_400.0;
+
 /// The detector.
 pub struct Engine {
     config: Config,
@@ -19,6 +22,8 @@ pub struct Engine {
     hosts: HashMap<String, HashMap<String, HostRecord>>,
     host_count: usize,
     pub(crate) jobs: BTreeMap<JobKey, Job>,
+    /// By cluster and job id: when it last had suspects, and its `slow_ranks` for later attempts.
+    slow_ranks: HashMap<(String, String), (f64, BTreeMap<u32, String>)>,
     commons: Commons,
 }
 
@@ -26,7 +31,14 @@ impl Engine {
     /// `config` must have passed [`Config::check`].
     pub fn new(config: Config) -> Self {
         let commons = Commons::new(config.max_ranks);
-        Engine { config, hosts: HashMap::default(), host_count: 0, jobs: BTreeMap::new(), commons }
+        Engine {
+            config,
+            hosts: HashMap::default(),
+            host_count: 0,
+            jobs: BTreeMap::new(),
+            slow_ranks: HashMap::default(),
+            commons,
+        }
     }
 
     pub fn config(&self) -> &Config {
@@ -65,7 +77,11 @@ impl Engine {
                     outcome = Err(Refusal::TooManyJobs);
                     continue;
                 }
-                let job = self.jobs.entry(key).or_default();
+                let slow_ranks = &self.slow_ranks;
+                let job = self.jobs.entry(key).or_insert_with_key(|key| {
+                    let earlier = slow_ranks.get(&(key.cluster.clone(), key.id.clone()));
+                    Job::after(earlier.map(|(_, ranks)| ranks.clone()).unwrap_or_default())
+                });
                 outcome = outcome.and(job.window.add(
                     &host.identity,
                     (report, share),
@@ -105,9 +121,20 @@ impl Engine {
                 JobResult { key: key.clone(), ..job.evaluate(config, now_s) }
             })
         };
-        let jobs =
+        let jobs: Vec<JobResult> =
             cores::map(&mut self.jobs, self.host_count, judge).into_iter().flatten().collect();
         self.commons.recount(config.max_ranks, self.jobs.values().map(|job| &job.window));
+        self.slow_ranks.retain(|_, (seen_s, _)| now_s - *seen_s < REQUEUED_WITHIN_S);
+        for JobResult { key, .. } in jobs.iter().filter(|job| !job.suspects.is_empty()) {
+            if let Some(job) =
+                self.jobs.get(key).filter(|_| self.slow_ranks.len() < config.max_jobs)
+            {
+                self.slow_ranks.insert(
+                    (key.cluster.clone(), key.id.clone()),
+                    (now_s, job.memory.slow_ranks.clone()),
+                );
+            }
+        }
         Document { jobs }
     }
 

@@ -9,6 +9,7 @@ use crate::result::JobResult;
 use crate::view::Step;
 use crate::window::JobWindow;
 use laggard_telemetry::report;
+use std::collections::BTreeMap;
 use std::mem::take;
 
 /// Spare tracks are cut between evaluations once this many rows have come for each host. That is
@@ -26,6 +27,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// A new attempt of a job whose earlier ones had `slow_ranks`.
+    pub fn after(slow_ranks: BTreeMap<u32, String>) -> Job {
+        Job { memory: JobMemory { slow_ranks, ..JobMemory::default() }, ..Job::default() }
+    }
+
     /// A job that has ended is judged once more, on its last data.
     pub fn is_due(&self, now_s: f64, config: &Config) -> bool {
         let members = || self.window.members.iter();

@@ -18,12 +18,26 @@ pub struct JobMemory {
     pub steps_before: BTreeMap<String, f32>,
     /// Whether the remembered steps come from timings.
     pub in_seconds: bool,
+    /// The `kind` of the latest pace that had one.
+    pub pace_kind: u64,
     /// The hang that the job is in, or ended in.
     pub hang: Option<Hang>,
     /// The host on which each rank was last a suspect, in this attempt or an earlier one.
     pub slow_ranks: BTreeMap<u32, String>,
     /// The restart within the attempt from which the rest of this dates.
     pub restarted_s: Option<f64>,
+}
+
+impl JobMemory {
+    /// Notes the kind of the job's pace. Steps of other work are nothing to compare with.
+    pub fn follow_pace(&mut self, kind: u64) {
+        if kind != 0 && ![0, kind].contains(&std::mem::replace(&mut self.pace_kind, kind)) {
+            self.steps_before.clear();
+            for Suspicion { before, .. } in self.suspicions.values_mut() {
+                (before.step, before.own_s) = (None, BTreeMap::new());
+            }
+        }
+    }
 }
 
 /// What a job that has stopped waits in.

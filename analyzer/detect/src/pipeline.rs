@@ -1,10 +1,10 @@
 //! Runs the stages in order, for one job at one moment.
 
-use crate::decision::verdict::{self, WholeJob};
+use crate::decision::verdict::{self, Reason, WholeJob};
 use crate::impact::{self, Shape};
 use crate::measure::{self, durations, hang, ranks};
 use crate::memory::JobMemory;
-use crate::model::peers::{self, Peer, TrackId};
+use crate::model::peers::{self, TrackId};
 use crate::model::{Snapshot, coverage};
 use crate::result::{JobResult, MAX_LISTED, rounded};
 use crate::view::Step;
@@ -28,10 +28,7 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
 
     // Measure and price. GPU activity stands in for timings only where those compare nothing.
     let symptoms = measure::symptoms::find(snapshot);
-    let is_backed = |peer: &Peer| {
-        measure::symptoms::backs_slow_compute(&symptoms, peer.member, peer.rank.gpu.as_slice())
-    };
-    let timings = ranks::measure(snapshot, &groups, &is_backed);
+    let timings = ranks::measure(snapshot, &groups, &symptoms);
     let (steps, mut pace) = (timings.steps(), timings.pace(snapshot));
     let (mut compared, mut step_s) =
         (timings.sound().next().is_some(), ranks::recent_step_s(&steps));
@@ -106,6 +103,10 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
         suspects: suspects.clone(),
         ..JobResult::default()
     };
+    if let Reason::SlowLinks(members) = reason {
+        result.not_named.extend(words::hosts::behind_slow_links(snapshot, members));
+        result.not_named.truncate(MAX_LISTED);
+    }
     result.warnings = words::warnings::list(snapshot, &timings, &result, job.unseen_ranks);
     words::verdict::explain(snapshot, &reason, &mut result, job.unseen_ranks);
     result.since_s =
@@ -114,7 +115,7 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
     let step_before = |host: &decision::Decision| {
         Some((snapshot.name(host.candidate.member).into(), host.candidate.before.step?))
     };
-    let memory = JobMemory {
+    let mut memory = JobMemory {
         verdict: result.verdict,
         since_s: Some(result.since_s),
         baseline: job.baseline,
@@ -124,8 +125,10 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
         steps_before: decisions.hosts.iter().filter_map(step_before).take(MAX_LISTED).collect(),
         hang: hang.filter(|hang| !hang.calls.is_empty()).cloned(),
         slow_ranks: hysteresis::slow_ranks(snapshot, &suspects),
+        pace_kind: known.pace_kind,
         restarted_s: known.restarted_s,
         suspicions,
     };
+    memory.follow_pace(job.pace.kind);
     Judgement { result, memory, steps, needed_tracks: peers::needed_tracks(&groups) }
 }

@@ -233,6 +233,15 @@ pub struct NotNamed {
     pub text: String,
 }
 
+impl NotNamed {
+    pub(crate) const FOLLOWS_RANK: &str = "follows_rank";
+
+    /// Whether the host holds the job up, and goes unnamed because its rank did so on another host.
+    pub fn is_for_its_rank(&self) -> bool {
+        self.rule == Self::FOLLOWS_RANK
+    }
+}
+
 /// A rank that others wait for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct LateRank {

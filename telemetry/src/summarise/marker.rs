@@ -1,8 +1,9 @@
 //! Chooses the stream whose cycle is the training step: the one that reduces the gradients.
 
-use super::cycle::{LONG_PAUSE_RATIO, Mark};
+use super::cycle::{Cycle, LONG_PAUSE_RATIO, Mark};
 use super::stream::Stream;
 use crate::sample::Op;
+use std::cmp::Reverse;
 
 /// A step's gradients are at least this share of any one reduction, such as a layer's activations.
 const GRADIENT_SHARE: f64 = 0.25;
@@ -15,16 +16,20 @@ const SAME_CYCLE: f64 = 0.7;
 const PIPELINE_PATIENCE_S: f64 = 300.0;
 
 /// The index of the stream that ends steps, once that is clear. `in_use` are the indices of the
-/// streams that go on, and `micro_batch_s` the time between a pipeline stage's sends.
+/// streams that go on, and `micro_batch_s` the time between a pipeline stage's sends. `latest`
+/// ended the last step.
 pub fn choose(
     streams: &mut [Stream],
     in_use: &[usize],
     micro_batch_s: Option<f64>,
+    latest: Option<usize>,
 ) -> Option<usize> {
     let has_collectives = in_use.iter().any(|&at| !streams[at].op.is_point_to_point());
     for &at in in_use {
-        if !streams[at].op.is_point_to_point() || !has_collectives {
-            streams[at].review();
+        let stream = &mut streams[at];
+        if !stream.op.is_point_to_point() || !has_collectives {
+            let is_rival = is_reduction(stream) && stream.cycle().is_none();
+            stream.review(latest.is_none_or(|latest| latest == at) || is_rival);
         }
     }
     let streams: Vec<(usize, &Stream)> = in_use.iter().map(|&at| (at, &streams[at])).collect();
@@ -92,13 +97,14 @@ fn is_weighty(stream: &Stream, reductions: &[&Stream]) -> bool {
     reductions.iter().map(least).all(|least| weight(stream) >= least)
 }
 
-/// Of the streams with the longest cycle, the one that is likeliest to come last in a step: a burst
-/// at the end, or under hybrid sharding the all-reduce that follows each reduce-scatter.
+/// Of the streams with the longest cycle, the one that is likeliest to come last in a step: the
+/// shortest burst, or under hybrid sharding the all-reduce that follows each reduce-scatter.
 fn longest<'a>(streams: &[(usize, &'a Stream)]) -> Option<(usize, &'a Stream)> {
     let step_s = streams.iter().filter_map(|(_, stream)| stream.cycle_s()).reduce(f64::max)?;
     let merit = |stream: &Stream| {
-        let is_burst = stream.cycle().is_some_and(|cycle| cycle.is_burst);
-        (is_burst, !is_burst && stream.op == Op::AllReduce, weight(stream) as u64, stream.op)
+        let burst = stream.cycle().filter(|cycle| cycle.is_burst).map(|cycle| Reverse(cycle.calls));
+        let bytes = stream.largest_bytes.map(|_| weight(stream) as u64);
+        (burst, burst.is_none() && stream.op == Op::AllReduce, bytes, stream.op)
     };
     let steps = streams.iter().filter(|(_, stream)| stream.cycle_s() >= Some(SAME_CYCLE * step_s));
     steps.max_by_key(|(_, stream)| merit(stream)).copied()
@@ -110,14 +116,30 @@ fn shortest(streams: &[(usize, &Stream)]) -> Option<usize> {
     streams.iter().find(|(_, stream)| is_step(stream)).map(|(at, _)| *at)
 }
 
-/// A sharded optimiser ends the step by gathering the new weights in one burst.
+/// What follows a step's last reduce-scatter: a sharded optimiser gathers the new weights in one
+/// burst, and hybrid sharding all-reduces each scattered gradient between the replicas.
 fn last_of_step((at, reduction): (usize, &Stream), streams: &[(usize, &Stream)]) -> usize {
-    let gathers_weights = |stream: &Stream| {
-        let ratio = stream.cycle_s().zip(reduction.cycle_s()).map_or(0.0, |(a, b)| a / b);
-        (stream.group, stream.op) == (reduction.group, Op::AllGather)
-            && stream.has_large_calls()
-            && stream.cycle().is_some_and(|cycle| cycle.is_burst)
-            && (SAME_CYCLE..1.0 / SAME_CYCLE).contains(&ratio)
+    let calls = reduction.cycle().map_or(1, |cycle| cycle.calls);
+    let follows = |op: Op, fits: &dyn Fn(&Stream, Cycle) -> bool| {
+        let is_it = |stream: &Stream| {
+            let ratio = stream.cycle_s().zip(reduction.cycle_s()).map_or(0.0, |(a, b)| a / b);
+            (stream.op == op
+                && stream.has_large_calls()
+                && (SAME_CYCLE..1.0 / SAME_CYCLE).contains(&ratio))
+                && stream.cycle().is_some_and(|cycle| fits(stream, cycle))
+        };
+        streams.iter().find(|(_, stream)| is_it(stream)).map(|(at, _)| *at)
     };
-    streams.iter().find(|(_, stream)| gathers_weights(stream)).map_or(at, |(at, _)| *at)
+    let gathers_weights = |stream: &Stream, cycle: Cycle| {
+        stream.group == reduction.group && cycle.is_burst && cycle.calls <= calls
+    };
+    let joins_replicas = |stream: &Stream, cycle: Cycle| {
+        reduction.op == Op::ReduceScatter
+            && stream.group != reduction.group
+            && cycle.calls > 1
+            && calls.is_multiple_of(cycle.calls)
+    };
+    follows(Op::AllGather, &gathers_weights)
+        .or_else(|| follows(Op::AllReduce, &joins_replicas))
+        .unwrap_or(at)
 }

@@ -23,7 +23,7 @@ use counter::Rate;
 use gpu::GpuState;
 use port::PortState;
 use rank::RankState;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The most groups on a host whose names are kept. Further ones are known by their ids alone.
 const MAX_GROUP_NAMES: usize = 4096;
@@ -182,6 +182,11 @@ impl Summariser {
             jobs.entry(process.job.clone()).or_default().ranks.push(summary);
         }
         self.ranks.retain(|(_, rank)| !rank.ended);
+        if self.group_names.len() >= MAX_GROUP_NAMES / 2 {
+            let in_use: BTreeSet<u64> =
+                self.ranks.iter().flat_map(|(_, rank)| rank.groups()).collect();
+            self.group_names.retain(|group, _| in_use.contains(group));
+        }
 
         let mut gpus = Vec::new();
         for (index, gpu) in (0..).zip(&mut self.gpus) {

@@ -58,7 +58,7 @@ pub fn micro_batch_s<'a>(
 pub fn transfers(streams: &mut [Stream], rows: &Rows) -> Vec<Transfer> {
     let mut transfers = Vec::new();
     for (stream, lane) in streams.iter_mut().zip(&rows.lanes) {
-        let bytes_per_s = std::mem::take(&mut stream.best_bytes_per_s);
+        let bytes_per_s = stream.take_bytes_per_s();
         let Some(bytes) = stream.largest_bytes.filter(|_| stream.has_large_calls()) else {
             continue;
         };

@@ -293,6 +293,10 @@ impl RankState {
         streams.filter(in_every_step).map(part).fold(0, u32::wrapping_add)
     }
 
+    pub fn groups(&self) -> impl Iterator<Item = u64> {
+        self.streams.iter().map(|stream| stream.group)
+    }
+
     pub fn cut(&mut self, id: ProcessId, gpu: Option<u32>, now_s: f64) -> Rank {
         self.settle();
         let in_use = self.in_use();
@@ -301,7 +305,12 @@ impl RankState {
             (partners::neighbours(used()), partners::all_to_all_groups(used()));
         let micro_batch_s = partners::micro_batch_s(used(), &neighbours);
         let marker = match self.step {
-            None => marker::choose(&mut self.streams, &in_use, micro_batch_s),
+            None => marker::choose(
+                &mut self.streams,
+                &in_use,
+                micro_batch_s,
+                self.step_end.map(|end| end.0),
+            ),
             Some(_) => None,
         };
         if let Some(last) = self.calls.last_mut().filter(|_| self.ended) {

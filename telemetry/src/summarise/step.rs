@@ -5,6 +5,8 @@ use crate::sample::Op;
 
 /// At most this share of a step's own time is made up from earlier steps, where calls were lost.
 const MAX_MENDED_SHARE: f32 = 0.5;
+/// A gap of under this share of a step is a launch, and no compute.
+const QUEUED_SHARE: f32 = 0.001;
 
 /// A finished call that waits for its step to end.
 #[derive(Clone, Copy)]
@@ -64,6 +66,7 @@ struct Slot {
     /// `None` where a lost call may lie in it.
     gap_s: Option<f32>,
     arrival_s: f32,
+    op: Op,
 }
 
 /// Measures a rank's steps, one after another.
@@ -94,7 +97,7 @@ impl StepMeter {
             times.calls += 1;
             if call.is_large || all_small {
                 let arrival_s = (call.start_s - from_s).max(0.0) as f32;
-                let slot = Slot { gap_s: Some(std::mem::take(&mut gap_s)), arrival_s };
+                let slot = Slot { gap_s: Some(std::mem::take(&mut gap_s)), arrival_s, op: call.op };
                 self.slots.extend(std::iter::repeat_n(slot, usize::from(call.lost) + 1));
                 let after = &mut after_last[usize::from(call.stream)];
                 if call.lost > 0 {
@@ -110,15 +113,21 @@ impl StepMeter {
         if lost_any {
             self.mend(is_usual)?;
         }
-        let count = self.slots.len();
-        for (at, slot) in self.slots.iter().enumerate() {
-            let place = place_of(at, count);
+        // Reductions that were queued behind the step's last call belong to the step before.
+        let is_queued = |slot: &&Slot| {
+            matches!(slot.op, Op::AllReduce | Op::ReduceScatter)
+                && slot.gap_s <= Some(QUEUED_SHARE * times.wall_s)
+        };
+        let slots = &self.slots;
+        let queued = slots.iter().take(slots.len().saturating_sub(1)).take_while(is_queued).count();
+        for (at, slot) in slots.iter().enumerate() {
+            let place = place_of(at.saturating_sub(queued), slots.len() - queued);
             times.gaps_s[place] += slot.gap_s?;
             times.arrivals_s[place..].fill(slot.arrival_s);
         }
         times.own_s = (times.gaps_s.iter().sum::<f32>() + gap_s).min(times.wall_s);
         times.exchange_s = times.exchange_s.min(times.wall_s - times.own_s);
-        times.layout = is_usual.then(|| layout(count, calls));
+        times.layout = is_usual.then(|| layout(&slots[queued..]));
         (sure_s + gap_s >= (1.0 - MAX_MENDED_SHARE) * times.own_s).then_some(times)
     }
 
@@ -157,8 +166,9 @@ fn place_of(slot: usize, slots: usize) -> usize {
     }
 }
 
-/// The number of slots, and the kind of call that ends the step. Never zero.
-fn layout(slots: usize, calls: &[StepCall]) -> u32 {
-    let last = calls.iter().filter(|call| call.is_large).max_by(|a, b| a.end_s.total_cmp(&b.end_s));
-    (slots as u32) << 8 | last.map_or(0, |call| call.op as u32) << 1 | 1
+/// The number of slots, and the kinds of the first two calls. Never zero.
+fn layout(slots: &[Slot]) -> u32 {
+    // A send and a receive that are launched together start in either order.
+    let kind = |slot: &Slot| if slot.op == Op::Recv { Op::Send } else { slot.op } as u32;
+    slots.iter().take(2).fold(slots.len() as u32, |layout, slot| layout << 4 | kind(slot)) << 1 | 1
 }

@@ -18,6 +18,10 @@ const SMALL_RATIO: u64 = 2048;
 const MAX_REVIEW_S: f64 = 120.0;
 /// One that is not known yet is sought each time the history has grown by this fraction.
 const SEARCH_GROWTH: u64 = 8;
+/// A pause of under this share of the history is none of the first few forward passes.
+const LEAST_PAUSE_SHARE: f32 = 0.01;
+/// Twice NVLink 5's 1.8 TB/s. A quicker call is a receive that found its data there already.
+const MAX_BYTES_PER_S: f32 = 3.6e12;
 
 /// A finished call, as a stream takes it.
 pub struct Finished {
@@ -56,8 +60,11 @@ pub struct Stream {
     /// The `count` at which a step did not begin where it should.
     broken_at: Option<u64>,
     search_at: u64,
-    /// The best rate of its large calls since the last report.
-    pub best_bytes_per_s: f32,
+    /// Whether a call has come that does not fit the cycle.
+    is_in_doubt: bool,
+    /// The bytes and seconds of its quickest large call since the last report. Of receives it is of
+    /// all, because one that is posted while its data arrives is shorter than the transfer.
+    quickest: (f32, f32),
 }
 
 impl Stream {
@@ -80,7 +87,8 @@ impl Stream {
             cycle: None,
             broken_at: None,
             search_at: 0,
-            best_bytes_per_s: 0.0,
+            is_in_doubt: false,
+            quickest: (0.0, 0.0),
         }
     }
 
@@ -153,11 +161,25 @@ impl Stream {
             // Smaller calls spend more of their time on latency.
             let sized =
                 call.bytes.filter(|&bytes| Some(bytes.saturating_mul(2)) >= self.largest_bytes);
-            if let Some(rate) = sized.map(|n| n as f32 / duration_s).filter(|x| x.is_finite()) {
-                self.best_bytes_per_s = self.best_bytes_per_s.max(rate);
+            if let Some(bytes) = sized
+                .map(|bytes| bytes as f32)
+                .filter(|&bytes| bytes < MAX_BYTES_PER_S * duration_s)
+            {
+                let (known, known_s) = self.quickest;
+                if self.op == Op::Recv {
+                    self.quickest = (known + bytes, known_s + duration_s);
+                } else if bytes * known_s >= known * duration_s {
+                    self.quickest = (bytes, duration_s);
+                }
             }
         }
         has_beat
+    }
+
+    /// Its best rate since this was last asked, or zero.
+    pub fn take_bytes_per_s(&mut self) -> f32 {
+        let (bytes, seconds) = std::mem::take(&mut self.quickest);
+        Some(bytes / seconds).filter(|rate| rate.is_finite()).unwrap_or(0.0)
     }
 
     /// Forgets one call that was taken for lost and has only been overtaken.
@@ -205,17 +227,17 @@ impl Stream {
         let Some(cycle) = self.cycle().filter(|_| lost == 0) else { return };
         if cycle.mark == Mark::EveryCall {
             let usual_s = self.call_s().unwrap_or(0.0) as f32;
-            if beat.interval_s > cycle::LONG_PAUSE_RATIO * usual_s {
-                self.search_at = 0;
-            }
+            self.is_in_doubt |= beat.interval_s > cycle::LONG_PAUSE_RATIO * usual_s
+                && beat.interval_s > LEAST_PAUSE_SHARE * self.beats.len() as f32 * usual_s;
         } else if self.ends_step(self.count - 1) && !cycle.begins_at(&self.beats) {
-            (self.broken_at, self.search_at) = (Some(self.count), 0);
+            (self.broken_at, self.is_in_doubt) = (Some(self.count), true);
         }
     }
 
-    /// Looks for the cycle again, if that is due.
-    pub fn review(&mut self) {
-        let Some(call_s) = self.call_s().filter(|_| self.count >= self.search_at) else { return };
+    /// Looks for the cycle again, if that is due. Only a stream that `may_end_steps` is in a hurry.
+    pub fn review(&mut self, may_end_steps: bool) {
+        let is_due = self.count >= self.search_at || (may_end_steps && self.is_in_doubt);
+        let Some(call_s) = self.call_s().filter(|_| is_due) else { return };
         let found = cycle::find(&self.beats).map(|cycle| {
             let after_last = (self.beats.len() - cycle.first) as u64;
             (cycle, self.count.saturating_sub(after_last) % cycle.calls as u64)
@@ -227,10 +249,14 @@ impl Stream {
         if has_mark(found) || !has_mark(self.cycle) || given_up {
             (self.cycle, self.broken_at) = (found, None);
         }
-        let history = self.beats.len() as u64;
-        let is_settled = has_mark(self.cycle) && self.broken_at.is_none();
-        let wait = if is_settled { self.count } else { history / SEARCH_GROWTH };
-        let wait = if self.broken_at.is_some() { 0 } else { wait };
+        self.is_in_doubt = self.broken_at.is_some();
+        let is_sought =
+            self.cycle.is_none() || (self.beats.len() < MIN_BEATS && !has_mark(self.cycle));
+        let wait = if is_sought && may_end_steps {
+            self.beats.len() as u64 / SEARCH_GROWTH
+        } else {
+            self.count
+        };
         self.search_at = self.count + wait.min((MAX_REVIEW_S / call_s) as u64).max(1);
     }
 }

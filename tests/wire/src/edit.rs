@@ -73,10 +73,14 @@ fn edit_report(report: &mut Report, part: usize, field: usize, choice: usize) {
         0 => set_one!(field, choice, report: start_s end_s cpu_steal cpu_pressure),
         1 | 2 => ranks.flat_map(|rank| &mut rank.tracks).for_each(|track| {
             set_one!(field, choice, track: group op group_size seqs_per_step stride from_seq age_s
-                spans own_us collective_us exchange_us calls)
+                spans own_us collective_us exchange_us calls place_rows places layout)
+        }),
+        3 if field % 2 == 1 => ranks.flat_map(|rank| &mut rank.transfers).for_each(|transfer| {
+            set_one!(field / 2, choice, transfer: group op peer group_rank group_size call_bytes
+                bytes_per_s step_bytes)
         }),
         3 => ranks.for_each(
-            |rank| set_one!(field, choice, rank: number is_pid gpu quiet_s lossy pattern),
+            |rank| set_one!(field / 2, choice, rank: number is_pid gpu quiet_s lossy pattern),
         ),
         4 => ranks.for_each(|rank| {
             let (position, peer) = (Position { group: 1, op: 1, seq: whole }, whole as u32);
@@ -97,7 +101,7 @@ fn edit_report(report: &mut Report, part: usize, field: usize, choice: usize) {
         }),
         6 => report.ports.iter_mut().for_each(|port| {
             set_one!(field, choice, port: tx_bytes_per_s rx_bytes_per_s link_rate_bps errors_per_s
-                congestion_per_s)
+                congestion_per_s transmit_wait_per_s)
         }),
         7 => {
             let waves = report.jobs.iter_mut().flat_map(|job| &mut job.gpu_wave);

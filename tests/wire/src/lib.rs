@@ -56,10 +56,15 @@ fn push_bytes(bytes: &[u8]) {
     judge(&[bytes.to_vec(), pack(bytes)]);
 }
 
-/// Pushes a sound job in which each of `edits` has put an extreme number somewhere.
+/// Pushes a sound job, from the first release's agents and from this one's, in which each of `edits` has put an extreme number somewhere.
 fn push_edited_job(edits: &[[u8; 3]]) {
-    static JOB: LazyLock<Vec<Batch>> = LazyLock::new(|| job("0.1.0"));
-    let mut batches = JOB.clone();
+    static JOBS: LazyLock<[Vec<Batch>; 2]> = LazyLock::new(|| {
+        [job("0.1.0"), (0..JOB_HOSTS as u32).map(releases::simulated_host).collect()]
+    });
+    JOBS.iter().for_each(|job| push_edited(job.clone(), edits));
+}
+
+fn push_edited(mut batches: Vec<Batch>, edits: &[[u8; 3]]) {
     for &edit in edits {
         edit::apply(&mut batches, edit);
     }

@@ -154,7 +154,7 @@ fn a_field_of_a_later_release_is_skipped() {
 }
 
 /// A minute of one host in a job with steps of one second.
-fn simulated_host(rank: u32) -> Batch {
+pub fn simulated_host(rank: u32) -> Batch {
     let job = JobRef { id: "4711".into(), attempt: 0 };
     let process = Process { job: job.clone(), id: ProcessId::Rank(rank) };
     let (mut summariser, mut reports) = (Summariser::default(), Vec::new());

@@ -68,11 +68,14 @@ impl Trial<'_> {
         if self.roster.pattern.is_some() && result.pattern != self.roster.pattern {
             return Err("the job changed: it communicates differently".into());
         }
-        if let Some(heir) = self.moved.suspects().find(|suspect| self.has_the_same_place(suspect)) {
+        // The detector names no host for a rank that it has seen slow elsewhere, unless it has restarted since.
+        let followed =
+            result.not_named.iter().find(|host| host.is_for_its_rank()).map(|it| &it.host);
+        let heir = self.moved.suspects().find(|suspect| self.has_the_same_place(suspect));
+        if let Some(heir) = followed.or(heir.map(|heir| &heir.host)) {
             let summary = format!(
-                "The slowness stayed with the rank: {} now holds the job up in the same place. \
-                 Look at that rank's share of the data and of the work, and at its data loader.",
-                heir.host
+                "The slowness stayed with the rank: {heir} now holds the job up in the same place. \
+                 Look at that rank's share of the data and of the work, and at its data loader."
             );
             return Ok((State::Cleared, summary));
         }

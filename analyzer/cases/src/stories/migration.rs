@@ -71,6 +71,15 @@ async fn slowness_that_follows_the_rank_clears_the_host_and_restarts_the_job_onc
 }
 
 #[tokio::test]
+async fn a_rank_that_the_detector_no_longer_blames_on_its_host_clears_the_case_too() {
+    let setup = |world: &mut World| (world.fault, world.remembers_ranks) = (Fault::Rank(1), true);
+    let story = Story::with(automatic(), setup).await;
+    assert_says(story.until_state(State::Cleared).await.summary, "Look at that rank's share");
+    story.pass(300).await;
+    assert_eq!(story.all().await.len(), 1);
+}
+
+#[tokio::test]
 async fn a_job_that_is_no_faster_clears_the_host() {
     let story = Story::with(automatic(), |world| world.fault = Fault::Job).await;
     assert_says(story.until_state(State::Cleared).await.summary, "stayed with the job");

@@ -4,7 +4,7 @@ use crate::Hardware;
 use crate::case::Report;
 use crate::observation::{Observation, SeenHost, SeenJob};
 use crate::outside::*;
-use laggard_detect::result::{Cause, JobKey, JobResult, Suspect, Verdict};
+use laggard_detect::result::{Cause, JobKey, JobResult, NotNamed, Suspect, Verdict};
 use laggard_detect::view::Step;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, VecDeque};
@@ -49,6 +49,8 @@ pub struct World {
     pub faded: bool,
     pub cause: Cause,
     pub physical_evidence: bool,
+    /// Whether the detector knows that a later attempt's slow rank was slow before.
+    pub remembers_ranks: bool,
     /// What the detector says of a job with no suspect.
     pub calm: Verdict,
     /// Hosts that differ from the usual.
@@ -83,6 +85,7 @@ impl World {
             faded: false,
             cause: Cause::Gpu,
             physical_evidence: true,
+            remembers_ranks: false,
             calm: Verdict::Healthy,
             hosts: BTreeMap::new(),
             silent: 0,
@@ -163,7 +166,17 @@ impl World {
                     .jobs
                     .push(job.key.clone());
             }
+            let (suspects, followed) = match self.remembers_ranks && job.key.attempt > 0 {
+                true => (Vec::new(), suspects),
+                false => (suspects, Vec::new()),
+            };
+            let not_named = |suspect: Suspect| NotNamed {
+                host: suspect.host,
+                rule: "follows_rank".into(),
+                text: String::new(),
+            };
             let result = JobResult {
+                not_named: followed.into_iter().map(not_named).collect(),
                 key: job.key.clone(),
                 verdict: if suspects.is_empty() { self.calm } else { Verdict::Straggler },
                 suspects,

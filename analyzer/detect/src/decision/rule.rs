@@ -1,5 +1,7 @@
 //! The reasons for which a host under suspicion is not named.
 
+use crate::result::NotNamed;
+
 /// Why a candidate is not named. `words` has a sentence for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -42,7 +44,7 @@ impl Rule {
             Rule::WithinFleetSpread => "within_fleet_spread",
             Rule::Periodic => "periodic",
             Rule::FirstRankLogs => "first_rank_logs",
-            Rule::FollowsRank => "follows_rank",
+            Rule::FollowsRank => NotNamed::FOLLOWS_RANK,
             Rule::MayBeHidden => "may_be_hidden",
             Rule::PausesByChance => "pauses_by_chance",
             Rule::NoSlowdown => "no_slowdown",

@@ -15,8 +15,6 @@ pub fn against_late_rank(
     is_backed: bool,
 ) -> Option<Rule> {
     let is_suspect = snapshot.suspected(candidate.member).is_some();
-    let is_from_start =
-        rank.lateness.excess_before.is_none() && candidate.before.step.is_none() && !is_suspect;
     let was_elsewhere = |job_rank: &u32| {
         snapshot
             .memory
@@ -29,8 +27,9 @@ pub fn against_late_rank(
         Standing::UnderMinExcess => Some(Rule::UnderMinExcess),
         Standing::WithinFleetSpread => Some(Rule::WithinFleetSpread),
         Standing::Slow if !rank.is_proven && !is_suspect => Some(Rule::TooLittleEvidence),
-        Standing::Slow if !is_from_start || is_backed => None,
-        Standing::Slow if rank.between_steps && candidate.ranks == [0] => Some(Rule::FirstRankLogs),
+        Standing::Slow if rank.has_onset || is_backed => None,
+        Standing::Slow if rank.needs_onset => Some(Rule::NoSlowdown),
+        Standing::Slow if rank.is_first_rank_habit => Some(Rule::FirstRankLogs),
         Standing::Slow => candidate.ranks.iter().any(was_elsewhere).then_some(Rule::FollowsRank),
     }
 }

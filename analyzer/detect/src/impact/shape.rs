@@ -3,11 +3,11 @@
 use crate::measure::lateness::GroupLateness;
 use crate::measure::ranks::{Standing, Timings};
 use crate::model::peers::Work;
-use crate::stats::{mean, median, quantile};
+use crate::stats::{Estimate, mean, median, quantile};
 
 /// In a job's first seconds, warming up looks like a stall.
 const WARM_UP_S: f32 = 25.0;
-/// Steps this far down the list of lengths are taken as free of delays.
+/// This share of the steps, those in which the last rank is least late, are taken as free of delays.
 const UNDELAYED_QUANTILE: f32 = 0.1;
 /// The slowest of many equal ranks lies about this many standard errors above them.
 const CHANCE_ERRORS: f32 = 2.0;
@@ -31,9 +31,7 @@ impl Shape {
 
 /// How much more own time than the median the last of the sound ranks has, in the mean step.
 fn excess_of_last(group: &GroupLateness) -> f32 {
-    group.mean_share(0..group.table.columns(), |column| {
-        group.tops.own[column] - group.table.own[column]
-    })
+    group.mean_share(0..group.table.columns(), |column| group.last_excess[column])
 }
 
 /// The share of that excess which is true delay, rather than one delay counted at several places.
@@ -41,9 +39,14 @@ pub fn true_share_of_last(group: &GroupLateness) -> f32 {
     let Some(difference) = group.difference_of_last() else { return 1.0 };
     // A pause in mid-step slows no place in proportion, but it shows in the step's length.
     let table = &group.table;
-    let steps_s =
-        || (0..table.columns()).filter(|&c| !table.own[c].is_nan()).map(|c| table.step_s(c));
-    let lengthened = 1.0 - quantile(steps_s(), UNDELAYED_QUANTILE) / mean(steps_s());
+    let seen = || (0..table.columns()).filter(|&column| !table.own[column].is_nan());
+    let undelayed = quantile(seen().map(|column| group.last_excess[column]), UNDELAYED_QUANTILE);
+    let undelayed = Estimate::of(
+        seen().filter(|&c| group.last_excess[c] <= undelayed).map(|c| table.step_s(c)),
+    );
+    let lengthened = 1.0
+        - (undelayed.mean + CHANCE_ERRORS * undelayed.error)
+            / mean(seen().map(|c| table.step_s(c)));
     difference.true_share().max(lengthened / excess_of_last(group)).min(1.0)
 }
 

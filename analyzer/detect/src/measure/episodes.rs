@@ -72,7 +72,7 @@ impl Background {
     /// `sample` has the excess in each column of some of the group's ranks.
     pub fn new(sample: &[(usize, Vec<f32>)], min_excess: f32) -> Self {
         let few = || stats::spread_over(sample, NOISE_SAMPLE).map(|(_, excess)| excess.as_slice());
-        let noise = mean(few().map(stats::noise)).max(0.0);
+        let noise = mean(few().map(|excess| stats::noise(&known(excess)))).max(0.0);
         // Levels far inside the noise would tell nobody apart.
         let least = min_excess.max(noise / 2.0);
         let mut seen = vec![0.0; sample.first().map_or(0, |(_, excess)| excess.len())];
@@ -206,7 +206,7 @@ fn independence_in_time<'a>(ranks: impl Iterator<Item = &'a [f32]>) -> f32 {
     let one_less_correlation = |excess: &[f32]| {
         let usual = median(excess.iter().copied());
         let spread = MAD_TO_SD * median(excess.iter().map(|x| (x - usual).abs()));
-        (stats::noise(excess) / spread).powi(2)
+        (stats::noise(&known(excess)) / spread).powi(2)
     };
     // A fault's onset looks like correlation, so the ranks that show least of it speak.
     let ranks: Vec<f32> = ranks.map(one_less_correlation).filter(|x| x.is_finite()).collect();
@@ -216,6 +216,10 @@ fn independence_in_time<'a>(ranks: impl Iterator<Item = &'a [f32]>) -> f32 {
     } else {
         1.0
     }
+}
+
+fn known(excess: &[f32]) -> Vec<f32> {
+    excess.iter().copied().filter(|x| !x.is_nan()).collect()
 }
 
 fn tally(totals: &mut [f32], excess: &[f32], weight: impl Fn(f32) -> f32) {

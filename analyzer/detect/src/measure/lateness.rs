@@ -1,7 +1,9 @@
 //! How late each rank is against its peers, step by step.
 
 use super::episodes::{Background, Episode, MIN_STEPS};
-use super::places::{self, Difference, UsualPlaces};
+use super::parts::LesserPart;
+use super::places::{self, Difference, Part, UsualPlaces};
+use super::symptoms::{self, Effect, Symptom};
 use crate::model::Snapshot;
 use crate::model::peers::{Peer, PeerGroup, Work};
 use crate::model::steps::{RankSteps, StepTable};
@@ -9,6 +11,8 @@ use crate::stats::{self, Estimate, mean, median};
 use std::ops::Range;
 use std::sync::OnceLock;
 
+/// A suspect stays one down to this share of what it took to name it, so that it does not flap.
+pub const KEPT_SHARE: f32 = 0.5;
 /// The columns that give a rank's own past, where it has no equals.
 const PAST_COLUMNS: usize = 15;
 /// Own time is compared as a ratio, but to no less than this share of the step. Where places can
@@ -19,17 +23,24 @@ const LEAST_OWN_WITHOUT_PLACES: f32 = 0.25;
 const MIN_EXCHANGES: f32 = 0.005;
 /// A change from a rank's own past counts at this many standard errors: it is the best of many splits.
 const CHANGE_ERRORS: f32 = 4.5;
+/// Where all ranks' work grows, one role's may grow this many times as much as the median's. A margin.
+const UNEVEN_GROWTH: f32 = 1.5;
+/// At least this share of a GPU's work follows its clock. The rest may wait for memory. A margin.
+const CLOCK_BOUND_SHARE: f32 = 0.6;
 
 /// One peer group over the window. Times are shares of the step.
 pub struct GroupLateness<'a> {
     pub group: &'a PeerGroup<'a>,
     pub table: StepTable,
     places: OnceLock<UsualPlaces>,
+    symptoms: &'a [Symptom],
     /// For each rank, the mean of its own time over its peers', less 1. NaN if it was not seen.
     pub mean_excess: Vec<f32>,
     /// For each rank, whether it was seen in enough steps to be compared.
     pub is_compared: Vec<bool>,
     pub tops: Tops,
+    /// In each column, how much more own time the last sound rank of the whole job has than its peers.
+    pub last_excess: Vec<f32>,
     /// The standard deviation of a rank's excess from step to step.
     pub noise: f32,
     /// The independent observations that the columns are worth.
@@ -74,12 +85,13 @@ pub struct LateRank {
     /// Its place in the group.
     pub peer: usize,
     pub steps: RankSteps,
-    /// In each column, its own time over what is expected of it, less 1.
+    /// In each column, its own time over what is expected of it, less 1. But see [`Lateness::part`].
     pub excess: Vec<f32>,
     /// Its own seconds in a step when it is well, where it has no equals.
     pub usual_own_s: Option<f32>,
     pub lateness: Lateness,
-    other_episodes: Vec<Episode>,
+    /// Its episodes at other levels of lateness.
+    others: Vec<Lateness>,
 }
 
 /// What is measured of one episode.
@@ -90,10 +102,18 @@ pub struct Lateness {
     pub slower: Estimate,
     /// `None` where the rank's places cannot be compared, and own time is taken at its word.
     pub difference: Option<Difference>,
-    /// Whether it has places, but too few in the episode as yet.
+    /// Whether it has places, but too few in the episode that match its peers'.
     pub lacks_places: bool,
     /// Its excess before the episode, if the window shows it clearly less late then.
     pub excess_before: Option<f32>,
+    /// The part of the step, if the excess is that of one part alone, as a share of the step.
+    pub part: Option<Part>,
+}
+
+impl Lateness {
+    pub fn is_between_steps(&self) -> bool {
+        self.difference.is_some_and(|it| it.between_steps == Some(true))
+    }
 }
 
 /// The own time that is expected of each rank in a group.
@@ -111,7 +131,7 @@ impl<'a> Expected<'a> {
         table: &'a StepTable,
         usual_s: impl Fn(usize, &RankSteps) -> f32,
     ) -> Self {
-        let has_places = group.peers.iter().any(|peer| peer.track.layout != 0);
+        let has_places = group.peers.iter().all(|peer| peer.track.layout != 0);
         let least = if has_places { LEAST_OWN } else { LEAST_OWN_WITHOUT_PLACES };
         let scale = table.own.iter().map(|own| 1.0 / own.max(least)).collect();
         let common = (group.work != Work::Equal).then(|| {
@@ -120,7 +140,15 @@ impl<'a> Expected<'a> {
             let common = |column: usize| {
                 let change =
                     median(pasts.iter().map(|(steps, usual_s)| steps.own[column] / usual_s));
-                if table.own[column].is_nan() { f32::NAN } else { change }
+                // Slower transfers hide more compute, which makes no rank slower. When the job's
+                // work grows, it grows more for some roles than for others.
+                let growth = (change * table.step_s(column)).max(1.0);
+                let allowed = 1.0 + UNEVEN_GROWTH * (growth - 1.0);
+                if (table.own[column] + change).is_nan() {
+                    f32::NAN
+                } else {
+                    allowed / table.step_s(column)
+                }
             };
             (0..table.columns()).map(common).collect()
         });
@@ -148,21 +176,28 @@ impl<'a> Expected<'a> {
 }
 
 impl<'a> GroupLateness<'a> {
-    /// Episodes with under `least_evidence` are passed over.
-    pub fn new(snapshot: &Snapshot, group: &'a PeerGroup<'a>, least_evidence: f32) -> Self {
+    /// `evidence_needed` names a rank.
+    pub fn new(
+        snapshot: &Snapshot,
+        group: &'a PeerGroup<'a>,
+        symptoms: &'a [Symptom],
+        evidence_needed: f32,
+    ) -> Self {
         let table = StepTable::new(group);
         let mut this = GroupLateness {
             group,
             places: OnceLock::new(),
+            symptoms,
             mean_excess: Vec::with_capacity(group.peers.len()),
             is_compared: Vec::with_capacity(group.peers.len()),
             tops: Tops::default(),
+            last_excess: Vec::new(),
             noise: 0.0,
             observations: 0.0,
             late: Vec::new(),
             table,
         };
-        this.compare_ranks(snapshot, least_evidence);
+        this.compare_ranks(snapshot, KEPT_SHARE * evidence_needed);
         this
     }
 
@@ -181,6 +216,7 @@ impl<'a> GroupLateness<'a> {
             snapshot.min_excess(),
         );
 
+        let lesser = LesserPart::new(group, table, snapshot.min_excess());
         let (mut scratch, mut excess) = (RankSteps::default(), Vec::new());
         let (mut means, mut late) = (Vec::new(), Vec::new());
         let mut sample = table.sample.iter().peekable();
@@ -194,16 +230,37 @@ impl<'a> GroupLateness<'a> {
             let is_compared =
                 excess.iter().rev().filter(|x| !x.is_nan()).nth(MIN_STEPS - 1).is_some();
             means.push((stats::mean_of(&excess), is_compared && group.peers.len() > 1));
-            let mut other_episodes = background.episodes(number, &excess, least_evidence);
-            match other_episodes.pop() {
+            let episodes = background.episodes(number, &excess, least_evidence);
+            let size = |episode| self.size(number, &excess, episode, background.noise, None);
+            let mut found: Vec<Lateness> = episodes.into_iter().map(size).collect();
+            let is_told = |it: &Lateness| {
+                let is_enough = match lesser.part {
+                    Part::Lead => it.is_between_steps(),
+                    Part::Rest => KEPT_SHARE * it.episode.evidence >= least_evidence,
+                };
+                is_enough && it.episode.columns.end == table.columns()
+            };
+            // Steps that hardly vary show whatever the rest of them would.
+            let may_hide = lesser.part == Part::Lead || background.noise > snapshot.min_excess();
+            if may_hide
+                && !found.iter().any(is_told)
+                && let Some((episode, in_part, noise)) =
+                    lesser.late(|| self.places(), number, least_evidence)
+            {
+                let lateness = self.size(number, &in_part, episode, noise, Some(lesser.part));
+                if lateness.is_between_steps() == (lesser.part == Part::Lead) {
+                    (found, excess) = (vec![lateness], in_part);
+                }
+            }
+            match found.pop() {
                 None => tops.take(number, steps),
-                Some(episode) => late.push(LateRank {
-                    lateness: self.size(number, &excess, episode, background.noise),
+                Some(lateness) => late.push(LateRank {
                     peer: number,
                     steps: steps.clone(),
                     excess: excess.clone(),
                     usual_own_s,
-                    other_episodes,
+                    lateness,
+                    others: found,
                 }),
             }
         }
@@ -223,11 +280,17 @@ impl<'a> GroupLateness<'a> {
         let own_s = |column: usize| steps.own[column] * table.step_s(column);
         let seen = || (0..table.columns()).filter(|&c| !(table.own[c] + steps.own[c]).is_nan());
         let at_first = || median(seen().take(PAST_COLUMNS).map(own_s));
-        // An expert that is slow at every place, also outside its own tokens, has no healthy past.
-        let slower =
+        // A rank that was slow from the start has no healthy past. An expert shows that by being slow
+        // at every place, also outside its own tokens, and any rank by its clock.
+        let by_places =
             (self.group.work == Work::Experts).then(|| self.difference(number, 0..usize::MAX));
-        let slower =
-            slower.flatten().map(|it| it.least_ratio).filter(|&x| x >= snapshot.min_excess());
+        let mut symptoms = symptoms::of_host(self.symptoms, peer.member).iter();
+        let low_clock = symptoms.find(|it| {
+            matches!(it.kind.effect, Effect::LowClock) && it.touches(peer.rank.gpu.as_slice())
+        });
+        let by_clock = low_clock.map(|it| CLOCK_BOUND_SHARE * (it.usual / it.value - 1.0));
+        let slower = by_places.flatten().map(|it| it.least_ratio).into_iter().chain(by_clock);
+        let slower = slower.reduce(f32::max).filter(|&slower| slower >= snapshot.min_excess());
         let if_well = slower
             .map(|slower| median(seen().rev().take(PAST_COLUMNS).map(own_s)) / (1.0 + slower));
         remembered.copied().unwrap_or_else(|| at_first().min(if_well.unwrap_or(f32::INFINITY)))
@@ -243,7 +306,10 @@ impl<'a> GroupLateness<'a> {
     /// How the rank at `peer` differs from its peers in some columns.
     pub fn difference(&self, peer: usize, columns: Range<usize>) -> Option<Difference> {
         let peer = &self.group.peers[peer];
-        places::compare(&self.places().pairs(peer, &self.table, |column| columns.contains(&column)))
+        places::compare(
+            &self.places().pairs(peer, &self.table, |column| columns.contains(&column)),
+            self.is_stage(),
+        )
     }
 
     /// How the last rank of each step differs from its peers, among those that are not slow.
@@ -252,7 +318,10 @@ impl<'a> GroupLateness<'a> {
             let last = self.group.peers.get(self.tops.peer[column] as usize)?;
             self.places().pairs(last, &self.table, |other| other == column).pop()
         };
-        places::compare(&self.places().columns.iter().filter_map(pair).collect::<Vec<_>>())
+        places::compare(
+            &self.places().columns.iter().filter_map(pair).collect::<Vec<_>>(),
+            self.is_stage(),
+        )
     }
 
     /// How much longer than its peers the rank at `peer` computes over the whole window.
@@ -262,11 +331,19 @@ impl<'a> GroupLateness<'a> {
         if excess < 0.0 {
             pairs.iter_mut().for_each(|pair| pair.reverse());
         }
-        let most = places::compare(&pairs).map_or(f32::INFINITY, |it| it.slower.max(0.0));
+        let most =
+            places::compare(&pairs, self.is_stage()).map_or(f32::INFINITY, |it| it.slower.max(0.0));
         excess.clamp(-most, most)
     }
 
-    fn size(&self, peer: usize, excess: &[f32], episode: Episode, noise: f32) -> Lateness {
+    fn size(
+        &self,
+        peer: usize,
+        excess: &[f32],
+        episode: Episode,
+        noise: f32,
+        part: Option<Part>,
+    ) -> Lateness {
         let during = Estimate::of(excess[episode.columns.clone()].iter().copied());
         let before = Estimate::of(excess[..episode.columns.start].iter().copied());
         let (rise, error) = during.above(before);
@@ -277,13 +354,15 @@ impl<'a> GroupLateness<'a> {
         let difference = self.difference(peer, episode.columns.clone());
         let slower = match difference {
             Some(it) if it.between_steps == Some(true) => it.delay / (1.0 - it.delay),
-            Some(it) => it.slower,
+            Some(it) if part.is_some() => it.surely_slower,
+            Some(it) => it.slower.clamp(0.0, during.mean.max(0.0)),
             None => during.mean,
         };
-        let shrink = (slower / during.mean).clamp(0.0, 1.0);
         Lateness {
-            slower: Estimate { mean: during.mean * shrink, error: during.error * shrink, ..during },
-            lacks_places: difference.is_none() && self.places().fits(&self.group.peers[peer]),
+            slower: Estimate { mean: slower, error: during.error * slower / during.mean, ..during },
+            part,
+            lacks_places: difference.is_none()
+                && self.places().are_sent_by(&self.group.peers[peer]),
             difference,
             excess_before: has_risen.then_some(before.mean),
             episode,
@@ -304,8 +383,7 @@ impl<'a> GroupLateness<'a> {
                     it.episode.seen,
                 )
             };
-            for episode in std::mem::take(&mut rank.other_episodes) {
-                let other = self.size(rank.peer, &rank.excess, episode, self.noise);
+            for other in std::mem::take(&mut rank.others) {
                 if merit(&other) > merit(&rank.lateness) {
                     rank.lateness = other;
                 }
@@ -314,8 +392,14 @@ impl<'a> GroupLateness<'a> {
                 tops.take(rank.peer, &rank.steps);
             }
         }
+        self.last_excess =
+            tops.own.iter().zip(&self.table.own).map(|(top, usual)| top - usual).collect();
         self.late = late;
         self.tops = tops;
+    }
+
+    fn is_stage(&self) -> bool {
+        !self.group.peers[0].rank.neighbours.is_empty()
     }
 
     /// Whether its ranks trade with other roles, as stages and experts do.

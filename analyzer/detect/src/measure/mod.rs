@@ -7,6 +7,7 @@ pub mod hang;
 pub mod idle;
 pub mod lateness;
 pub mod pace;
+mod parts;
 pub mod places;
 pub mod ports;
 pub mod ranks;

@@ -20,12 +20,16 @@ const MIN_GAP: f32 = 0.005;
 const MIN_SINGLE_GAP: f32 = 0.0005;
 /// A difference is real at this many standard errors.
 const SURE_ERRORS: f32 = 2.0;
-/// Peers with under this share of a late rank's gap may have been held back by their stream.
-const HELD_BACK_RATIO: f32 = 0.25;
+/// Peers with no gap were held back by their stream. That may be so in this share of the steps.
+const MAX_HELD_BACK: f32 = 0.1;
+/// Medians of several ranks' times do not quite add up, so this share of a carried delay is doubtful.
+const CARRIED_DOUBT: f32 = 0.25;
 /// A rank that waits for its batch is late within this share of the step's start, and over the rest
 /// of the step shows under this share of the ratio that it has there.
 const BETWEEN_STEPS: f32 = 0.15;
 const ELSEWHERE_RATIO: f32 = 0.33;
+/// Ratios within this factor of each other differ only by noise and fixed overheads.
+const SAME_RATIO: f32 = 1.4;
 
 /// Where in a step a rank computes, in shares of the step: see [`Places`].
 #[derive(Clone, Copy)]
@@ -36,7 +40,6 @@ pub struct Profile {
 
 impl Profile {
     fn new(places: &Places) -> Profile {
-        let share = |part: u16| f32::from(part) / f32::from(u16::MAX);
         Profile { gaps: places.gaps.map(share), arrivals: places.arrivals.map(share) }
     }
 
@@ -44,6 +47,28 @@ impl Profile {
     fn stride(&self, place: usize) -> f32 {
         self.arrivals[place] - place.checked_sub(1).map_or(0.0, |before| self.arrivals[before])
     }
+}
+
+/// Own time in the gap with which a step begins, or in all the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Lead,
+    Rest,
+}
+
+impl Part {
+    fn of(self, gaps: &[f32; Places::COUNT]) -> f32 {
+        if self == Part::Lead { gaps[0] } else { gaps[1..].iter().sum() }
+    }
+
+    /// Its share of each of a rank's latest steps.
+    pub fn of_rank<'a>(self, peer: &Peer<'a>) -> impl DoubleEndedIterator<Item = f32> + use<'a> {
+        peer.track.places.iter().map(move |(_, places)| self.of(&places.gaps.map(share)))
+    }
+}
+
+fn share(part: u16) -> f32 {
+    f32::from(part) / f32::from(u16::MAX)
 }
 
 /// The peers' median places, in the latest columns that have them.
@@ -74,8 +99,13 @@ impl UsualPlaces {
     }
 
     /// Whether the rank's steps have the same places as its peers'.
-    pub fn fits(&self, peer: &Peer) -> bool {
+    fn fits(&self, peer: &Peer) -> bool {
         self.layout != 0 && peer.track.layout == self.layout
+    }
+
+    /// Whether the rank's agent and its peers' send places.
+    pub fn are_sent_by(&self, peer: &Peer) -> bool {
+        self.layout != 0 && peer.track.layout != 0
     }
 
     fn of(&self, peer: &Peer, table: &StepTable) -> Vec<(usize, Profile)> {
@@ -83,6 +113,17 @@ impl UsualPlaces {
             Some((table.column_of(peer.track.seq_of(*seq))?, Profile::new(places)))
         };
         peer.track.places.iter().filter(|_| self.fits(peer)).filter_map(column).collect()
+    }
+
+    /// In each column, how much longer a part of a rank's step is than its peers'. NaN where unknown.
+    pub fn excess_in(&self, part: Part, peer: &Peer, table: &StepTable) -> Vec<f32> {
+        let mut excess = vec![f32::NAN; table.columns()];
+        for (column, own) in self.of(peer, table) {
+            if let Ok(at) = self.columns.binary_search_by_key(&column, |usual| usual.0) {
+                excess[column] = part.of(&own.gaps) - part.of(&self.columns[at].1.gaps);
+            }
+        }
+        excess
     }
 
     /// A rank's places and its peers', in those columns that `keep` passes.
@@ -105,6 +146,8 @@ impl UsualPlaces {
 pub struct Difference {
     /// How much longer it computes.
     pub slower: f32,
+    /// A bound on that from below, from the first few calls after the step's first gap.
+    pub surely_slower: f32,
     /// The least of the places' ratios, less 1.
     pub least_ratio: f32,
     /// The same for the first place with compute, which comes before any expert's.
@@ -139,6 +182,8 @@ struct Place {
     /// The peers' gap, and how much longer the rank's is.
     gap: f32,
     excess: Estimate,
+    /// The share of steps in which the peers have no gap.
+    held_back: f32,
     /// The same for the time from the call before, start to start.
     stride: f32,
     stride_excess: f32,
@@ -155,19 +200,22 @@ impl Place {
 
     /// Whether the peers' calls here start when they are issued, as the rank's do.
     fn shows_issue_times(&self) -> bool {
-        self.excess.mean < MIN_SINGLE_GAP
-            || self.gap >= HELD_BACK_RATIO * (self.gap + self.excess.mean)
+        self.excess.mean < MIN_SINGLE_GAP || self.held_back < MAX_HELD_BACK
     }
 }
 
-/// Compares the first of each pair with the second. `None` for too few steps, or no place with compute.
-pub fn compare(pairs: &[[Profile; 2]]) -> Option<Difference> {
+/// Compares the first of each pair with the second. `None` for too few steps, or no place with
+/// compute. `is_stage` says that both are stages of pipelines.
+pub fn compare(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
     if pairs.len() < MIN_STEPS {
         return None;
     }
     let places: [Place; Places::COUNT] = from_fn(|at| Place {
         gap: stats::mean(pairs.iter().map(|[_, peers]| peers.gaps[at])),
         excess: Estimate::of(pairs.iter().map(|[own, peers]| own.gaps[at] - peers.gaps[at])),
+        held_back: stats::mean(
+            pairs.iter().map(|[_, peers]| f32::from(peers.gaps[at] < MIN_SINGLE_GAP)),
+        ),
         stride: stats::mean(pairs.iter().map(|[_, peers]| peers.stride(at))),
         stride_excess: stats::mean(
             pairs.iter().map(|[own, peers]| own.stride(at) - peers.stride(at)),
@@ -177,30 +225,53 @@ pub fn compare(pairs: &[[Profile; 2]]) -> Option<Difference> {
     let at_most = |place: &&Place| (place.excess.mean + place.excess.error) / place.gap;
     let comparable = places.iter().filter(|place| place.gap >= MIN_GAP);
     let first_ratio = comparable.clone().next()?.ratio();
-    let least_ratio = comparable.min_by(|a, b| at_most(a).total_cmp(&at_most(b)))?.ratio();
-    let slower = least_ratio.max(falls_behind(&places));
+    let least = comparable.min_by(|a, b| at_most(a).total_cmp(&at_most(b)))?;
+    let (least_ratio, surely_slower) = (least.ratio(), falls_behind(&places));
+    let slower = unhidden_ratio(&places, least, is_stage).max(surely_slower);
 
     // What it would save at each place: its excess there, but no more than its share of the compute.
     let saved = |place: &Place| {
         place.excess.mean.min(slower / (1.0 + slower) * (place.stride + place.stride_excess))
     };
     let first = places.iter().position(Place::is_late).unwrap_or(0);
-    let (first_delay, between_steps) =
-        (places[first].excess.mean, is_between_steps(&places, first));
+    let throughout = places.iter().map(saved).sum::<f32>().max(0.0);
+    // Nothing before the first late place carries a delay into it, unless it has several calls.
+    let first_delay = if first < Places::SINGLE { places[first].excess.mean } else { 0.0 };
+    let between_steps = is_between_steps(&places, first, first_delay > 2.0 * throughout);
+    let slower = slower.max(first_delay / (1.0 - first_delay));
     Some(Difference {
         slower,
+        surely_slower: surely_slower.max(0.0),
         least_ratio,
         first_ratio,
         own: places.iter().map(|place| place.gap).sum(),
         own_excess: places.iter().map(|place| place.excess.mean).sum(),
-        delay: if between_steps == Some(true) {
-            first_delay
-        } else {
-            places.iter().map(saved).sum()
-        },
+        delay: if between_steps == Some(true) { first_delay } else { throughout.max(first_delay) },
         first_delay,
         between_steps,
     })
+}
+
+/// The ratio at `least`, as far as a place at which nothing is hidden bears it out.
+fn unhidden_ratio(places: &[Place], least: &Place, is_stage: bool) -> f32 {
+    let bound =
+        |place: &Place, errors: f32| (place.excess.mean + errors * place.excess.error) / place.gap;
+    let borne_out = match bound(&places[0], -SURE_ERRORS) {
+        // A pipeline stage begins by waiting for its input, and computes on what it has received.
+        _ if places[0].gap < MIN_GAP => {
+            if is_stage {
+                f32::INFINITY
+            } else {
+                0.0
+            }
+        }
+        // Nothing is hidden as a step begins, since the optimiser needs every gradient.
+        _ if std::ptr::eq(least, &places[0]) => f32::INFINITY,
+        // Something else delays the rank there, and the other places may only carry that on.
+        first if first > SAME_RATIO * bound(least, SURE_ERRORS).max(0.0) => 0.0,
+        first => SAME_RATIO * first.max(0.0),
+    };
+    least.ratio().min(borne_out)
 }
 
 /// How much longer the rank surely takes from the start of one call to the start of the next.
@@ -208,25 +279,30 @@ pub fn compare(pairs: &[[Profile; 2]]) -> Option<Difference> {
 /// That is a bound from below, whether or not the call in between hid compute. It shows a slow GPU
 /// where some place, such as one that waits for the CPU, takes no longer for it.
 fn falls_behind(places: &[Place]) -> f32 {
-    let bound = |pair: &[Place]| {
-        let Place { excess, stride, stride_excess, .. } = pair[1];
-        let sure = excess.mean.min(stride_excess) - excess.error;
-        if pair[0].shows_issue_times() && pair[1].is_late() { sure / stride } else { f32::MIN }
+    let singles = &places[..Places::SINGLE];
+    let bound = |at: usize| {
+        let Place { excess, stride, stride_excess, .. } = singles[at];
+        let doubt = excess.error + CARRIED_DOUBT * singles[at - 1].excess.mean.max(0.0);
+        let sure = (excess.mean.min(stride_excess) - doubt) / stride;
+        // A slow GPU is late again at the next calls, and a single delay is not.
+        let later = singles[at + 1..].iter().filter(|place| place.gap >= MIN_GAP).map(Place::ratio);
+        let again = later.reduce(f32::max).unwrap_or(f32::INFINITY);
+        (singles[at - 1].shows_issue_times() && singles[at].is_late()).then_some(sure.min(again))
     };
-    places[..Places::SINGLE]
-        .windows(2)
-        .map(bound)
-        .filter(|x| x.is_finite())
-        .fold(f32::MIN, f32::max)
+    (1..Places::SINGLE).filter_map(bound).filter(|x| x.is_finite()).fold(f32::MIN, f32::max)
 }
 
 /// Whether the rank's delay at place `first` is all that there is, and comes as the step begins.
-fn is_between_steps(places: &[Place], first: usize) -> Option<bool> {
+/// It `is_most` if it is far more than slower compute would add over the whole step.
+fn is_between_steps(places: &[Place], first: usize, is_most: bool) -> Option<bool> {
     let (late, later) = (places[first], &places[first + 1..]);
     let began: f32 = places[..first].iter().map(|place| place.stride).sum();
     let gap: f32 = later.iter().map(|place| place.gap).sum();
     if first >= Places::SINGLE || began > BETWEEN_STEPS || !late.is_late() {
         return Some(false);
+    }
+    if is_most {
+        return Some(true);
     }
     if gap < MIN_GAP {
         return None;

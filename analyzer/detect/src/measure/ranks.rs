@@ -1,15 +1,14 @@
 //! What the times of calls say of a whole job: which ranks stand out, and how fast it steps.
 
-use super::lateness::{GroupLateness, LateRank, Lateness};
+use super::lateness::{GroupLateness, KEPT_SHARE, LateRank, Lateness};
 use super::pace::{Pace, Point};
+use super::symptoms::{Symptom, backs_slow_compute};
 use crate::cores;
 use crate::model::Snapshot;
 use crate::model::peers::{Peer, PeerGroup, Work};
 use crate::stats::{self, BEYOND_ANY_FLEET, median};
 use crate::view::Step;
 
-/// A suspect stays one down to this share of what it took to name it, so that it does not flap.
-const KEPT_SHARE: f32 = 0.5;
 /// A rank stands out if it does so by this many standard errors.
 const SURE_ERRORS: f32 = 2.0;
 /// In a fleet that is spread wider than any known, a rank stands out at this many deviations.
@@ -45,15 +44,16 @@ pub struct Timings<'a> {
     pub evidence_needed: f32,
 }
 
-/// `is_backed` says whether a counter shows that a rank's GPU computes more slowly.
 pub fn measure<'a>(
     snapshot: &Snapshot,
     groups: &'a [PeerGroup<'a>],
-    is_backed: &dyn Fn(&Peer) -> bool,
+    symptoms: &'a [Symptom],
 ) -> Timings<'a> {
+    let is_backed =
+        |peer: &Peer| backs_slow_compute(symptoms, peer.member, peer.rank.gpu.as_slice());
     let evidence_needed =
         snapshot.evidence_needed(groups.iter().map(|group| group.peers.len()).sum());
-    let measure = |group| GroupLateness::new(snapshot, group, KEPT_SHARE * evidence_needed);
+    let measure = |group| GroupLateness::new(snapshot, group, symptoms, evidence_needed);
     let mut groups = cores::map(groups, snapshot.live.len(), measure);
 
     let is_known = |peer: &Peer| {
@@ -82,7 +82,8 @@ pub fn measure<'a>(
             Standing::UnderMinExcess
         } else if has_changed
             || is_known(peer)
-            || (work != Work::Unequal && (is_beyond_fleet || is_backed(peer)))
+            || is_backed(peer)
+            || (work != Work::Unequal && is_beyond_fleet)
         {
             Standing::Slow
         } else {
@@ -95,7 +96,33 @@ pub fn measure<'a>(
         group.late.iter().map(|rank| standing(work, &peers[rank.peer], &rank.lateness)).collect()
     };
     let standings = groups.iter_mut().map(settle).collect();
+    share_last_excess(&mut groups);
     Timings { groups, standings, evidence_needed }
+}
+
+/// Groups that go through the same steps side by side, as the rails of a hybrid job do, all wait
+/// for the last rank of any of them.
+fn share_last_excess(groups: &mut [GroupLateness]) {
+    let kind = |it: &GroupLateness| {
+        (it.group.peers[0].track.op, it.group.peers[0].track.layout, it.group.work)
+    };
+    let main = groups.first().map(kind);
+    let mut alike: Vec<_> =
+        groups.iter_mut().filter(|it| Some(kind(it)) == main && !it.has_exchanges()).collect();
+    let Some((first, others)) = alike.split_first_mut() else { return };
+    for other in others.iter() {
+        for (own, theirs) in first.table.same_columns(&other.table) {
+            let most = &mut first.last_excess[own];
+            *most =
+                if other.last_excess[theirs] > *most { other.last_excess[theirs] } else { *most };
+        }
+    }
+    for other in others {
+        first
+            .table
+            .same_columns(&other.table)
+            .for_each(|(own, theirs)| other.last_excess[theirs] = first.last_excess[own]);
+    }
 }
 
 /// How much slower than its peers a sound rank may be, given how far apart all of the job's are.

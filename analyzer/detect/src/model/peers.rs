@@ -112,7 +112,16 @@ fn best_groups<'a, R: Hash + Eq>(
     let groups: Vec<PeerGroup> = groups.into_iter().map(group).collect();
     let merit = |group: &PeerGroup| {
         let track = group.peers[0].track;
-        (merit(group), group.peers.len(), -i64::from(track.op), track.group)
+        // A group that only carries a gradient norm also holds a rank's partners, who wait for it.
+        let moves_bytes =
+            group.peers[0].rank.transfers.iter().any(|it| it.latest.group == track.group);
+        (
+            merit(group),
+            moves_bytes && group.work == Work::Equal,
+            group.peers.len(),
+            -i64::from(track.op),
+            track.group,
+        )
     };
     let merits: Vec<_> = groups.iter().map(merit).collect();
     let best = |choices: Vec<usize>| choices.into_iter().max_by_key(|&number| merits[number]);

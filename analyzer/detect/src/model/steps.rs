@@ -166,6 +166,18 @@ impl StepTable {
         self.seqs.binary_search_by_key(&seq, |seqs| seqs.end).ok()
     }
 
+    /// The pairs of this table's and `other`'s columns that have the same numbers.
+    pub fn same_columns<'a>(
+        &'a self,
+        other: &'a StepTable,
+    ) -> impl Iterator<Item = (usize, usize)> + 'a {
+        let mut theirs = other.seqs.iter().enumerate().peekable();
+        self.seqs.iter().enumerate().filter_map(move |(own, seqs)| {
+            while theirs.next_if(|(_, other)| other.end < seqs.end).is_some() {}
+            Some((own, theirs.next_if(|(_, other)| *other == seqs)?.0))
+        })
+    }
+
     /// Puts a rank's rows into `steps`.
     pub fn fill(&self, peer: &Peer, steps: &mut RankSteps) {
         self.lay_out(peer.track, steps);

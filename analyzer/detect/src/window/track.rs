@@ -14,6 +14,8 @@ const MAX_FROM_BASE: u64 = 1 << 30;
 /// An occasional small call changes a step's count of calls by less than this ratio. A new batch
 /// size, or a better idea of where steps end, changes it by more.
 const SAME_STEP_RATIO: f32 = 1.2;
+/// Calls that end near the end of a step fall on either side of it, which changes its count by less.
+const SAME_CALLS_RATIO: f32 = 1.08;
 const MICROSECOND_S: f32 = 1e-6;
 
 #[derive(Clone, Default)]
@@ -56,10 +58,20 @@ impl TrackWindow {
     }
 
     fn has_same_steps(&self, track: &Track) -> bool {
-        let [known, new] = [self.seqs_per_step, track.seqs_per_step].map(|seqs| seqs as f32);
+        let differ = |known: f32, new: f32, ratio: f32| {
+            known.min(new) > 0.0 && known.max(new) > ratio * known.min(new)
+        };
+        let calls_per_seq = |calls: u32, span: u32| calls.min(u16::MAX.into()) as f32 / span as f32;
+        let known =
+            self.rows.front().map_or(0.0, |row| calls_per_seq(row.calls().into(), row.span.into()));
+        let new = track.place_rows.last().map_or(0.0, |&row| {
+            calls_per_seq(track.calls[row as usize], track.spans[row as usize])
+        });
+        let has_other_calls = track.layout != self.layout && differ(known, new, SAME_CALLS_RATIO);
         // Agents that send no places go on changing their minds, and their rows stay comparable.
-        let is_settled = self.layout != 0 && known > 0.0 && new > 0.0;
-        !is_settled || (known <= SAME_STEP_RATIO * new && new <= SAME_STEP_RATIO * known)
+        self.layout == 0
+            || !(has_other_calls
+                || differ(self.seqs_per_step as f32, track.seqs_per_step as f32, SAME_STEP_RATIO))
     }
 
     pub fn add(&mut self, track: &Track, report_end_s: f64) {

@@ -1,6 +1,6 @@
 //! Sentences about single hosts: the evidence against one, or why it is not named.
 
-use super::{counters, percent, timings};
+use super::{count, counters, percent, timings};
 use crate::decision::{Decision, Decisions, Rule};
 use crate::impact::{Basis, Candidate};
 use crate::measure::symptoms::Symptom;
@@ -123,4 +123,17 @@ pub fn findings(
     };
     let all = decisions.hosts.iter().filter_map(of_decision).chain(symptoms.iter().map(of_symptom));
     all.filter(|finding| !is_suspect(suspects, &finding.host)).take(MAX_LISTED).collect()
+}
+
+/// The hosts that slow links leave under suspicion, where no one of them can be named.
+pub fn behind_slow_links(snapshot: &Snapshot, members: &[usize]) -> impl Iterator<Item = NotNamed> {
+    let text = format!(
+        "It is in groups whose transfers are slow. It is not named, because any of {} could be behind that.",
+        count(members.len(), "host")
+    );
+    members.iter().map(move |&member| NotNamed {
+        host: snapshot.name(member).into(),
+        rule: "link_not_placed".into(),
+        text: text.clone(),
+    })
 }

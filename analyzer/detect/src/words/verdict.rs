@@ -152,9 +152,6 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
                 0 => format!(
                     "Slow transfers slow the job{by}. Each host in them also has a sound link."
                 ),
-                all if all == snapshot.live.len() => {
-                    format!("Slow transfers slow the job{by}. They could be any host's.")
-                }
                 _ => format!(
                     "Slow transfers slow the job{by}. The host behind them could be {}.",
                     names(members)
@@ -172,7 +169,10 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
         ),
         Reason::ByDesign(host) => (
             Verdict::Workload,
-            format!("Rank 0's work between steps slows the job{by}. {}", measured(host)),
+            format!(
+                "Rank 0 has been late from the start, as logging makes it, and slows the job{by}. {}",
+                measured(host)
+            ),
             "Log or save less often, or in the background. Replace no host.",
         ),
         Reason::NotProven(host) => (

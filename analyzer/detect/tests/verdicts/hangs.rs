@@ -2,7 +2,7 @@ use crate::{Run, judge};
 use laggard_detect::result::Verdict;
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
-use laggard_telemetry::sample::{Call, JobRef, Op, Process, ProcessId, Timing};
+use laggard_telemetry::sample::{Call, JobRef, Op, Process, ProcessId, Timing, group_id};
 
 const STOP_S: f64 = 100.0;
 
@@ -10,6 +10,10 @@ const STOP_S: f64 = 100.0;
 enum Then {
     /// Rank 2 does not arrive for this many seconds.
     OneIsLate(f64),
+    /// Rank 2 broadcasts where the others reduce.
+    OneCallsAnother,
+    /// Rank 2 never arrives, and after five minutes the job is killed.
+    Killed,
     AllExit,
     AgentsDie,
 }
@@ -33,10 +37,19 @@ fn run(then: Then) -> Run {
                         agent.end_process(&process);
                         continue;
                     }
-                    STOP_S if rank != 2 => Timing::Entered { start_s: end_s - 0.2 },
+                    _ if then == Then::Killed && end_s >= STOP_S + 300.0 => {
+                        agent.end_process(&process);
+                        continue;
+                    }
+                    STOP_S if rank != 2 || then == Then::OneCallsAnother => {
+                        Timing::Entered { start_s: end_s - 0.2 }
+                    }
                     _ => continue,
                 };
-                let (group, op, seq, bytes) = (1, Op::AllReduce, seq as u64, Some(1 << 20));
+                let differs = then == Then::OneCallsAnother && rank == 2 && end_s == STOP_S;
+                let op = if differs { Op::Broadcast } else { Op::AllReduce };
+                let (group, seq, bytes) = (group_id("dp"), seq as u64, Some(1 << 20));
+                agent.name_group("dp");
                 agent.call(
                     &process,
                     &Call {
@@ -79,4 +92,31 @@ fn a_long_checkpoint_a_finished_job_and_dead_agents_are_no_hang() {
                 .all(|(_, job)| job.verdict != Verdict::Hung && job.suspects.is_empty())
         );
     }
+}
+
+#[test]
+fn a_hang_says_what_it_waits_in_and_tells_an_absent_rank_from_one_in_another_call() {
+    let waits = "3 ranks wait in all_reduce number 100 of group dp; rank 2 on node-2";
+    let absent = run(Then::OneIsLate(f64::INFINITY));
+    assert!(
+        absent.last().summary.ends_with(&format!("{waits} never arrived.")),
+        "{:#?}",
+        absent.last()
+    );
+    let other = run(Then::OneCallsAnother);
+    other.keeps(Verdict::Hung, 120.0, 500.0);
+    let job = other.last();
+    assert!(
+        job.summary.ends_with(&format!("{waits} called broadcast number 100 instead.")),
+        "{job:#?}"
+    );
+    assert_eq!(job.missing_ranks.iter().map(|it| it.rank).collect::<Vec<_>>(), [Some(2)]);
+}
+
+#[test]
+fn a_job_that_is_killed_while_it_hangs_stays_hung() {
+    let run = run(Then::Killed);
+    run.keeps(Verdict::Hung, 230.0, 500.0);
+    assert!(run.results.last().unwrap().0 >= 400.0);
+    assert_eq!(run.last().missing_ranks[0].host, "node-2");
 }

@@ -5,12 +5,17 @@ mod delivery;
 mod demo;
 mod hangs;
 mod harmless;
+mod honesty;
+mod links;
+mod overlap;
+mod restarts;
+mod steps;
 mod timings;
 
 use laggard_detect::result::{JobResult, Verdict};
 use laggard_detect::{Config, Engine};
-use laggard_simulator::{Fault, Job, Spec};
-use laggard_telemetry::report::Batch;
+use laggard_simulator::{Fault, FaultKind, Job, Spec};
+use laggard_telemetry::report::{Batch, Report};
 
 /// Each evaluation of a job, with its time.
 struct Run {
@@ -37,6 +42,26 @@ fn judge_with(config: Config, for_s: u32, mut batches: impl FnMut(f64) -> Vec<Ba
         }
     }
     Run { results, engine }
+}
+
+/// A GPU that computes `size` longer from `onset_s`, with no symptom.
+fn slow_gpu(host: usize, size: f64, onset_s: f64) -> Fault {
+    Fault { gpu: Some(1), ..Fault::new(host, FaultKind::PlainSlow, size, onset_s) }
+}
+
+/// Plays a job whose agents send nothing but timings.
+fn timings_only(spec: Spec, for_s: u32) -> Run {
+    let mut job = Job::new(spec);
+    judge(for_s, |now_s| job.advance(now_s).into_iter().map(without_counters).collect())
+}
+
+fn without_counters(mut batch: Batch) -> Batch {
+    for report in &mut batch.reports {
+        let jobs = std::mem::take(&mut report.jobs);
+        *report =
+            Report { start_s: report.start_s, end_s: report.end_s, jobs, ..Report::default() };
+    }
+    batch
 }
 
 fn play(spec: Spec, for_s: u32) -> Run {

@@ -96,11 +96,15 @@ impl Fleet {
                     let local = rank.gpu.unwrap_or(0);
                     rank.number = place * DEVICES + local;
                     // A group keeps its template's number in its lowest byte.
-                    for track in &mut rank.tracks {
-                        let kind = track.group & 0xff;
+                    let tracks =
+                        rank.tracks.iter_mut().map(|it| (&mut it.group, &mut it.group_size));
+                    let transfers =
+                        rank.transfers.iter_mut().map(|it| (&mut it.group, &mut it.group_size));
+                    for (group, group_size) in tracks.chain(transfers) {
+                        let kind = *group & 0xff;
                         let (owner, size) =
                             if kind == TENSOR_GROUP { (host, DEVICES) } else { (job, job_hosts) };
-                        (track.group, track.group_size) = (scatter(owner) << 8 | kind, Some(size));
+                        (*group, *group_size) = (scatter(owner) << 8 | kind, Some(size));
                     }
                 }
             }
