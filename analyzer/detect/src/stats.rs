@@ -13,9 +13,16 @@ pub fn known(value: f32) -> Option<f32> {
     value.is_finite().then_some(value)
 }
 
+/// Collecting before filtering allocates once, since the count is then known.
+fn present(values: impl IntoIterator<Item = f32>) -> Vec<f32> {
+    let mut values: Vec<f32> = values.into_iter().collect();
+    values.retain(|x| !x.is_nan());
+    values
+}
+
 /// The value that has `share` of the others below it, rounding down. NaN if there is none.
 pub fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> f32 {
-    let mut values: Vec<f32> = values.into_iter().filter(|x| !x.is_nan()).collect();
+    let mut values = present(values);
     let Some(last) = values.len().checked_sub(1) else { return f32::NAN };
     *values.select_nth_unstable_by((last as f32 * share) as usize, f32::total_cmp).1
 }
@@ -34,7 +41,7 @@ pub fn upper_median(values: impl IntoIterator<Item = f32>) -> f32 {
 /// The mean of the middle half: nearly as steady as a mean, and as deaf to outliers as a median.
 pub fn midmean(values: impl IntoIterator<Item = f32>) -> f32 {
     const QUARTERS: usize = 4;
-    let mut values: Vec<f32> = values.into_iter().filter(|x| !x.is_nan()).collect();
+    let mut values = present(values);
     values.sort_unstable_by(f32::total_cmp);
     let cut = values.len().div_ceil(QUARTERS).min(values.len().saturating_sub(1) / 2);
     mean(values[cut..values.len() - cut].iter().copied())

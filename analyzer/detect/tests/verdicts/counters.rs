@@ -298,3 +298,22 @@ fn a_low_clock_shows_in_readings_that_are_half_a_minute_apart() {
     run.keeps(Verdict::Straggler, 70.0, 200.0);
     assert_eq!(run.accused(), ["node-2"]);
 }
+
+#[test]
+fn the_busiest_of_eight_experts_with_no_replicas_is_not_accused() {
+    for seed in 0..24 {
+        let (shape, look_alikes) = (Shape::AllToAll { width: 8 }, vec![LookAlike::HotExperts(0.4)]);
+        let spec = Spec { shape, look_alikes, seed, gpus_per_host: 1, step_s: 1.4, ..job(8, &[]) };
+        assert!(without_timings(spec, 150).accused().is_empty(), "{seed}");
+    }
+}
+
+#[test]
+fn a_gpu_that_has_always_computed_longest_is_named_in_a_data_parallel_job() {
+    // Whether the extra time shows as tensor cycles or not differs from job to job.
+    for seed in 0..6 {
+        let fault = Fault { gpu: Some(1), ..Fault::new(5, FaultKind::PlainSlow, 0.15, 0.0) };
+        let spec = Spec { seed, step_s: 2.0, ..job(8, &[fault]) };
+        assert_eq!(without_timings(spec, 150).accused(), ["node-5"], "{seed}");
+    }
+}

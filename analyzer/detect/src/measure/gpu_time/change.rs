@@ -11,24 +11,27 @@ pub const LEAST_BLOCKS: usize = 3;
 /// The split of `values` at which their mean rises most significantly, with that rise in units of
 /// the noise of one value.
 fn likeliest_split(values: &[f32]) -> Option<(usize, f32)> {
-    let total: f32 = values.iter().sum();
-    let (mut head, mut best) = (0.0, None);
+    let (total, count) = (values.iter().sum::<f32>(), values.len() as f32);
+    let (mut head, mut best, usual) = (0.0, (0, 0.0), total / count);
     for split in 1..=values.len().saturating_sub(LEAST_BLOCKS) {
         head += values[split - 1];
-        let (before, after) = (split as f32, (values.len() - split) as f32);
-        let score = ((total - head) / after - head / before) / (1.0 / before + 1.0 / after).sqrt();
-        if split >= LEAST_BLOCKS && best.is_none_or(|(_, best)| score > best) {
-            best = Some((split, score));
+        let before = split as f32;
+        // The square of the difference of the two means over its error, with that difference's sign.
+        let shortfall = usual * before - head;
+        let score = shortfall * shortfall.abs() * count / (before * (count - before));
+        if split >= LEAST_BLOCKS && score > best.1 {
+            best = (split, score);
         }
     }
-    best
+    (best.1 > 0.0).then(|| (best.0, best.1.sqrt()))
 }
 
 impl Search<'_> {
     /// The likeliest lasting rise in a GPU's excess.
     pub(super) fn change(&self, row: &Row) -> Option<Rise> {
         let noise = self.noise;
-        let values: Vec<f32> = row.excess.iter().copied().filter(|x| !x.is_nan()).collect();
+        let mut values = row.excess.clone();
+        values.retain(|excess| !excess.is_nan());
         let (split, _) =
             likeliest_split(&values).filter(|best| best.1 >= self.leans * noise.error(1))?;
         // A fault that grows is split halfway up, and then the time before that has a rise of its own.

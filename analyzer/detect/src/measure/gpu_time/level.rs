@@ -8,6 +8,7 @@ use super::own_share::work;
 use super::{Reference, Rise, Search};
 use crate::measure::ports::TrainingPorts;
 use crate::stats::{self, BEYOND_ANY_FLEET, mean, median};
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 /// The fewest blocks of which a level is taken.
@@ -22,6 +23,9 @@ const SAME_TRAFFIC: f32 = 0.04;
 const APART_ERRORS: f32 = 4.0;
 /// A GPU takes longer over the same work if more work explains at most a third of its excess.
 const NOT_BY_WORK: f32 = 0.65;
+/// GPUs have one role only if their spread puts the limit within this multiple of `min_excess`, as
+/// a new fleet's does. Experts differ by more. A margin.
+const ALIKE: f32 = 1.5;
 /// A suspect stays one while it is at this share of the limit, so that it does not flap there.
 const SUSPECTS_LIMIT: f32 = 0.7;
 
@@ -60,21 +64,17 @@ impl Search<'_> {
     /// `waits_once` says whether the GPUs wait only once in a step, as in a job with no stages.
     pub(super) fn levels(&self, ports: &TrainingPorts, waits_once: Option<bool>) -> Levels {
         let few_hosts = self.snapshot.live.len() < REPLICAS;
-        let buckets = self.table.blocks.since(0);
         let mut places: BTreeMap<_, Vec<Level>> = BTreeMap::new();
         for (number, row) in self.table.rows.iter().enumerate() {
-            let blocks = row.excess.iter().filter(|excess| !excess.is_nan()).count();
+            let seen = || (0..row.excess.len()).filter(|&block| !row.excess[block].is_nan());
+            let blocks = seen().count();
             let Some(busy) = self.noise.level(&row.excess).filter(|_| blocks >= LEAST_BLOCKS)
             else {
                 continue;
             };
-            let done = self
-                .table
-                .blocks
-                .means(buckets.clone().map(|bucket| work(row.gpu, bucket)).collect());
-            let done = done.iter().zip(&row.excess).filter(|(_, excess)| !excess.is_nan());
-            let work = stats::known(mean(done.map(|(work, _)| *work)).ln());
-            let place = (&row.gpu.model, if few_hosts { 0 } else { row.gpu.index });
+            let done = seen().flat_map(|block| self.table.blocks.buckets(block));
+            let work = stats::known(mean(done.map(|bucket| work(row.gpu, bucket))).ln());
+            let place = (if few_hosts { 0 } else { row.gpu.index }, &row.gpu.model);
             places.entry(place).or_default().push(Level { row: number, busy, blocks, work });
         }
         let blocks = median(places.values().flatten().map(|level| level.blocks as f32)) as usize;
@@ -91,18 +91,22 @@ impl Search<'_> {
         let gap = self.snapshot.min_excess().max(apart);
         let stacks: Vec<_> =
             places.values().map(|place| clusters(place, |level| Some(level.busy), gap)).collect();
-        let traffic = self.traffic_has_replicas(ports);
         let limit = self.limit(stacks.iter().flatten());
+        let is_one_role = |stack: &Vec<Vec<Level>>| match &stack[..] {
+            [role] => role.len() >= REPLICAS,
+            [role, top] => role.len() >= REPLICAS && top.len() == 1,
+            _ => false,
+        };
+        let has_one_role = LazyCell::new(|| {
+            let traffic = self.traffic_has_replicas(ports);
+            !few_hosts
+                && limit <= ALIKE * self.snapshot.min_excess()
+                && stacks.iter().all(is_one_role)
+                && traffic != Some(false)
+                && waits_once.unwrap_or(traffic == Some(true))
+        });
         for stack in &stacks {
-            let has_replicas = |rest: &[Vec<Level>]| {
-                let no_stages =
-                    waits_once.unwrap_or(traffic == Some(true) && rest[0][0].work.is_none());
-                !few_hosts
-                    && traffic != Some(false)
-                    && rest.iter().all(|role| role.len() >= REPLICAS)
-                    && (rest.len() > 1 || no_stages)
-            };
-            self.above_all_others(stack, has_replicas, limit, &mut found);
+            self.above_all_others(stack, || *has_one_role, limit, &mut found);
         }
         found
     }
@@ -123,12 +127,12 @@ impl Search<'_> {
         }
     }
 
-    /// Otherwise it must stand above everyone else: with a symptom, or alone in a job whose roles
-    /// all have replicas. Two that stand out alike may be the replicas of a heavy stage.
+    /// Otherwise it must stand above everyone else: with a symptom, or alone in a job that shows
+    /// no sign of stages or experts. Two that stand out alike may be the replicas of a heavy stage.
     fn above_all_others(
         &self,
         stack: &[Vec<Level>],
-        has_replicas: impl Fn(&[Vec<Level>]) -> bool,
+        has_one_role: impl Fn() -> bool,
         limit: f32,
         found: &mut Levels,
     ) {
@@ -142,9 +146,12 @@ impl Search<'_> {
             _ if with_symptoms > 0 => found
                 .rises
                 .extend(tops.iter().flatten().filter_map(|level| self.above(level, usual, limit))),
-            [alone] if has_replicas(rest) => found.rises.extend(self.above(alone, usual, limit)),
+            [alone] if has_one_role() => found.rises.extend(self.above(alone, usual, limit)),
             [alone] if !found.rises.contains_key(&alone.row) => {
-                found.unexplained = found.unexplained.max(alone.busy - usual)
+                let (excess, size) = (&self.table.rows[alone.row].excess, alone.busy - usual);
+                if self.noise.still_shows(excess, usual, size) {
+                    found.unexplained = found.unexplained.max(size);
+                }
             }
             _ => {}
         }

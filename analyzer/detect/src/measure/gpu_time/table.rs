@@ -3,6 +3,7 @@
 use super::own_share::OwnShare;
 use crate::model::Snapshot;
 use crate::stats::{self, mean, median, quantile};
+use crate::window::devices::GpuWindow;
 use crate::window::series::BUCKET_S;
 use std::ops::Range;
 
@@ -39,6 +40,11 @@ impl Blocks {
         start(block)..start(self.count)
     }
 
+    /// The buckets of one block.
+    pub fn buckets(self, block: usize) -> Range<i64> {
+        self.since(block).start..self.since(block + 1).start
+    }
+
     pub fn length_s(self) -> f64 {
         self.buckets_each as f64 * BUCKET_S
     }
@@ -68,7 +74,7 @@ impl Blocks {
 /// One GPU, with a value for each block.
 pub struct Row<'a> {
     pub member: usize,
-    pub gpu: &'a crate::window::devices::GpuWindow,
+    pub gpu: &'a GpuWindow,
     pub own: Vec<f32>,
     /// The logarithm of its own share, less the job's.
     pub excess: Vec<f32>,

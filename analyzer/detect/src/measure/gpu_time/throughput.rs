@@ -78,11 +78,15 @@ pub fn pace(
     let point_s = (STEPS_IN_A_POINT * step_s.unwrap_or(0.0)).min(LONGEST_POINT_S);
     let run = ((point_s / blocks.length_s()).ceil() as usize).max(1);
     let has_gpus = own.iter().any(|share| !share.is_nan());
+    let mut top = vec![f32::NAN; blocks.count];
+    for row in &table.rows {
+        top.iter_mut().zip(&row.own).for_each(|(top, &own)| *top = own.max(*top));
+    }
     let point = |run: Range<usize>| {
         let over = |values: &[f32]| values[run.clone()].iter().sum::<f32>() / run.len() as f32;
         let (step, own) = (stats::known(1.0 / over(&rates))?, over(&own));
         let is_stall = has_gpus && own.is_nan();
-        let top = table.rows.iter().map(|row| over(&row.own)).fold(f32::NAN, f32::max);
+
         let time = |share: f32| {
             if has_shares && source != Source::OwnShares { share * step } else { f32::NAN }
         };
@@ -90,7 +94,7 @@ pub fn pace(
             end_s: blocks.start_s(run.end),
             step,
             own: time(own),
-            top: time(top),
+            top: time(over(&top)),
         })
     };
     let starts = (blocks.count % run..blocks.count).step_by(run);
