@@ -12,7 +12,16 @@ use crate::window::devices::{cpu, gpu, port};
 use crate::window::series::bucket_at;
 use foldhash::HashMap;
 
+/// One for each second of the default window.
 const MAX_COLUMNS: usize = 600;
+/// No pipeline is deeper. It ends the walk along links that damaged reports have made a circle of.
+const MAX_STAGES: usize = 256;
+/// The GPUs, and the hosts, from which the peers' median is drawn.
+const GPU_SAMPLE: usize = 63;
+const HOST_SAMPLE: usize = 31;
+const PERCENT: f32 = 100.0;
+const GIGA: f32 = 1e9;
+const BITS_IN_BYTE: f32 = 8.0;
 
 /// Even columns over the job's part of the window.
 struct Axis {
@@ -32,7 +41,7 @@ impl Axis {
     }
 
     fn middle_s(&self, column: usize) -> f64 {
-        self.start_s + (column as f64 + 0.5) / self.columns as f64 * (self.end_s - self.start_s)
+        self.start_s + (2 * column + 1) as f64 / 2.0 / self.columns as f64 * (self.end_s - self.start_s)
     }
 
     /// For each column, the part of the table that lies in it or, if none ends there, spans it.
@@ -87,7 +96,7 @@ fn stages(snapshot: &Snapshot) -> HashMap<usize, usize> {
         *nearest = other.max(*nearest);
     }
     let depth =
-        |own| std::iter::successors(Some(own), |end| before.get(end).copied()).take(256).count();
+        |own| std::iter::successors(Some(own), |end| before.get(end).copied()).take(MAX_STAGES).count();
     links().map(|(member, [own, _])| (member, depth(own))).collect()
 }
 
@@ -110,7 +119,7 @@ pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> Hea
             axis.of_buckets(|b| subject.own.get(at(b)).copied().unwrap_or(f32::NAN))
         };
         subjects.iter().for_each(|subject| take(subject.member, own(subject)));
-        usual = stats::spread_over(&subjects, 63).map(own).collect();
+        usual = stats::spread_over(&subjects, GPU_SAMPLE).map(own).collect();
     }
     let usual: Vec<f32> =
         (0..axis.columns).map(|column| median(usual.iter().map(|values| values[column]))).collect();
@@ -119,7 +128,7 @@ pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> Hea
     let mut members: Vec<usize> = (0..snapshot.job.members.len()).collect();
     members.sort_by_key(|member| stages.get(member).copied().unwrap_or(usize::MAX));
     let cell = |(own, usual): (&f32, &f32)| {
-        Some((own / usual - 1.0) * 100.0).filter(|x| x.is_finite()).map(|x| x.round() as i16)
+        Some((own / usual - 1.0) * PERCENT).filter(|x| x.is_finite()).map(|x| x.round() as i16)
     };
     let row = |member: usize| HeatRow {
         host: snapshot.name(member).into(),
@@ -180,7 +189,7 @@ fn compare_one(
         ranks.extend(own.into_iter().map(|values| (values, usual.clone())));
     }
     let behind = |(own, usual): &(Vec<f32>, Vec<f32>)| {
-        mean(own.iter().zip(usual).map(|(own, usual)| own - usual)).max(-1e9)
+        mean(own.iter().zip(usual).map(|(own, usual)| own - usual)).max(f32::MIN)
     };
     if let Some((own, usual)) = ranks.into_iter().max_by(|a, b| behind(a).total_cmp(&behind(b))) {
         add("Own time in a step", "s", 1.0, own, usual);
@@ -191,19 +200,19 @@ fn compare_one(
         snapshot.members().filter(|(index, _)| *index != member).map(|(_, host)| host).collect();
     let mut add_counter = |signal, unit, scale, value: &dyn Fn(&MemberWindow, i64) -> f32| {
         let peers = axis.of_buckets(|bucket| {
-            median(stats::spread_over(&others, 31).map(|other| value(other, bucket)))
+            median(stats::spread_over(&others, HOST_SAMPLE).map(|other| value(other, bucket)))
         });
         add(signal, unit, scale, axis.of_buckets(|bucket| value(host, bucket)), peers);
     };
     let [highest, lowest]: [fn(f32, f32) -> f32; 2] = [f32::max, f32::min];
     for (signal, unit, scale, column, worst) in [
-        ("Time computing", "%", 100.0, gpu::COMPUTING, highest),
-        ("GPU utilisation", "%", 100.0, gpu::UTILIZATION, lowest),
+        ("Time computing", "%", PERCENT, gpu::COMPUTING, highest),
+        ("GPU utilisation", "%", PERCENT, gpu::UTILIZATION, lowest),
         ("SM clock under load", "MHz", 1.0, gpu::CLOCK, lowest),
         ("GPU power", "W", 1.0, gpu::POWER, lowest),
         ("GPU temperature", "°C", 1.0, gpu::TEMPERATURE, highest),
-        ("Thermal throttling", "%", 100.0, gpu::THERMAL, highest),
-        ("Power brake", "%", 100.0, gpu::BRAKE, highest),
+        ("Thermal throttling", "%", PERCENT, gpu::THERMAL, highest),
+        ("Power brake", "%", PERCENT, gpu::BRAKE, highest),
         ("ECC errors", "/s", 1.0, gpu::ECC_ERRORS, highest),
         ("NVLink errors", "/s", 1.0, gpu::NVLINK_ERRORS, highest),
     ] {
@@ -213,8 +222,8 @@ fn compare_one(
         add_counter(signal, unit, scale, &value);
     }
     for (signal, unit, scale, column) in [
-        ("Busiest port", "Gbit/s", 8e-9, port::TX),
-        ("Link rate", "Gbit/s", 1e-9, port::LINK_RATE),
+        ("Busiest port", "Gbit/s", BITS_IN_BYTE / GIGA, port::TX),
+        ("Link rate", "Gbit/s", 1.0 / GIGA, port::LINK_RATE),
         ("Link errors", "/s", 1.0, port::ERRORS),
         ("Congestion events", "/s", 1.0, port::CONGESTION),
     ] {
@@ -223,7 +232,7 @@ fn compare_one(
         });
     }
     for (signal, column) in [("CPU steal", cpu::STEAL), ("CPU pressure", cpu::PRESSURE)] {
-        add_counter(signal, "%", 100.0, &|host, bucket| host.cpu.get(bucket, column));
+        add_counter(signal, "%", PERCENT, &|host, bucket| host.cpu.get(bucket, column));
     }
     comparisons
 }

@@ -4,6 +4,8 @@ use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterato
 
 /// For fewer hosts, waking other threads costs more than it saves.
 const LEAST_HOSTS: usize = 4096;
+/// Jobs differ in size by thousands, so a thread takes no more than this many at once.
+const MAX_RUN: usize = 16;
 
 /// What `work` makes of each of `parts`, in order. `hosts` is how many they cover in all.
 pub fn map<T: Send, U: Send>(
@@ -14,7 +16,7 @@ pub fn map<T: Send, U: Send>(
     if hosts < LEAST_HOSTS {
         return parts.into_iter().map(work).collect();
     }
-    Vec::from_iter(parts).into_par_iter().with_max_len(16).map(work).collect()
+    Vec::from_iter(parts).into_par_iter().with_max_len(MAX_RUN).map(work).collect()
 }
 
 #[cfg(test)]

@@ -12,6 +12,11 @@ use laggard_telemetry::report::{Batch, Gpu, Job, Port, Rank, Report};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
+/// One report may hold a rank's whole window, and this many stay within the wire format's size.
+const REPORTS_IN_BATCH: usize = 4;
+/// Reports with equal ends are taken for repeats, so theirs lie this far apart.
+const ENDS_APART_S: f64 = 1e-5;
+
 /// All that a job's verdict rests on.
 #[derive(Clone)]
 pub struct Evidence {
@@ -48,7 +53,7 @@ impl Evidence {
                 sent_s: *now_s,
                 reports: reports.iter_mut().map(std::mem::take).collect(),
             };
-            reports(job, &snapshot, member).chunks_mut(4).map(batch).collect::<Vec<_>>()
+            reports(job, &snapshot, member).chunks_mut(REPORTS_IN_BATCH).map(batch).collect::<Vec<_>>()
         })
     }
 }
@@ -72,7 +77,7 @@ fn reports(key: &JobKey, snapshot: &Snapshot, member: &MemberWindow) -> Vec<Repo
     let last_s = member.reported_s.max(snapshot.now_s - snapshot.config.window_s + 1.0);
     let mut reports: Vec<Report> = Vec::new();
     let mut add = |end_s: f64, job: Job, report: Report| {
-        let end_s = end_s.min(last_s) - 1e-5 * (reports.len() + 1) as f64;
+        let end_s = end_s.min(last_s) - ENDS_APART_S * (reports.len() + 1) as f64;
         let jobs = vec![Job { id: key.id.clone(), attempt: key.attempt, ..job }];
         reports.push(Report { start_s: end_s, end_s, jobs, ..report });
     };

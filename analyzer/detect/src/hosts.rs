@@ -13,6 +13,8 @@ const MAX_XIDS: usize = 32;
 const MAX_REPORTS: usize = 4096;
 /// A larger change in a host's clock offset is a step of its clock, not a batch that was slow.
 const CLOCK_STEP_S: f64 = 30.0;
+/// A host's offset may rise by this many seconds a second: twenty times NTP's greatest slew.
+const MAX_DRIFT: f64 = 0.01;
 
 pub fn cluster_of(host: &Host) -> &str {
     if host.cluster.is_empty() { "default" } else { &host.cluster }
@@ -41,7 +43,7 @@ impl HostRecord {
             Some((sent_s, heard_s)) if batch.sent_s <= sent_s && !stepped_back(heard_s) => return,
             // The quickest batch tells the offset best. The allowance follows a clock that drifts.
             Some((_, heard_s)) if (offset_s - self.offset_s).abs() < CLOCK_STEP_S => {
-                self.offset_s = offset_s.min(self.offset_s + 0.01 * (now_s - heard_s));
+                self.offset_s = offset_s.min(self.offset_s + MAX_DRIFT * (now_s - heard_s));
             }
             _ => self.offset_s = offset_s,
         }

@@ -93,7 +93,7 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
             .flat_map(|hang| [&hang.mismatched[..], &hang.absent].concat())
             .collect(),
         stuck_in: waiting.flat_map(|hang| hang.calls.clone()).collect(),
-        late_ranks: impact::late_ranks::listed(snapshot, &timings),
+        late_ranks: impact::waited_for::list(snapshot, &timings),
         slowdown: slowdown.and_then(rounded),
         first_data_s: snapshot.job.first_data_s,
         last_data_s: snapshot.job.last_data_s,

@@ -27,6 +27,8 @@ const ONSET_GROWTH: f32 = 1.15;
 /// than this share of its peers' steps are late at all.
 const BEYOND_NOISE: f32 = 8.0;
 const BEYOND_NOISE_PEERS: f32 = 0.01;
+/// Half a late step, Jeffreys's prior, keeps a rate of none from being certain.
+const PRIOR_LATE: f32 = 0.5;
 /// The ranks from which the noise is taken.
 const NOISE_SAMPLE: usize = 7;
 /// The share of the intervals between late steps that must be multiples of one, to be periodic.
@@ -186,11 +188,10 @@ impl Level {
                 let others = self.others(peer, onset, (late, seen));
                 let evidence = rate_evidence((late as f32, seen as f32), others);
                 if evidence > best.map_or(0.0, |best| best.0) {
-                    // Half a late step keeps a rate of none from being certain.
                     best = Some((
                         evidence,
                         late as f32 / seen as f32,
-                        (others.0 + 0.5) / (others.1 + 1.0),
+                        (others.0 + PRIOR_LATE) / (others.1 + 1.0),
                     ));
                 }
             }

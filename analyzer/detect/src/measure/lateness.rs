@@ -4,15 +4,13 @@ use super::episodes::{Background, Episode, MIN_STEPS};
 use super::parts::LesserPart;
 use super::places::{self, Difference, Part, UsualPlaces};
 use super::symptoms::{self, Effect, Symptom};
-use crate::model::Snapshot;
+use crate::model::{KEPT_SHARE, Snapshot};
 use crate::model::peers::{Peer, PeerGroup, Work};
 use crate::model::steps::{RankSteps, StepTable};
 use crate::stats::{self, Estimate, mean, median};
 use std::ops::Range;
 use std::sync::OnceLock;
 
-/// A suspect stays one down to this share of what it took to name it, so that it does not flap.
-pub const KEPT_SHARE: f32 = 0.5;
 /// The columns that give a rank's own past, where it has no equals.
 const PAST_COLUMNS: usize = 15;
 /// Own time is compared as a ratio, but to no less than this share of the step. Where places can

@@ -1,10 +1,10 @@
 //! What the times of calls say of a whole job: which ranks stand out, and how fast it steps.
 
-use super::lateness::{GroupLateness, KEPT_SHARE, LateRank, Lateness};
+use super::lateness::{GroupLateness, LateRank, Lateness};
 use super::pace::{Pace, Point};
 use super::symptoms::{Symptom, backs_slow_compute};
 use crate::cores;
-use crate::model::Snapshot;
+use crate::model::{KEPT_SHARE, Snapshot};
 use crate::model::peers::{Peer, PeerGroup, Work};
 use crate::stats::{self, BEYOND_ANY_FLEET, median};
 use crate::view::Step;

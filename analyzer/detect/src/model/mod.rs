@@ -7,4 +7,4 @@ mod quantiles;
 mod snapshot;
 pub mod steps;
 
-pub use snapshot::Snapshot;
+pub use snapshot::{KEPT_SHARE, Snapshot};

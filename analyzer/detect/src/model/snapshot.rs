@@ -8,6 +8,11 @@ use crate::window::series::{BUCKET_S, bucket_at};
 use crate::window::{JobWindow, MemberWindow};
 use std::ops::Range;
 
+/// A suspect stays one down to this share of what it took to name it, so that it does not flap.
+pub const KEPT_SHARE: f32 = 0.5;
+/// Data from further ahead than this, twice what a report may be, is of a clock that has jumped.
+const MAX_AHEAD_S: f64 = 60.0;
+
 pub struct Snapshot<'a> {
     pub job: &'a JobWindow,
     pub config: &'a Config,
@@ -23,7 +28,7 @@ impl<'a> Snapshot<'a> {
     pub fn new(job: &'a JobWindow, config: &'a Config, memory: &'a JobMemory, now_s: f64) -> Self {
         let fresh = |&index: &usize| now_s - job.members[index].reported_s <= config.stale_after_s;
         let from_s = (now_s - config.window_s).max(job.restarted_s.unwrap_or(f64::NEG_INFINITY));
-        let first = (bucket_at(from_s) + 1).max(bucket_at(job.first_data_s + 1e-3));
+        let first = (bucket_at(from_s) + 1).max(bucket_at(job.first_data_s.next_up()));
         let live = (0..job.members.len()).filter(fresh).collect();
         Snapshot {
             job,
@@ -31,7 +36,7 @@ impl<'a> Snapshot<'a> {
             memory,
             now_s,
             live,
-            buckets: first..bucket_at(job.last_data_s.min(now_s + 60.0)) + 1,
+            buckets: first..bucket_at(job.last_data_s.min(now_s + MAX_AHEAD_S)) + 1,
         }
     }
 
@@ -105,7 +110,7 @@ impl<'a> Snapshot<'a> {
     /// What a host must cost the job to be named, or to stay so.
     pub fn least_slowdown(&self, member: usize) -> f32 {
         self.config.min_job_slowdown as f32
-            * if self.suspected(member).is_some() { 0.5 } else { 1.0 }
+            * if self.suspected(member).is_some() { KEPT_SHARE } else { 1.0 }
     }
 
     pub fn min_excess(&self) -> f32 {

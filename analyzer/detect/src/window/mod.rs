@@ -33,13 +33,25 @@ pub enum Refusal {
     TooManyRanks,
 }
 
+const MICROSECOND_S: f32 = 1e-6;
+/// A queue grows by this fraction, to a multiple of this many entries.
+const GROWTH_FRACTION: usize = 32;
+const GROWTH_UNIT: usize = 8;
+/// A rank has a GPU and a port, and its host may be in several jobs.
+const DEVICES_PER_RANK: usize = 3;
+/// Room for a host's processes to be replaced three times within a window.
+const MAX_RANKS_ON_HOST: usize = 4 * MAX_PROCESSES;
+/// A GPU with this utilisation is at work: in training, even a waiting one reads 100%.
+const LOADED: f32 = 0.5;
+/// A report that covers more than this follows a pause, and says nothing of when its job began.
+const MAX_REPORT_S: f64 = 60.0;
 /// A host that has left a job names it in one more report, which comes within this time.
 const LAST_REPORT_S: f64 = 10.0;
 
 /// Grows a queue by a little rather than doubling it: windows are most of the analyzer's memory.
 fn make_room<T>(queue: &mut VecDeque<T>, extra: usize) {
     if queue.capacity() < queue.len() + extra {
-        let wanted = (queue.len() + extra + queue.len() / 32).next_multiple_of(8);
+        let wanted = (queue.len() + extra + queue.len() / GROWTH_FRACTION).next_multiple_of(GROWTH_UNIT);
         queue.reserve_exact(wanted - queue.len());
     }
 }
@@ -54,7 +66,7 @@ pub struct Commons {
 
 impl Commons {
     pub fn new(max_ranks: usize) -> Self {
-        Commons { rank_room: max_ranks, device_room: 3 * max_ranks, names: HashSet::default() }
+        Commons { rank_room: max_ranks, device_room: DEVICES_PER_RANK * max_ranks, names: HashSet::default() }
     }
 
     fn take(room: &mut usize) -> Result<(), Refusal> {
@@ -197,7 +209,7 @@ impl MemberWindow {
         for rank in &job.ranks {
             let at = match self.ranks.binary_search_by_key(&rank.id(), |known| known.id) {
                 Ok(at) => at,
-                Err(_) if self.ranks.len() >= 4 * MAX_PROCESSES => {
+                Err(_) if self.ranks.len() >= MAX_RANKS_ON_HOST => {
                     return Err(Refusal::TooManyRanks);
                 }
                 Err(at) => {
@@ -274,7 +286,7 @@ impl JobWindow {
         };
         let (member, end_s) = (&mut self.members[index], report.end_s + offset_s);
         let loaded = |index: &u32| {
-            report.gpus.iter().any(|gpu| gpu.index == *index && gpu.utilization > Some(0.5))
+            report.gpus.iter().any(|gpu| gpu.index == *index && gpu.utilization > Some(LOADED))
         };
         // A host that is told its job goes on naming it after the job's processes have exited.
         if job.ranks.is_empty() && !member.ranks.is_empty() && !job.gpus.iter().any(loaded) {
@@ -283,7 +295,7 @@ impl JobWindow {
         if end_s > member.reported_s {
             (member.reported_s, member.host) = (end_s, host.clone());
         }
-        self.first_data_s = self.first_data_s.min((report.start_s + offset_s).max(end_s - 60.0));
+        self.first_data_s = self.first_data_s.min((report.start_s + offset_s).max(end_s - MAX_REPORT_S));
         self.last_data_s = self.last_data_s.max(end_s);
         if index < WAVE_HOSTS && !self.has_timed_steps {
             job.gpu_wave.iter().for_each(|wave| member.gpu_wave.add(wave, report, offset_s));

@@ -1,5 +1,6 @@
 //! One process's timings over the window.
 
+use super::MICROSECOND_S;
 use super::series::bucket_at;
 use super::track::TrackWindow;
 use super::transfers::TransferWindow;
@@ -13,7 +14,6 @@ const MAX_TRACKS: usize = 8;
 const MAX_TRANSFERS: usize = 16;
 /// The most calls without start times that are kept for one process.
 const MAX_DURATIONS: usize = 4096;
-const MICROSECOND_S: f32 = 1e-6;
 
 /// A call whose start is not known.
 #[derive(Clone, Copy)]

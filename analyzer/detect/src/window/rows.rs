@@ -4,6 +4,8 @@ use super::packed::Packed;
 use std::collections::VecDeque;
 
 const SHARE: f32 = u16::MAX as f32;
+/// Memory is given back once there is this many times as much as the rows need.
+const SPARE_RATIO: usize = 3;
 
 /// From 15 microseconds to 18 hours, within 0.025%.
 type Seconds = Packed<11, 16>;
@@ -20,9 +22,9 @@ pub struct Row {
 impl Row {
     pub fn new(seq: i32, span: u16, calls: u16, [own_us, exchange_us, other_us]: [f32; 3]) -> Row {
         let wall_us = (own_us + exchange_us + other_us).max(1.0);
-        let share = |us: f32| (us / wall_us * SHARE + 0.5) as u16;
+        let share = |us: f32| (us / wall_us * SHARE).round() as u16;
         let (own, ready) = (share(own_us), share(own_us + exchange_us));
-        Row { seq, span, cell: Cell { wall: Seconds::new(wall_us * 1e-6), calls, own, ready } }
+        Row { seq, span, cell: Cell { wall: Seconds::new(wall_us * super::MICROSECOND_S), calls, own, ready } }
     }
 
     pub fn wall_s(&self) -> f32 {
@@ -139,7 +141,7 @@ impl Rows {
 
     /// Gives back the memory of rows that have been dropped, if that is most of it.
     pub fn shrink(&mut self) {
-        if self.cells.capacity() > 3 * self.cells.len() {
+        if self.cells.capacity() > SPARE_RATIO * self.cells.len() {
             // A new allocation leaves the old one whole, for the next track of that length.
             self.cells = self.cells.iter().copied().collect();
             self.runs.shrink_to_fit();

@@ -1,5 +1,6 @@
 //! One process's steps over the window, as one of its groups numbers them.
 
+use super::MICROSECOND_S;
 use super::rows::{Row, Rows};
 use laggard_telemetry::report::{Places, Track};
 use std::collections::VecDeque;
@@ -16,7 +17,6 @@ const MAX_FROM_BASE: u64 = 1 << 30;
 const SAME_STEP_RATIO: f32 = 1.2;
 /// Calls that end near the end of a step fall on either side of it, which changes its count by less.
 const SAME_CALLS_RATIO: f32 = 1.08;
-const MICROSECOND_S: f32 = 1e-6;
 
 #[derive(Clone, Default)]
 pub struct TrackWindow {

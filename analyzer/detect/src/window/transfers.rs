@@ -57,8 +57,8 @@ impl TransferWindow {
         let index =
             |bucket: i64| (bucket.saturating_sub(self.first).max(0) as usize).min(self.rates.len());
         let rates = self.rates.range(index(buckets.start)..index(buckets.end.max(buckets.start)));
-        let best = rates.map(|rate| rate.0).max().filter(|&best| best > 0)?;
-        Some(Packed::<10, 0>(best).get())
+        let best = rates.max_by_key(|rate| rate.0).filter(|best| best.0 > 0)?;
+        Some(best.get())
     }
 
     /// False if nothing is left.

@@ -4,6 +4,7 @@ use laggard_telemetry::report::{Report, Wave};
 
 /// About 400 s at 10 Hz.
 const MAX_SAMPLES: usize = 4096;
+const MS_IN_SECOND: f32 = 1e3;
 
 /// Waves with the time at which each starts, in order.
 #[derive(Clone, Default)]
@@ -40,13 +41,13 @@ impl WaveWindow {
         for part in &self.parts {
             let mut time_s = part.start_s;
             for (&ms, &level) in part.intervals_ms.iter().zip(&part.levels) {
-                time_s += f64::from(ms) * 1e-3;
+                time_s += f64::from(ms) / f64::from(MS_IN_SECOND);
                 if time_s >= from_s && samples.last().is_none_or(|&(last_s, _, _)| time_s > last_s)
                 {
                     samples.push((
                         time_s,
-                        ms as f32 * 1e-3,
-                        f32::from(level) / 255.0 * part.full_scale,
+                        ms as f32 / MS_IN_SECOND,
+                        f32::from(level) / f32::from(u8::MAX) * part.full_scale,
                     ));
                 }
             }
