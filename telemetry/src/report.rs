@@ -221,11 +221,12 @@ impl Places {
 /// The quickest of a rank's large calls in one group, or with one peer, in a report's time.
 ///
 /// The member that arrives last waits for nobody, so the best rate among members is the link's.
+/// For receives it is the rate of all together, and may be too high: data can arrive before the call.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct Transfer {
     #[prost(fixed64, tag = "1")]
     pub group: u64,
-    /// The kind of call that moves most bytes there. Receives count as `Send`.
+    /// The kind of call that moves most bytes there.
     #[prost(enumeration = "Op", tag = "2")]
     pub op: i32,
     /// Numbered as in [`crate::sample::Call::peer`].
@@ -243,6 +244,13 @@ pub struct Transfer {
     /// Over all kinds of call there, in the latest step.
     #[prost(float, tag = "8")]
     pub step_bytes: f32,
+}
+
+impl Transfer {
+    /// What tells it from the rank's other transfers: its group, its peer and whether it receives.
+    pub fn link(&self) -> (u64, Option<u32>, bool) {
+        (self.group, self.peer, self.op == i32::from(Op::Recv))
+    }
 }
 
 /// The other end of a pipeline link, numbered as in [`crate::sample::Call::peer`].

@@ -41,7 +41,8 @@ impl Axis {
     }
 
     fn middle_s(&self, column: usize) -> f64 {
-        self.start_s + (2 * column + 1) as f64 / 2.0 / self.columns as f64 * (self.end_s - self.start_s)
+        self.start_s
+            + (2 * column + 1) as f64 / 2.0 / self.columns as f64 * (self.end_s - self.start_s)
     }
 
     /// For each column, the part of the table that lies in it or, if none ends there, spans it.
@@ -95,8 +96,9 @@ fn stages(snapshot: &Snapshot) -> HashMap<usize, usize> {
         let nearest = before.entry(own).or_insert(other);
         *nearest = other.max(*nearest);
     }
-    let depth =
-        |own| std::iter::successors(Some(own), |end| before.get(end).copied()).take(MAX_STAGES).count();
+    let depth = |own| {
+        std::iter::successors(Some(own), |end| before.get(end).copied()).take(MAX_STAGES).count()
+    };
     links().map(|(member, [own, _])| (member, depth(own))).collect()
 }
 

@@ -53,7 +53,10 @@ impl Evidence {
                 sent_s: *now_s,
                 reports: reports.iter_mut().map(std::mem::take).collect(),
             };
-            reports(job, &snapshot, member).chunks_mut(REPORTS_IN_BATCH).map(batch).collect::<Vec<_>>()
+            reports(job, &snapshot, member)
+                .chunks_mut(REPORTS_IN_BATCH)
+                .map(batch)
+                .collect::<Vec<_>>()
         })
     }
 }

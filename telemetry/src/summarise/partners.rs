@@ -7,7 +7,7 @@ use crate::sample::{Call, Op};
 
 /// A pipeline stage sends to two neighbours. With more peers in one group, it is an all-to-all.
 const MAX_NEIGHBOURS: usize = 2;
-/// The most groups and peers whose speed is reported. Five-way parallelism has seven.
+/// The most groups, and directions to peers, whose speed is reported. Five-way parallelism has ten.
 const MAX_TRANSFERS: usize = 12;
 
 /// The groups in which `calls` show for the first time that sends make up all-to-all exchanges.
@@ -65,7 +65,7 @@ pub fn transfers(streams: &mut [Stream], rows: &Rows) -> Vec<Transfer> {
         if lane.is_regular(rows.steps) {
             transfers.push(Transfer {
                 group: stream.group,
-                op: if stream.op == Op::Recv { Op::Send } else { stream.op }.into(),
+                op: stream.op.into(),
                 peer: stream.peer,
                 group_rank: stream.group_rank,
                 group_size: stream.group_size,
@@ -76,14 +76,11 @@ pub fn transfers(streams: &mut [Stream], rows: &Rows) -> Vec<Transfer> {
         }
     }
     // In each group, the kind with the largest calls speaks for all.
-    transfers.sort_by_key(|it| (it.group, it.peer, std::cmp::Reverse(it.call_bytes as u64), it.op));
+    transfers.sort_by_key(|it| (it.link(), std::cmp::Reverse(it.call_bytes as u64), it.op));
     transfers.dedup_by(|other, kept| {
-        let is_same = (other.group, other.peer) == (kept.group, kept.peer);
+        let is_same = other.link() == kept.link();
         if is_same {
             kept.step_bytes += other.step_bytes;
-            if other.op == kept.op {
-                kept.bytes_per_s = kept.bytes_per_s.max(other.bytes_per_s);
-            }
         }
         is_same
     });

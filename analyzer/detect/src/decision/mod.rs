@@ -65,7 +65,7 @@ pub fn decide<'a>(
                 timings::against_late_rank(snapshot, &candidate, rank, is_backed)
             }
             Basis::ShortWaits(waits) => timings::against_short_waits(snapshot, waits),
-            Basis::SlowLinks(_) => None,
+            Basis::SlowLinks(links) => timings::against_slow_links(&candidate, links, symptoms),
             Basis::BusyGpu(gpu) => activity.and_then(|activity| {
                 counters::against_busy_gpu(snapshot, &candidate, gpu, symptoms, activity)
             }),

@@ -5,6 +5,8 @@ use crate::impact::Candidate;
 use crate::impact::late_ranks::PricedRank;
 use crate::measure::durations::ShortWaits;
 use crate::measure::ranks::Standing;
+use crate::measure::symptoms::{self, Symptom};
+use crate::measure::transfers::SlowLinks;
 use crate::model::Snapshot;
 
 /// `is_backed` says whether a counter shows that its GPU computes more slowly.
@@ -37,4 +39,11 @@ pub fn against_late_rank(
 pub fn against_short_waits(snapshot: &Snapshot, waits: &ShortWaits) -> Option<Rule> {
     (!waits.is_proven && snapshot.suspected(waits.member).is_none())
         .then_some(Rule::TooLittleEvidence)
+}
+
+/// Two hosts under one busy switch can slow the same links as one of them would alone.
+pub fn against_slow_links(candidate: &Candidate, links: &SlowLinks, symptoms: &[Symptom]) -> Option<Rule> {
+    let mut others = links.uncleared.iter().filter(|&&host| host != candidate.member);
+    let shows_link_fault = |&host: &usize| symptoms::of_host(symptoms, host).iter().any(|it| !it.kind.slows_work());
+    others.any(shows_link_fault).then_some(Rule::SymptomShared)
 }

@@ -7,8 +7,8 @@ use crate::measure::idle::sat_idle;
 use crate::measure::lateness::{LateRank, Lateness};
 use crate::measure::ranks::{Standing, Timings};
 use crate::memory::Before;
-use crate::model::{KEPT_SHARE, Snapshot};
 use crate::model::peers::Work;
+use crate::model::{KEPT_SHARE, Snapshot};
 use foldhash::HashMap;
 
 /// Faults that begin within one evaluation of each other began together.
@@ -70,7 +70,11 @@ pub fn price<'a>(snapshot: &Snapshot, timings: &'a Timings<'a>) -> Vec<Candidate
     let mut last_shares = vec![None; timings.groups.len()];
     let measure = |(at, rank, standing): (usize, &'a LateRank, Standing)| {
         let group = &timings.groups[at];
-        let on_host = slow.get(&member(at, rank)).filter(|_| standing == Standing::Slow).into_iter().flatten();
+        let on_host = slow
+            .get(&member(at, rank))
+            .filter(|_| standing == Standing::Slow)
+            .into_iter()
+            .flatten();
         let others = Others {
             timings,
             last_share: *last_shares[at].get_or_insert_with(|| true_share_of_last(group)),
@@ -103,7 +107,8 @@ impl Late<'_> {
     /// Under overlap, a slower peer hides this rank's gaps as it does everyone's. Alone, this rank
     /// would save what that peer does, less the difference in their compute.
     fn saving_behind(&self, other: &Late) -> Option<f32> {
-        let slower = |late: &Late| (!late.of.between_steps).then_some(late.basis.lateness.slower.mean);
+        let slower =
+            |late: &Late| (!late.of.between_steps).then_some(late.basis.lateness.slower.mean);
         let (own, worse) = slower(self).zip(slower(other)).filter(|(own, worse)| own < worse)?;
         (self.is_faulty() && self.group == other.group && !self.of.group.has_exchanges())
             .then(|| other.saving - (worse - own) / (1.0 + worse))
@@ -112,17 +117,24 @@ impl Late<'_> {
     /// Its `job_slowdown`. Each of the `worst` counts as mended, for as long as it has been slow.
     fn cost(&self, worst: &[&Late], end_s: f64) -> f32 {
         let (onset_s, member) = (self.of.onset_s, self.of.peer.member);
-        let during = |other: &Late| ((end_s - other.of.onset_s) / (end_s - onset_s)).min(1.0) as f32;
-        let saving = worst.iter().filter_map(|other| self.saving_behind(other)).fold(self.saving, f32::max);
+        let during =
+            |other: &Late| ((end_s - other.of.onset_s) / (end_s - onset_s)).min(1.0) as f32;
+        let saving =
+            worst.iter().filter_map(|other| self.saving_behind(other)).fold(self.saving, f32::max);
         let mended = worst.iter().map(|other| other.saving * during(other)).fold(saving, f32::max);
         let modelled = saving / (1.0 - mended.min(MAX_SHARE));
 
         // What the job lost is not this rank's to claim if another host was slow before it.
-        let is_earlier = |other: &&Late| other.of.peer.member != member && other.of.onset_s + TOGETHER_S < onset_s;
-        let Some(seen) = self.of.seen.filter(|_| !worst.iter().any(is_earlier)) else { return modelled };
+        let is_earlier = |other: &&Late| {
+            other.of.peer.member != member && other.of.onset_s + TOGETHER_S < onset_s
+        };
+        let Some(seen) = self.of.seen.filter(|_| !worst.iter().any(is_earlier)) else {
+            return modelled;
+        };
         let [least, most] = [seen.least, seen.most].map(|slowdown| slowdown * self.of.unstalled());
         let latest = worst.iter().map(|other| other.delay).fold(self.delay, f32::max);
-        let least = (least - (latest - self.delay) * (1.0 + least)).min(self.delay / (1.0 - latest.min(MAX_SHARE)));
+        let least = (least - (latest - self.delay) * (1.0 + least))
+            .min(self.delay / (1.0 - latest.min(MAX_SHARE)));
         let part = if mended > saving { saving / mended } else { 1.0 };
         modelled.max(least).min(most * part).max(0.0)
     }
@@ -149,19 +161,38 @@ impl Late<'_> {
 }
 
 /// What the decision needs to know of a late rank.
-fn describe(snapshot: &Snapshot, of: &RankDelay, standing: Standing, evidence_needed: f32) -> PricedRank {
+fn describe(
+    snapshot: &Snapshot,
+    of: &RankDelay,
+    standing: Standing,
+    evidence_needed: f32,
+) -> PricedRank {
     let RankDelay { group, rank, peer, onset_s, between_steps, .. } = *of;
     let (table, lateness) = (&group.table, &rank.lateness);
     let lasted_s = table.end_s[of.columns().end - 1] - onset_s;
-    let is_plain = of.seen.is_some_and(|seen| seen.least > 0.0);
-    let has_onset = is_plain || snapshot.suspected(peer.member).is_some_and(|before| before.step.is_some());
+    // Some other fault can slow the job and change what overlap makes of a delay that was always there.
+    let was_well = lateness.excess_before.is_none_or(|before| before < snapshot.min_excess().max(lateness.slower.mean / 2.0));
+    let is_plain = was_well && of.seen.is_some_and(|seen| seen.least > 0.0);
+    let has_onset =
+        is_plain || snapshot.suspected(peer.member).is_some_and(|before| before.step.is_some());
     // With one place to compare, only counters can show that a GPU does not idle there.
     let is_busy = |first_delay: f32| {
         peer.rank.gpu.is_some_and(|index| snapshot.job.members[peer.member].gpu(index).is_some())
             && lasted_s >= WITHOUT_PLACES_S
-            && !sat_idle(snapshot, peer.member, peer.rank.gpu.as_slice(), onset_s, first_delay / 2.0)
+            && !sat_idle(
+                snapshot,
+                peer.member,
+                peer.rank.gpu.as_slice(),
+                onset_s,
+                first_delay / 2.0,
+            )
     };
-    let may_log = || between_steps || lateness.difference.is_some_and(|it| it.between_steps.is_none() && !is_busy(it.first_delay));
+    let may_log = || {
+        between_steps
+            || lateness
+                .difference
+                .is_some_and(|it| it.between_steps.is_none() && !is_busy(it.first_delay))
+    };
     PricedRank {
         lateness: lateness.clone(),
         standing,

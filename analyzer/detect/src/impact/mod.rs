@@ -6,10 +6,10 @@ pub mod late_ranks;
 pub mod links;
 mod rank_delay;
 pub mod shape;
-pub mod waited_for;
 pub mod short_waits;
 pub mod slow_links;
 pub mod symptoms;
+pub mod waited_for;
 
 pub use shape::Shape;
 

@@ -49,7 +49,8 @@ pub struct RankDelay<'a> {
 
 impl<'a> RankDelay<'a> {
     pub fn new(snapshot: &Snapshot, group: &'a GroupLateness<'a>, rank: &'a LateRank) -> Self {
-        let (peer, columns) = (&group.group.peers[rank.peer], rank.lateness.episode.columns.clone());
+        let (peer, columns) =
+            (&group.group.peers[rank.peer], rank.lateness.episode.columns.clone());
         let onset_s = group.table.start_s(columns.start);
         let step_s = ordinary_step_s(group, columns);
         let seen = seen(snapshot, group, rank, step_s);
@@ -65,11 +66,22 @@ impl<'a> RankDelay<'a> {
             })
         });
         let true_share = match rank.lateness.difference {
-            Some(it) if between_steps => (it.first_delay / it.own_excess).clamp(0.0, MAX_TRUE_SHARE),
+            Some(it) if between_steps => {
+                (it.first_delay / it.own_excess).clamp(0.0, MAX_TRUE_SHARE)
+            }
             Some(it) => it.true_share(),
             None => 1.0,
         };
-        RankDelay { group, rank, peer, onset_s, step_s: step_s.mean, seen, between_steps, true_share }
+        RankDelay {
+            group,
+            rank,
+            peer,
+            onset_s,
+            step_s: step_s.mean,
+            seen,
+            between_steps,
+            true_share,
+        }
     }
 
     pub fn columns(&self) -> Range<usize> {
@@ -103,8 +115,12 @@ impl<'a> RankDelay<'a> {
         match (lateness.part, usual_own_s) {
             (Some(Part::Lead), _) => self.mean(|column| excess[column]),
             // Luck in the first gap, over the few steps that have places, is no part of the fault.
-            (Some(Part::Rest), _) => self.mean(|c| self.over_median(c, steps.own[c])).min(self.spare_compute()),
-            (None, Some(_)) => self.mean(|c| self.true_share * steps.own[c] * excess[c] / (1.0 + excess[c])),
+            (Some(Part::Rest), _) => {
+                self.mean(|c| self.over_median(c, steps.own[c])).min(self.spare_compute())
+            }
+            (None, Some(_)) => {
+                self.mean(|c| self.true_share * steps.own[c] * excess[c] / (1.0 + excess[c]))
+            }
             (None, None) => self.mean(|column| self.over_median(column, steps.own[column])),
         }
     }
@@ -186,23 +202,35 @@ pub struct Others<'a> {
     pub on_host: Vec<&'a LateRank>,
 }
 
-fn ordinary_step_s(group: &GroupLateness, columns: impl Iterator<Item = usize> + Clone) -> Estimate {
+fn ordinary_step_s(
+    group: &GroupLateness,
+    columns: impl Iterator<Item = usize> + Clone,
+) -> Estimate {
     let ordinary = columns.filter(|&column| group.table.stall_s[column] == 0.0);
     Estimate::of(ordinary.map(|column| group.table.step_s(column)))
 }
 
 /// `step_s` against the job's step while the rank was well: as remembered, or earlier in the window.
-fn seen(snapshot: &Snapshot, group: &GroupLateness, rank: &LateRank, step_s: Estimate) -> Option<Seen> {
+fn seen(
+    snapshot: &Snapshot,
+    group: &GroupLateness,
+    rank: &LateRank,
+    step_s: Estimate,
+) -> Option<Seen> {
     let member = group.group.peers[rank.peer].member;
     let past = rank.lateness.excess_before.map(|_| {
         let before = &rank.excess[..rank.lateness.episode.columns.start];
         // A fault that grows, or comes and goes, has slowed some steps already.
         let limit = quantile(before.iter().copied(), WELL_QUANTILE) + WELL_DEVIATIONS * group.noise;
-        ordinary_step_s(group, (0..before.len()).filter(move |&c| before[c].is_nan() || before[c] <= limit))
+        ordinary_step_s(
+            group,
+            (0..before.len()).filter(move |&c| before[c].is_nan() || before[c] <= limit),
+        )
     });
     let is_suspect = snapshot.suspected(member).is_some();
     let remembered = snapshot.step_before(member, true).filter(|_| past.is_none() || is_suspect);
-    let step_before_s = remembered.or(past.map(|past| past.mean)).filter(|&before_s| before_s > 0.0)?;
+    let step_before_s =
+        remembered.or(past.map(|past| past.mean)).filter(|&before_s| before_s > 0.0)?;
     let error_s = step_s.error.hypot(past.map_or(step_s.error, |past| past.error));
     let slowdown = |errors: f32| (step_s.mean + errors * error_s) / step_before_s - 1.0;
     let least = if slowdown(-PLAIN_ERRORS) > 0.0 { slowdown(-1.0) } else { 0.0 };

@@ -4,8 +4,8 @@ use super::lateness::{GroupLateness, LateRank, Lateness};
 use super::pace::{Pace, Point};
 use super::symptoms::{Symptom, backs_slow_compute};
 use crate::cores;
-use crate::model::{KEPT_SHARE, Snapshot};
 use crate::model::peers::{Peer, PeerGroup, Work};
+use crate::model::{KEPT_SHARE, Snapshot};
 use crate::stats::{self, BEYOND_ANY_FLEET, median};
 use crate::view::Step;
 

@@ -34,7 +34,11 @@ struct End<'a> {
 
 /// A group, or a pair of ranks that send and receive.
 struct Link<'a> {
+    /// The members of a group, or those of a pair that send.
     ends: Vec<End<'a>>,
+    receivers: Vec<End<'a>>,
+    /// The best rate of a pair's receives. It may be too high, so it only shows that the pair is not slow.
+    received_bytes_per_s: f32,
     /// In order.
     hosts: Vec<usize>,
     bytes_per_s: f32,
@@ -42,9 +46,17 @@ struct Link<'a> {
     usual_bytes_per_s: f32,
 }
 
+fn best(ends: &[End], buckets: Range<i64>) -> Option<f32> {
+    ends.iter().filter_map(|end| end.transfers.best(buckets.clone())).reduce(f32::max)
+}
+
 impl Link<'_> {
     fn best(&self, buckets: Range<i64>) -> Option<f32> {
-        self.ends.iter().filter_map(|end| end.transfers.best(buckets.clone())).reduce(f32::max)
+        best(&self.ends, buckets)
+    }
+
+    fn ranks(&self) -> impl Iterator<Item = &End<'_>> {
+        self.ends.iter().chain(&self.receivers)
     }
 
     /// Links of one kind should be equally fast.
@@ -76,6 +88,8 @@ pub struct SlowLinks {
     pub ratio: f32,
     /// The hosts that could be behind them, in order.
     pub hosts: Vec<usize>,
+    /// All hosts in them that no sound link clears, in order.
+    pub uncleared: Vec<usize>,
     /// Whether `hosts` is one host that is in every slow link, with ranks that are in no sound one.
     pub is_placed: bool,
     /// When they slowed, if the window shows that.
@@ -102,7 +116,8 @@ pub fn measure(snapshot: &Snapshot, step_s: f64) -> Option<SlowLinks> {
             usual[&link.kind()].into_iter().chain(past).fold(f32::NAN, f32::max);
     }
     let is_slow = |link: &&Link| {
-        link.ratio() >= SLOW_RATIO && link.lost_s() >= MIN_LOST_SHARE * step_s as f32
+        link.usual_bytes_per_s >= SLOW_RATIO * link.bytes_per_s.max(link.received_bytes_per_s)
+            && link.lost_s() >= MIN_LOST_SHARE * step_s as f32
     };
     let slow: Vec<&Link> = links.iter().filter(is_slow).collect();
     let worst = slow.iter().max_by(|a, b| a.lost_s().total_cmp(&b.lost_s()))?;
@@ -111,13 +126,13 @@ pub fn measure(snapshot: &Snapshot, step_s: f64) -> Option<SlowLinks> {
     let path = |link: &Link, end: &End| (end.member, end.rank, link.is_within_host());
     let sound = links.iter().filter(|link| link.ratio() < SOUND_RATIO);
     let cleared: HashSet<_> =
-        sound.flat_map(|link| link.ends.iter().map(move |end| path(link, end))).collect();
+        sound.flat_map(|link| link.ranks().map(move |end| path(link, end))).collect();
     let mut lost_s: HashMap<_, [f32; 2]> = HashMap::default();
     let mut slow_links_of: HashMap<usize, usize> = HashMap::default();
     let mut hosts = Vec::new();
     for link in &slow {
         link.hosts.iter().for_each(|&host| *slow_links_of.entry(host).or_default() += 1);
-        for end in &link.ends {
+        for end in link.ranks() {
             let is_pair = end.transfers.latest.peer.is_some();
             lost_s.entry((end.member, end.rank)).or_default()[usize::from(is_pair)] +=
                 link.lost_s();
@@ -142,7 +157,8 @@ pub fn measure(snapshot: &Snapshot, step_s: f64) -> Option<SlowLinks> {
     Some(SlowLinks {
         links: slow.len(),
         ratio: slow.iter().map(|link| link.ratio()).fold(0.0, f32::max),
-        hosts: if in_all.is_empty() { hosts } else { in_all },
+        hosts: if in_all.is_empty() { hosts.clone() } else { in_all },
+        uncleared: hosts,
         is_placed,
         onset_s: snapshot
             .buckets
@@ -173,16 +189,24 @@ fn links<'a>(snapshot: &Snapshot<'a>, recent: &Range<i64>) -> Vec<Link<'a>> {
         && snapshot.members().all(|(_, host)| {
             host.ranks.iter().all(|rank| !rank.transfers.is_empty()) && !host.ranks.is_empty()
         });
-    let link = |ends: Vec<End<'a>>| {
-        let transfer = &ends[0].transfers.latest;
-        let size = if transfer.op == i32::from(Op::Send) { Some(2) } else { transfer.group_size };
-        let is_whole = size.map_or(all_heard, |size| size as usize == ends.len()) && ends.len() > 1;
-        let has_lasted = ends.iter().all(|end| end.transfers.buckets().start <= recent.start + 1);
-        let mut hosts: Vec<usize> = ends.iter().map(|end| end.member).collect();
+    let link = |all: Vec<End<'a>>| {
+        let transfer = &all[0].transfers.latest;
+        let size = if transfer.op().is_point_to_point() { Some(2) } else { transfer.group_size };
+        let members = all.chunk_by(|a, b| (a.member, a.rank) == (b.member, b.rank)).count();
+        let is_whole = size.map_or(all_heard, |size| size as usize == members) && members > 1;
+        let has_lasted = all.iter().all(|end| end.transfers.buckets().start <= recent.start + 1);
+        let mut hosts: Vec<usize> = all.iter().map(|end| end.member).collect();
         hosts.dedup();
-        let link = Link { ends, hosts, bytes_per_s: 0.0, usual_bytes_per_s: f32::NAN };
-        let bytes_per_s = link.best(recent.clone()).filter(|_| is_whole && has_lasted)?;
-        Some(Link { bytes_per_s, ..link })
+        let (receives, timed): (Vec<End>, _) = all.iter().partition(|end| end.transfers.latest.op() == Op::Recv);
+        let link = Link {
+            bytes_per_s: best(&timed, recent.clone()).filter(|_| is_whole && has_lasted)?,
+            received_bytes_per_s: best(&receives, recent.clone()).unwrap_or(0.0),
+            usual_bytes_per_s: f32::NAN,
+            ends: timed,
+            receivers: receives,
+            hosts,
+        };
+        Some(link)
     };
     let is_young = recent.end - recent.start < RECENT_BUCKETS;
     ends.into_values().filter(|_| !is_young).filter_map(link).collect()

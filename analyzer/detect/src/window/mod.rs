@@ -51,7 +51,8 @@ const LAST_REPORT_S: f64 = 10.0;
 /// Grows a queue by a little rather than doubling it: windows are most of the analyzer's memory.
 fn make_room<T>(queue: &mut VecDeque<T>, extra: usize) {
     if queue.capacity() < queue.len() + extra {
-        let wanted = (queue.len() + extra + queue.len() / GROWTH_FRACTION).next_multiple_of(GROWTH_UNIT);
+        let wanted =
+            (queue.len() + extra + queue.len() / GROWTH_FRACTION).next_multiple_of(GROWTH_UNIT);
         queue.reserve_exact(wanted - queue.len());
     }
 }
@@ -66,7 +67,11 @@ pub struct Commons {
 
 impl Commons {
     pub fn new(max_ranks: usize) -> Self {
-        Commons { rank_room: max_ranks, device_room: DEVICES_PER_RANK * max_ranks, names: HashSet::default() }
+        Commons {
+            rank_room: max_ranks,
+            device_room: DEVICES_PER_RANK * max_ranks,
+            names: HashSet::default(),
+        }
     }
 
     fn take(room: &mut usize) -> Result<(), Refusal> {
@@ -295,7 +300,8 @@ impl JobWindow {
         if end_s > member.reported_s {
             (member.reported_s, member.host) = (end_s, host.clone());
         }
-        self.first_data_s = self.first_data_s.min((report.start_s + offset_s).max(end_s - MAX_REPORT_S));
+        self.first_data_s =
+            self.first_data_s.min((report.start_s + offset_s).max(end_s - MAX_REPORT_S));
         self.last_data_s = self.last_data_s.max(end_s);
         if index < WAVE_HOSTS && !self.has_timed_steps {
             job.gpu_wave.iter().for_each(|wave| member.gpu_wave.add(wave, report, offset_s));

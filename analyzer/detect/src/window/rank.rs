@@ -125,14 +125,13 @@ impl RankWindow {
     }
 
     fn add_transfer(&mut self, transfer: &Transfer, bucket: i64) {
-        let link = |it: &Transfer| (it.group, it.peer);
         if self.transfers.len() < MAX_TRANSFERS
-            && self.transfers.iter().all(|it| link(&it.latest) != link(transfer))
+            && self.transfers.iter().all(|it| it.latest.link() != transfer.link())
         {
             self.transfers.reserve_exact(1);
             self.transfers.push(TransferWindow::new(transfer, bucket));
         }
-        let mut same = self.transfers.iter_mut().filter(|it| link(&it.latest) == link(transfer));
+        let mut same = self.transfers.iter_mut().filter(|it| it.latest.link() == transfer.link());
         same.next().into_iter().for_each(|known| known.add(transfer, bucket));
     }
 

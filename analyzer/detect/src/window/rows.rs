@@ -24,7 +24,11 @@ impl Row {
         let wall_us = (own_us + exchange_us + other_us).max(1.0);
         let share = |us: f32| (us / wall_us * SHARE).round() as u16;
         let (own, ready) = (share(own_us), share(own_us + exchange_us));
-        Row { seq, span, cell: Cell { wall: Seconds::new(wall_us * super::MICROSECOND_S), calls, own, ready } }
+        Row {
+            seq,
+            span,
+            cell: Cell { wall: Seconds::new(wall_us * super::MICROSECOND_S), calls, own, ready },
+        }
     }
 
     pub fn wall_s(&self) -> f32 {

@@ -95,3 +95,11 @@ fn long_steps_with_uneven_batches_accuse_nobody_and_cost_what_they_do() {
         );
     }
 }
+
+#[test]
+fn rank_0s_logging_is_not_blamed_for_a_link_that_fails_later() {
+    let look_alikes = vec![LookAlike::Logging { every: 1, with_gradients: false, pause_s: 0.1 }];
+    let link = Fault::new(5, FaultKind::SilentLink, 0.3, 100.0);
+    let run = timings_only(Spec { shape: DDP, look_alikes, ..fsdp(&[link]) }, 300);
+    assert_eq!((run.accused(), run.last().verdict), (vec![], Verdict::Network));
+}
