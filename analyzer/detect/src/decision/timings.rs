@@ -42,8 +42,13 @@ pub fn against_short_waits(snapshot: &Snapshot, waits: &ShortWaits) -> Option<Ru
 }
 
 /// Two hosts under one busy switch can slow the same links as one of them would alone.
-pub fn against_slow_links(candidate: &Candidate, links: &SlowLinks, symptoms: &[Symptom]) -> Option<Rule> {
+pub fn against_slow_links(
+    candidate: &Candidate,
+    links: &SlowLinks,
+    symptoms: &[Symptom],
+) -> Option<Rule> {
     let mut others = links.uncleared.iter().filter(|&&host| host != candidate.member);
-    let shows_link_fault = |&host: &usize| symptoms::of_host(symptoms, host).iter().any(|it| !it.kind.slows_work());
+    let shows_link_fault =
+        |&host: &usize| symptoms::of_host(symptoms, host).iter().any(|it| !it.kind.slows_work());
     others.any(shows_link_fault).then_some(Rule::SymptomShared)
 }

@@ -171,7 +171,9 @@ fn describe(
     let (table, lateness) = (&group.table, &rank.lateness);
     let lasted_s = table.end_s[of.columns().end - 1] - onset_s;
     // Some other fault can slow the job and change what overlap makes of a delay that was always there.
-    let was_well = lateness.excess_before.is_none_or(|before| before < snapshot.min_excess().max(lateness.slower.mean / 2.0));
+    let was_well = lateness
+        .excess_before
+        .is_none_or(|before| before < snapshot.min_excess().max(lateness.slower.mean / 2.0));
     let is_plain = was_well && of.seen.is_some_and(|seen| seen.least > 0.0);
     let has_onset =
         is_plain || snapshot.suspected(peer.member).is_some_and(|before| before.step.is_some());

@@ -197,7 +197,8 @@ fn links<'a>(snapshot: &Snapshot<'a>, recent: &Range<i64>) -> Vec<Link<'a>> {
         let has_lasted = all.iter().all(|end| end.transfers.buckets().start <= recent.start + 1);
         let mut hosts: Vec<usize> = all.iter().map(|end| end.member).collect();
         hosts.dedup();
-        let (receives, timed): (Vec<End>, _) = all.iter().partition(|end| end.transfers.latest.op() == Op::Recv);
+        let (receives, timed): (Vec<End>, _) =
+            all.iter().partition(|end| end.transfers.latest.op() == Op::Recv);
         let link = Link {
             bytes_per_s: best(&timed, recent.clone()).filter(|_| is_whole && has_lasted)?,
             received_bytes_per_s: best(&receives, recent.clone()).unwrap_or(0.0),

@@ -48,7 +48,12 @@ fn one_slow_group_lists_the_hosts_that_it_could_be() {
 #[test]
 fn receives_that_find_their_data_waiting_make_no_other_pair_look_slow() {
     for seed in 0..4 {
-        let spec = Spec { shape: Shape::Pipeline { stages: 2 }, step_s: 6.0, seed, ..job(6, &slow_link(2, 0.0)) };
+        let spec = Spec {
+            shape: Shape::Pipeline { stages: 2 },
+            step_s: 6.0,
+            seed,
+            ..job(6, &slow_link(2, 0.0))
+        };
         let run = timings_only(spec, 900);
         assert!(run.accused().iter().all(|&host| host == "node-2"), "{:?}", run.accused());
     }
