@@ -22,6 +22,9 @@ const CUT_WAITS: f32 = 0.35;
 /// this share of a reading for about a minute. Margins.
 const LOCKED_READINGS: f32 = 0.4;
 const LOCKED_BLOCKS: f32 = 6.0;
+/// With under five readings in a step's own time, a step that is a whole number of readings long
+/// shows the same few moments for good, so a whole reading stays in doubt. A margin.
+const COARSE_READING: f32 = 0.2;
 /// One block moves a level by at most this many standard deviations, as is usual in winsorising.
 const CLIP: f32 = 3.0;
 /// A rise lasts while the latest blocks show this share of it. They are enough blocks for the rise
@@ -84,7 +87,12 @@ impl Noise {
     /// one reading longer.
     pub fn bias(self, blocks: usize) -> f32 {
         let locked = (LOCKED_BLOCKS / blocks as f32).min(1.0).sqrt();
-        self.wait / blocks as f32 + LOCKED_READINGS * self.reading * locked
+        let by_readings = if self.reading > COARSE_READING {
+            self.reading
+        } else {
+            LOCKED_READINGS * self.reading * locked
+        };
+        self.wait / blocks as f32 + by_readings
     }
 
     /// How far from its level one block must be to be odd.
