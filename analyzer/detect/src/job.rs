@@ -84,8 +84,9 @@ impl Job {
                 let number = rank.number();
                 let spare = |group| own.binary_search(&TrackId { member, number, group }).is_err();
                 if !rank.tracks.iter().all(|track| spare(track.group)) {
-                    let tracks = rank.tracks.iter_mut().filter(|track| spare(track.group));
-                    tracks.for_each(|track| track.keep_spare());
+                    for track in &mut rank.tracks {
+                        if spare(track.group) { track.keep_spare() } else { track.is_spare = false }
+                    }
                 }
             }
         }

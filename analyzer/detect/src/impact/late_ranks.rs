@@ -173,10 +173,12 @@ fn describe(
     // Some other fault can slow the job and change what overlap makes of a delay that was always there.
     let was_well = lateness
         .excess_before
-        .is_none_or(|before| before < snapshot.min_excess().max(lateness.slower.mean / 2.0));
+        .is_some_and(|before| before < snapshot.min_excess().max(lateness.slower.mean / 2.0));
     let is_plain = was_well && of.seen.is_some_and(|seen| seen.least > 0.0);
-    let has_onset =
-        is_plain || snapshot.suspected(peer.member).is_some_and(|before| before.step.is_some());
+    let has_onset = is_plain
+        || snapshot.suspected(peer.member).is_some_and(|before| {
+            before.step.is_some() && before.ranks.contains_key(&peer.rank.number())
+        });
     // With one place to compare, only counters can show that a GPU does not idle there.
     let is_busy = |first_delay: f32| {
         peer.rank.gpu.is_some_and(|index| snapshot.job.members[peer.member].gpu(index).is_some())

@@ -160,7 +160,7 @@ pub struct Difference {
     pub delay: f32,
     /// Its delay at the first place where it is late.
     pub first_delay: f32,
-    /// Whether it is late only between steps. `None` where the peers show no other place.
+    /// Whether it is late only between steps. `None` where the other places cannot tell.
     pub between_steps: Option<bool>,
 }
 
@@ -308,7 +308,7 @@ fn is_between_steps(places: &[Place], first: usize, is_most: bool) -> Option<boo
         return None;
     }
     let if_slow = ELSEWHERE_RATIO * late.excess.mean / late.gap.max(MIN_GAP);
-    let has_caught_up = later.iter().map(|place| place.excess.mean).sum::<f32>() < if_slow * gap;
+    let excess: f32 = later.iter().map(|place| place.excess.mean).sum();
     // Behind DDP's buckets it stays late by the same time, and its peers' gaps are short by as much.
     let keeps_pace = |place: &Place| {
         place.shows_issue_times()
@@ -316,5 +316,11 @@ fn is_between_steps(places: &[Place], first: usize, is_most: bool) -> Option<boo
             && ELSEWHERE_RATIO * place.ratio() > late.ratio()
     };
     let singles = &places[first + 1..Places::SINGLE];
-    Some(has_caught_up || (!singles.is_empty() && singles.iter().all(keeps_pace)))
+    if excess < if_slow * gap || (!singles.is_empty() && singles.iter().all(keeps_pace)) {
+        return Some(true);
+    }
+    // Far higher ratios later on may only carry the first delay, unless the rank is seen to fall behind.
+    let is_slow_later =
+        ELSEWHERE_RATIO * excess / gap <= late.ratio() || falls_behind(places) >= if_slow;
+    is_slow_later.then_some(false)
 }

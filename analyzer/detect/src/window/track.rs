@@ -34,6 +34,8 @@ pub struct TrackWindow {
     pub rows: Rows,
     /// In order, each with its row's [`Row::seq`].
     pub places: VecDeque<(i32, Places)>,
+    /// Whether it was not needed at the last look, so that its places are not kept.
+    pub is_spare: bool,
     wall_s: f64,
 }
 
@@ -117,7 +119,9 @@ impl TrackWindow {
                 if self.rows.len() > MAX_ROWS {
                     self.drop_oldest();
                 }
-                if let Some((_, bytes)) = places.filter(|_| track.layout == self.layout) {
+                if let Some((_, bytes)) =
+                    places.filter(|_| track.layout == self.layout && !self.is_spare)
+                {
                     self.add_places(seq, bytes);
                 }
             }
@@ -145,6 +149,7 @@ impl TrackWindow {
         }
         self.rows.shrink();
         self.places = VecDeque::new();
+        self.is_spare = true;
     }
 
     pub fn drop_before(&mut self, time_s: f64) {

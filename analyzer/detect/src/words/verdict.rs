@@ -34,7 +34,9 @@ fn straggler(
             format!("computes {} longer than {}", percent(excess), than(peers))
         }
         (Cause::Network, None, _) => "has a degraded network link".into(),
-        (Cause::Gpu, None, _) if job.host_count == 1 && !suspect.gpus.is_empty() => "is degraded".into(),
+        (Cause::Gpu, None, _) if job.host_count == 1 && !suspect.gpus.is_empty() => {
+            "is degraded".into()
+        }
         (Cause::Gpu, None, _) => "has a degraded GPU".into(),
         _ => "keeps its peers waiting".into(),
     };
