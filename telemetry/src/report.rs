@@ -182,7 +182,8 @@ pub struct Track {
     /// The [`Places`] of each of those rows, as [`Places::to_bytes`] gives them.
     #[prost(bytes = "vec", tag = "14")]
     pub places: Vec<u8>,
-    /// Equal on ranks whose steps have the same calls, and so the same places.
+    /// Equal on ranks whose steps have the same calls, and so the same places. It is
+    /// [`Places::NO_LAYOUT`] where no row has places, and zero from release 0.1.0.
     #[prost(fixed32, tag = "15")]
     pub layout: u32,
 }
@@ -202,6 +203,7 @@ pub struct Places {
 impl Places {
     pub const COUNT: usize = 8;
     pub const SINGLE: usize = 4;
+    pub const NO_LAYOUT: u32 = 1;
     pub const BYTES: usize = 4 * Places::COUNT;
 
     /// The gaps and then the arrivals, little-endian.

@@ -6,7 +6,8 @@ use crate::sample::Op;
 use std::cmp::Reverse;
 
 /// A step's gradients are at least this share of any one reduction, such as a layer's activations.
-const GRADIENT_SHARE: f64 = 0.25;
+/// Logged metrics are far less. A margin.
+const GRADIENT_SHARE: f64 = 0.01;
 /// The same by time, where sizes are unknown. A scalar takes tens of microseconds.
 const GRADIENT_TIME_SHARE: f64 = 0.02;
 /// Cycles within this ratio of each other are the same step, measured over different times.

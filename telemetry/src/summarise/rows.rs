@@ -2,7 +2,7 @@
 
 use super::step::{StepCall, StepMeter, StepTimes};
 use super::stream::Stream;
-use crate::report::Track;
+use crate::report::{Places, Track};
 use crate::sample::Op;
 use crate::wire::MAX_STREAMS;
 
@@ -121,12 +121,11 @@ impl Rows {
                 continue;
             };
             lane.presence = (lane.presence + 1).min(MAX_PRESENCE);
-            if let Some(span) =
-                lane.seq.replace(seq).filter(|_| whole).map(|s| seq.saturating_sub(s))
+            let span = lane.seq.replace(seq).filter(|_| whole).map(|last| seq.saturating_sub(last));
+            if let Some(span) = span
+                && (std::mem::replace(&mut lane.last_span, span) == span || lane.seqs_per_step == 0)
             {
-                if std::mem::replace(&mut lane.last_span, span) == span || lane.seqs_per_step == 0 {
-                    (lane.seqs_per_step, lane.step_bytes) = (span, bytes);
-                }
+                (lane.seqs_per_step, lane.step_bytes) = (span, bytes);
             }
         }
     }
@@ -175,12 +174,22 @@ impl Rows {
         let is_broken = |(track, _): &mut (Track, f64)| {
             let spans = track.spans.iter().map(|&span| u64::from(span));
             spans.fold(track.from_seq, u64::wrapping_add) != from_seq
-                || layout.is_some_and(|layout| ![0, layout].contains(&track.layout))
+                || layout.is_some_and(|layout| ![Places::NO_LAYOUT, layout].contains(&track.layout))
         };
         self.finished.extend(lane.run.take_if(is_broken));
         let (track, run_end_s) = lane.run.get_or_insert_with(|| {
             let (group, op, group_size) = (stream.group, stream.op.into(), stream.group_size);
-            (Track { group, op, group_size, from_seq, ..Track::default() }, end_s)
+            (
+                Track {
+                    group,
+                    op,
+                    group_size,
+                    from_seq,
+                    layout: Places::NO_LAYOUT,
+                    ..Track::default()
+                },
+                end_s,
+            )
         });
         *run_end_s = end_s;
         let whole = |seqs: u64| u32::try_from(seqs).unwrap_or(u32::MAX);

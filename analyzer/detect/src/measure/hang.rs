@@ -39,7 +39,8 @@ pub fn find(snapshot: &Snapshot, step_s: Option<f64>, longest_pause_s: f32) -> O
     if !waits && let Some(hang) = not_resumed(snapshot) {
         return Some(Silence { hang: hang.clone(), is_final: true });
     }
-    if !is_long && !(waits && quiet_s >= WAITING_STEPS * step_s.unwrap_or(0.0)) {
+    let is_worth_telling = is_long || (waits && quiet_s >= WAITING_STEPS * step_s.unwrap_or(0.0));
+    if !is_worth_telling {
         return None;
     }
 

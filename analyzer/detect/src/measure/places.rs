@@ -18,6 +18,8 @@ const SAMPLE: usize = 15;
 const MIN_GAP: f32 = 0.005;
 /// The same for one call's gap, in a step that may have hundreds.
 const MIN_SINGLE_GAP: f32 = 0.0005;
+/// A shorter part of the step than this cannot show a slow GPU that the step's first gap does not.
+const MIN_LONE_STRIDE: f32 = 0.02;
 /// A difference is real at this many standard errors.
 const SURE_ERRORS: f32 = 2.0;
 /// Peers with no gap were held back by their stream. That may be so in this share of the steps.
@@ -148,6 +150,8 @@ pub struct Difference {
     pub slower: f32,
     /// A bound on that from below, from the first few calls after the step's first gap.
     pub surely_slower: f32,
+    /// The standard error of `least_ratio`.
+    error: f32,
     /// The least of the places' ratios, less 1.
     pub least_ratio: f32,
     /// The same for the first place with compute, which comes before any expert's.
@@ -165,6 +169,14 @@ pub struct Difference {
 }
 
 impl Difference {
+    /// How much longer it computes at the least. Where overlap magnifies own time, the count of late
+    /// steps vouches for no size, and one long pause among the steps with places can give any.
+    pub fn at_least(&self) -> f32 {
+        let is_magnified = self.own_excess > SAME_RATIO * self.slower * self.own;
+        let doubt = if is_magnified { SURE_ERRORS * self.error } else { 0.0 };
+        (self.slower - doubt).max(self.surely_slower)
+    }
+
     /// The share of its excess in own time that is true delay.
     pub fn true_share(&self) -> f32 {
         if self.own_excess > 0.0 { (self.delay / self.own_excess).clamp(0.0, 1.0) } else { 1.0 }
@@ -186,7 +198,7 @@ struct Place {
     held_back: f32,
     /// The same for the time from the call before, start to start.
     stride: f32,
-    stride_excess: f32,
+    stride_excess: Estimate,
 }
 
 impl Place {
@@ -217,7 +229,7 @@ pub fn compare(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
             pairs.iter().map(|[_, peers]| f32::from(peers.gaps[at] < MIN_SINGLE_GAP)),
         ),
         stride: stats::mean(pairs.iter().map(|[_, peers]| peers.stride(at))),
-        stride_excess: stats::mean(
+        stride_excess: Estimate::of(
             pairs.iter().map(|[own, peers]| own.stride(at) - peers.stride(at)),
         ),
     });
@@ -231,7 +243,7 @@ pub fn compare(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
 
     // What it would save at each place: its excess there, but no more than its share of the compute.
     let saved = |place: &Place| {
-        place.excess.mean.min(slower / (1.0 + slower) * (place.stride + place.stride_excess))
+        place.excess.mean.min(slower / (1.0 + slower) * (place.stride + place.stride_excess.mean))
     };
     let first = places.iter().position(Place::is_late).unwrap_or(0);
     let throughout = places.iter().map(saved).sum::<f32>().max(0.0);
@@ -242,6 +254,7 @@ pub fn compare(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
     Some(Difference {
         slower,
         surely_slower: surely_slower.max(0.0),
+        error: least.excess.error / least.gap,
         least_ratio,
         first_ratio,
         own: places.iter().map(|place| place.gap).sum(),
@@ -282,12 +295,19 @@ fn falls_behind(places: &[Place]) -> f32 {
     let singles = &places[..Places::SINGLE];
     let bound = |at: usize| {
         let Place { excess, stride, stride_excess, .. } = singles[at];
-        let doubt = excess.error + CARRIED_DOUBT * singles[at - 1].excess.mean.max(0.0);
-        let sure = (excess.mean.min(stride_excess) - doubt) / stride;
+        let doubt = excess.error.max(stride_excess.error)
+            + CARRIED_DOUBT * singles[at - 1].excess.mean.max(0.0);
+        let sure = (excess.mean.min(stride_excess.mean) - doubt) / stride;
         // A slow GPU is late again at the next calls, and a single delay is not.
         let later = singles[at + 1..].iter().filter(|place| place.gap >= MIN_GAP).map(Place::ratio);
         let again = later.reduce(f32::max).unwrap_or(f32::INFINITY);
-        (singles[at - 1].shows_issue_times() && singles[at].is_late()).then_some(sure.min(again))
+        let first = &singles[0];
+        let is_gainsaid = stride < MIN_LONE_STRIDE
+            && first.gap >= MIN_GAP
+            && first.excess.mean + SURE_ERRORS * first.excess.error
+                < ELSEWHERE_RATIO * sure * first.gap;
+        (singles[at - 1].shows_issue_times() && singles[at].is_late() && !is_gainsaid)
+            .then_some(sure.min(again))
     };
     (1..Places::SINGLE).filter_map(bound).filter(|x| x.is_finite()).fold(f32::MIN, f32::max)
 }
@@ -312,7 +332,7 @@ fn is_between_steps(places: &[Place], first: usize, is_most: bool) -> Option<boo
     // Behind DDP's buckets it stays late by the same time, and its peers' gaps are short by as much.
     let keeps_pace = |place: &Place| {
         place.shows_issue_times()
-            && place.stride_excess.abs() < if_slow * place.stride
+            && place.stride_excess.mean.abs() < if_slow * place.stride
             && ELSEWHERE_RATIO * place.ratio() > late.ratio()
     };
     let singles = &places[first + 1..Places::SINGLE];

@@ -76,9 +76,12 @@ pub fn measure<'a>(
         let has_changed =
             it.excess_before.is_some_and(|before| it.slower.mean - before.max(0.0) >= floor(peer));
         let is_beyond_fleet = it.slower.mean - SURE_ERRORS * it.slower.error >= limit;
+        let is_unsure =
+            !it.is_between_steps() && it.difference.is_some_and(|it| it.at_least() < floor(peer));
         if it.episode.periodic {
             Standing::Periodic
-        } else if it.slower.mean < floor(peer) {
+        } else if it.slower.mean < floor(peer) || (is_unsure && !is_known(peer) && !is_backed(peer))
+        {
             Standing::UnderMinExcess
         } else if has_changed
             || is_known(peer)

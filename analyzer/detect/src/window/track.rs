@@ -95,7 +95,11 @@ impl TrackWindow {
         } else if ahead > 0 || !self.has_same_steps(track) {
             return;
         }
-        if ![0, self.layout].contains(&track.layout) && (is_newest || self.layout == 0) {
+        let is_news = match self.layout {
+            ..=Places::NO_LAYOUT => track.layout > self.layout,
+            known => is_newest && track.layout > Places::NO_LAYOUT && track.layout != known,
+        };
+        if is_news {
             self.layout = track.layout;
             self.places.clear();
         }

@@ -29,7 +29,7 @@ fn because(rule: Rule) -> &'static str {
     match rule {
         Rule::TooLittleEvidence => "chance could still explain that",
 
-        Rule::UnderMinExcess => "that is less than detect.min_excess",
+        Rule::UnderMinExcess => "that is not surely as much as detect.min_excess",
         Rule::WithinFleetSpread => {
             "sound GPUs that differ as much as this job's do would explain that"
         }

@@ -18,11 +18,7 @@ pub fn list(
         let passes = |(_, host): &(usize, &MemberWindow)| host.ranks.iter().any(test);
         some_of(snapshot.members().filter(passes).map(|(_, host)| host.host.name.clone()))
     };
-    let lacks_places = |rank: &RankWindow| {
-        rank.transfers.is_empty()
-            && rank.tracks.iter().any(|it| it.rows.len() > 1)
-            && rank.tracks.iter().all(|it| it.layout == 0)
-    };
+    let lacks_places = |rank: &RankWindow| rank.tracks.iter().any(|track| track.layout == 0);
     let by_hosts = [
         (
             some_of(job.hosts_without_data.iter().cloned()),

@@ -103,3 +103,20 @@ fn rank_0s_logging_is_not_blamed_for_a_link_that_fails_later() {
     let run = timings_only(Spec { shape: DDP, look_alikes, ..fsdp(&[link]) }, 300);
     assert_eq!((run.accused(), run.last().verdict), (vec![], Verdict::Network));
 }
+
+#[test]
+fn pauses_among_the_latest_steps_make_no_slightly_slow_gpu_a_straggler() {
+    let ring = Shape::RingAttention { width: 16, layers: 2 };
+    let pauses = LookAlike::GarbageCollection { chance: 0.004, pause_s: 0.35 };
+    for (seed, shape) in (0..6).zip([DDP, ring].into_iter().cycle()) {
+        let spec = Spec {
+            shape,
+            seed,
+            look_alikes: vec![pauses],
+            transfer_share: 0.27,
+            gpus_per_host: 4,
+            ..job(8, &[])
+        };
+        assert_eq!(timings_only(spec, 600).accused(), [""; 0], "{shape:?}");
+    }
+}

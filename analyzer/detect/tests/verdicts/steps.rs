@@ -96,3 +96,13 @@ fn the_sources_own_step_numbers_are_taken() {
     assert!((run.last().step_time_s.unwrap() - 8.0).abs() < 0.01);
     assert_eq!((run.accused(), run.last().verdict), (vec![], Verdict::Workload));
 }
+
+#[test]
+fn gradients_that_are_smaller_than_a_layers_activations_still_end_the_step() {
+    for seed in 0..4 {
+        let spec =
+            Spec { shape: Shape::Tensor { width: 2 }, transfer_share: 0.03, seed, ..job(5, &[]) };
+        let run = timings_only(spec, 60);
+        assert!((run.last().step_time_s.unwrap() - 1.0).abs() < 0.1, "{:#?}", run.last());
+    }
+}
