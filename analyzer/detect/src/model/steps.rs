@@ -7,6 +7,7 @@ use super::{bucket_rows, quantiles};
 use crate::stats::{self, median, quantile};
 use crate::window::rows::{Row, Stretch};
 use crate::window::track::TrackWindow;
+use laggard_telemetry::sample::Op;
 use std::ops::Range;
 
 /// What is usual is taken from this many ranks at most.
@@ -72,7 +73,8 @@ pub struct StepTable {
     calls: Vec<f32>,
     /// A few ranks spread over the group, by their places in it.
     pub sample: Vec<(usize, RankSteps)>,
-    /// Whether its columns may be only parts of steps, as an agent of release 0.1.0 can send.
+    /// Whether its columns may be only parts of steps: layers of ring attention before the first
+    /// collective has come round, or buckets from an agent of release 0.1.0.
     pub may_be_parts: bool,
 }
 
@@ -84,6 +86,9 @@ impl StepTable {
         let per_step =
             stats::mode(tracks.iter().map(|track| track.seqs_per_step).filter(|&n| n > 0));
         let table = StepTable::over(group, reference, seqs, per_step.unwrap_or(0));
+        if Op::try_from(reference.op).is_ok_and(Op::is_point_to_point) {
+            return StepTable { may_be_parts: true, ..table };
+        }
         if tracks.iter().any(|track| track.layout != 0) {
             return table;
         }

@@ -106,3 +106,17 @@ fn gradients_that_are_smaller_than_a_layers_activations_still_end_the_step() {
         assert!((run.last().step_time_s.unwrap() - 1.0).abs() < 0.1, "{:#?}", run.last());
     }
 }
+
+#[test]
+fn the_layers_of_a_first_long_step_of_ring_attention_are_no_evidence() {
+    let look_alikes = vec![LookAlike::LostCalls { host: None, share: 0.005 }];
+    let spec = Spec {
+        shape: Shape::RingAttention { width: 4, layers: 4 },
+        step_s: 60.0,
+        look_alikes,
+        ..job(2, &[slow_gpu(1, 0.3, 0.0)])
+    };
+    let run = timings_only(spec, 700);
+    run.keeps(Verdict::Unknown, 10.0, 120.0);
+    run.keeps(Verdict::Straggler, 600.0, 700.0);
+}
