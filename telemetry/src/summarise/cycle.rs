@@ -244,9 +244,11 @@ fn run_behind_compute(beats: &[Beat]) -> bool {
         median(beats.windows(2).map(|pair| (value(pair) - usual).abs()))
     };
     let between_starts_s = |pair: &[Beat]| pair[0].interval_s - pair[0].gap_s + pair[1].gap_s;
+    let gaps_s = spread(&|pair| pair[1].gap_s);
     beats.len() >= LATEST_DISTANCES
-        && spread(&|pair| pair[1].gap_s)
-            > LONG_PAUSE_RATIO * spread(&between_starts_s) + f32::EPSILON
+        && gaps_s > LONG_PAUSE_RATIO * spread(&between_starts_s) + f32::EPSILON
+        // Where the ends are steady too, the gaps only drift while a slower rank sets the pace.
+        && 2.0 * spread(&|pair| pair[1].interval_s) > gaps_s
 }
 
 #[cfg(test)]
@@ -298,6 +300,13 @@ mod tests {
         let two_steps = beats(&buckets(16, 30.0, 3.0), 2, |_| (0.0, 0.0));
         assert_eq!(find(&two_steps[1..]), None);
         assert_eq!(find(&beats(&[(0.0, 0.5)], 15, |_| (0.0, 0.0))), None);
+    }
+
+    #[test]
+    fn a_rank_that_warms_up_behind_a_straggler_still_has_steps() {
+        let beat =
+            |at| Beat { interval_s: 3.0, gap_s: 2.0 + 0.002 * at as f32, bytes: 0, others: 0 };
+        assert_eq!(calls(&(0..30).map(beat).collect::<Vec<_>>()), Some(1));
     }
 
     #[test]
