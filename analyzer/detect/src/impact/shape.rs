@@ -67,7 +67,9 @@ pub fn price(timings: &Timings) -> Shape {
     let heaviest = |(at, group): (usize, &GroupLateness)| {
         own(group) + if group.group.work == Work::Equal { 0.0 } else { steady_excess(timings, at) }
     };
-    let heavy_role = groups().map(heaviest).fold(0.0, f32::max) - mean(timings.sound().map(own));
+    // A role with too few whole steps to compare its ranks still shows how much work it has.
+    let roles = || timings.groups.iter().map(own);
+    let heavy_role = groups().map(heaviest).chain(roles()).fold(0.0, f32::max) - mean(roles());
     let has_roles = timings.sound().any(GroupLateness::has_exchanges);
     Shape {
         stalls,

@@ -316,7 +316,7 @@ impl<'a> GroupLateness<'a> {
             let last = self.group.peers.get(self.tops.peer[column] as usize)?;
             self.places().pairs(last, &self.table, |other| other == column).pop()
         };
-        places::compare(
+        places::compare_work(
             &self.places().columns.iter().filter_map(pair).collect::<Vec<_>>(),
             self.is_stage(),
         )

@@ -219,6 +219,16 @@ impl Place {
 /// Compares the first of each pair with the second. `None` for too few steps, or no place with
 /// compute. `is_stage` says that both are stages of pipelines.
 pub fn compare(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
+    difference(pairs, is_stage, true)
+}
+
+/// The same for ranks that may have had a larger batch. Unlike a slow GPU, that leaves the
+/// optimiser's time as it is.
+pub fn compare_work(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
+    difference(pairs, is_stage, false)
+}
+
+fn difference(pairs: &[[Profile; 2]], is_stage: bool, is_same_work: bool) -> Option<Difference> {
     if pairs.len() < MIN_STEPS {
         return None;
     }
@@ -238,7 +248,7 @@ pub fn compare(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
     let comparable = places.iter().filter(|place| place.gap >= MIN_GAP);
     let first_ratio = comparable.clone().next()?.ratio();
     let least = comparable.min_by(|a, b| at_most(a).total_cmp(&at_most(b)))?;
-    let (least_ratio, surely_slower) = (least.ratio(), falls_behind(&places));
+    let (least_ratio, surely_slower) = (least.ratio(), falls_behind(&places, is_same_work));
     let slower = unhidden_ratio(&places, least, is_stage).max(surely_slower);
 
     // What it would save at each place: its excess there, but no more than its share of the compute.
@@ -291,7 +301,7 @@ fn unhidden_ratio(places: &[Place], least: &Place, is_stage: bool) -> f32 {
 ///
 /// That is a bound from below, whether or not the call in between hid compute. It shows a slow GPU
 /// where some place, such as one that waits for the CPU, takes no longer for it.
-fn falls_behind(places: &[Place]) -> f32 {
+fn falls_behind(places: &[Place], is_same_work: bool) -> f32 {
     let singles = &places[..Places::SINGLE];
     let bound = |at: usize| {
         let Place { excess, stride, stride_excess, .. } = singles[at];
@@ -302,7 +312,8 @@ fn falls_behind(places: &[Place]) -> f32 {
         let later = singles[at + 1..].iter().filter(|place| place.gap >= MIN_GAP).map(Place::ratio);
         let again = later.reduce(f32::max).unwrap_or(f32::INFINITY);
         let first = &singles[0];
-        let is_gainsaid = stride < MIN_LONE_STRIDE
+        let is_gainsaid = is_same_work
+            && stride < MIN_LONE_STRIDE
             && first.gap >= MIN_GAP
             && first.excess.mean + SURE_ERRORS * first.excess.error
                 < ELSEWHERE_RATIO * sure * first.gap;
@@ -341,6 +352,6 @@ fn is_between_steps(places: &[Place], first: usize, is_most: bool) -> Option<boo
     }
     // Far higher ratios later on may only carry the first delay, unless the rank is seen to fall behind.
     let is_slow_later =
-        ELSEWHERE_RATIO * excess / gap <= late.ratio() || falls_behind(places) >= if_slow;
+        ELSEWHERE_RATIO * excess / gap <= late.ratio() || falls_behind(places, true) >= if_slow;
     is_slow_later.then_some(false)
 }

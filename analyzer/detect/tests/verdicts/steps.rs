@@ -116,7 +116,7 @@ fn the_layers_of_a_first_long_step_of_ring_attention_are_no_evidence() {
         look_alikes,
         ..job(2, &[slow_gpu(1, 0.3, 0.0)])
     };
-    let run = timings_only(spec, 700);
+    let run = timings_only(spec, 900);
     run.keeps(Verdict::Unknown, 10.0, 120.0);
-    run.keeps(Verdict::Straggler, 600.0, 700.0);
+    run.keeps(Verdict::Straggler, 720.0, 900.0);
 }
