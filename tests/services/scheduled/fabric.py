@@ -43,6 +43,9 @@ class Fabric:
 
     def _play(self, group, ranks):
         noise, start_s = random.Random(group), time.time()
+        # Rank 0 that is late from the start passes for logging, and a scheduler may put it on any host.
+        if ranks[0][0] in self.slowness:
+            ranks[0], ranks[1] = ranks[1], ranks[0]
         try:
             for seq in itertools.count():
                 ready_s = {

@@ -191,6 +191,13 @@ class Slurm(unittest.TestCase):
         self.begin("rank")
         self.assertIn("The slowness stayed with the", self.judged("cleared")["summary"])
         self.rig.wait_for("the node's return", lambda: self.slurm.node("rank2") == ("idle", "none"))
+        jobs = self.analyzer.until("jobs", lambda seen: any(job["verdict"] == "workload" for job in seen["jobs"]))
+        spared = [(host["host"], host["rule"]) for job in jobs["jobs"] for host in job["not_named"]]
+        self.assertIn(("rank3", "follows_rank"), spared)
+        self.assertEqual([case["host"] for case in self.analyzer.get("cases?all=true")["cases"]], ["rank2"])
+
+        # The rank's new host is named once it slows down by itself.
+        (self.rig.dir / "rank3.fault").touch()
         heir = self.analyzer.case(2, lambda case: "will not test it by itself" in case["next_step"])
         self.assertEqual(heir["host"], "rank3")
         self.wait_for_job(1, 1, 3, 4, 5)
