@@ -1,7 +1,6 @@
 """One task of a data-parallel job under srun: it works, sums a number with the others, and times that.
 
 Usage: rank.py DIR VARIABLE=VALUE... The task is slow if its environment has all of those values.
-It takes twice as long once DIR has a file NODE.fault for its node.
 """
 
 import json
@@ -53,7 +52,7 @@ def all_reduce(peers, value):
 use_gpu()
 peers, agent = meet(), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
 for seq in range(10_000):
-    time.sleep(2 * work_s if (folder / f"{node}.fault").exists() else work_s)
+    time.sleep(work_s)
     start_s = time.time()
     assert all_reduce(peers, 1) == size
     # The agent finds the job, its attempt and the rank by itself.

@@ -196,8 +196,10 @@ class Slurm(unittest.TestCase):
         self.assertIn(("rank3", "follows_rank"), spared)
         self.assertEqual([case["host"] for case in self.analyzer.get("cases?all=true")["cases"]], ["rank2"])
 
-        # The rank's new host is named once it slows down by itself.
-        (self.rig.dir / "rank3.fault").touch()
+        # The rank's new host is named once a counter shows a fault of its own.
+        script, changed = self.rig.dir / "rank3.nvml", self.rig.dir / "rank3.nvml.new"
+        changed.write_text(script.read_text() + THROTTLED)
+        changed.rename(script)
         heir = self.analyzer.case(2, lambda case: "will not test it by itself" in case["next_step"])
         self.assertEqual(heir["host"], "rank3")
         self.wait_for_job(1, 1, 3, 4, 5)
