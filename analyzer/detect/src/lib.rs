@@ -21,6 +21,7 @@ mod hosts;
 mod hysteresis;
 mod impact;
 mod job;
+mod lost_time;
 mod measure;
 mod memory;
 mod model;

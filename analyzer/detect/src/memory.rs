@@ -1,5 +1,6 @@
 //! What is remembered of a job from one evaluation to the next. Evidence bundles store it.
 
+use crate::lost_time::LostTime;
 use crate::result::{MissingRank, StuckCall, Suspect, Verdict};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -16,6 +17,8 @@ pub struct JobMemory {
     pub suspicions: BTreeMap<String, Suspicion>,
     /// By host, suspect or not: the job's step before its fault, for as long as that shows.
     pub steps_before: BTreeMap<String, f32>,
+    /// The job's compute in such a step, where its GPUs' counters give that.
+    pub work_before: BTreeMap<String, f32>,
     /// Whether the remembered steps come from timings.
     pub in_seconds: bool,
     /// The `kind` of the latest pace that had one.
@@ -33,6 +36,7 @@ impl JobMemory {
     pub fn follow_pace(&mut self, kind: u64) {
         if kind != 0 && ![0, kind].contains(&std::mem::replace(&mut self.pace_kind, kind)) {
             self.steps_before.clear();
+            self.work_before.clear();
             for Suspicion { before, .. } in self.suspicions.values_mut() {
                 (before.step, before.own_s) = (None, BTreeMap::new());
             }
@@ -63,6 +67,7 @@ pub struct Suspicion {
     /// Each relapse doubles the time for which it must be well before it is cleared.
     pub relapses: u32,
     pub before: Before,
+    pub lost: LostTime,
 }
 
 /// How things were before a fault, kept for when the window has passed its onset.

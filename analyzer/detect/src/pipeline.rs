@@ -1,6 +1,7 @@
 //! Runs the stages in order, for one job at one moment.
 
 use crate::decision::verdict::{self, Reason, WholeJob};
+use crate::impact::growth::WorkGrowth;
 use crate::impact::{self, Shape};
 use crate::measure::{self, durations, hang, ranks};
 use crate::memory::JobMemory;
@@ -34,27 +35,35 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
         (timings.sound().next().is_some(), ranks::recent_step_s(&steps));
     let unseen_hosts = if compared { timings.unseen_hosts(snapshot) } else { Vec::new() };
     let mut shape = impact::shape::price(&timings);
-    let mut candidates = impact::late_ranks::price(snapshot, &timings);
-    let slow_links = step_s.and_then(|step_s| measure::transfers::measure(snapshot, step_s));
-    let slow_links =
-        slow_links.and_then(|links| impact::slow_links::price(snapshot, links, &timings, &pace));
+    let growth = WorkGrowth::new(snapshot);
+    let mut candidates = impact::late_ranks::price(snapshot, &timings, (&pace, &growth));
+    let links = step_s.map(|step_s| measure::transfers::measure(snapshot, step_s));
+    let slow_links = links
+        .as_ref()
+        .and_then(|links| impact::slow_links::price(snapshot, links.slow()?, &pace, &growth));
     let activity = (!compared).then(|| measure::gpu_time::measure(snapshot, &symptoms, step_s));
     if let Some(activity) = &activity {
         let by_calls = durations::measure(snapshot);
         compared = by_calls.compared || activity.compared;
         step_s = step_s.or(activity.rhythm.step_s);
-        shape = Shape { stalls: activity.stalls.max(0.0), ..Shape::default() };
+        shape = Shape { stalls: activity.pace.stalls, ..Shape::default() };
         candidates = if by_calls.compared {
             impact::short_waits::price(snapshot, &by_calls)
         } else {
-            impact::busy_gpus::price(snapshot, activity)
+            impact::busy_gpus::price(snapshot, activity, &growth)
         };
         if pace.points.is_empty() {
             pace = activity.pace.clone();
         }
     }
     let seen = (compared, step_s.is_some());
-    candidates.extend(impact::symptoms::price(snapshot, &symptoms, &pace, &candidates, seen));
+    candidates.extend(impact::symptoms::price(
+        snapshot,
+        &symptoms,
+        (&pace, &growth, links.as_ref()),
+        &candidates,
+        seen,
+    ));
     candidates.extend(slow_links.as_ref().and_then(|links| links.candidate(snapshot)));
     let longest_pause_s = known.longest_pause_s.max(timings.longest_pause_s());
     let silence = hang::find(snapshot, step_s, longest_pause_s);
@@ -115,7 +124,13 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
     let step_before = |host: &decision::Decision| {
         Some((snapshot.name(host.candidate.member).into(), host.candidate.before.step?))
     };
+    let work_before = |decision::Decision { candidate, .. }: &decision::Decision| {
+        candidate.before.step?;
+        let work = growth.before(&job.pace, candidate.member, candidate.onset_s)?;
+        Some((snapshot.name(candidate.member).into(), work))
+    };
     let mut memory = JobMemory {
+        work_before: decisions.hosts.iter().filter_map(work_before).take(MAX_LISTED).collect(),
         verdict: result.verdict,
         since_s: Some(result.since_s),
         baseline: job.baseline,

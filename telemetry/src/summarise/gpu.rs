@@ -12,6 +12,10 @@ const IDLE_BELOW: f32 = 0.5;
 const COMPUTING_ABOVE: f32 = 0.6;
 /// What is left of that peak after each report.
 const PEAK_DECAY: f32 = 0.99;
+/// A sample of activity over this share of the peak holds no wait. A margin for the scatter of samples.
+const AT_WORK_ABOVE: f32 = 0.85;
+/// The weight of one such sample in their running mean, which so covers a few seconds.
+const AT_WORK_WEIGHT: f32 = 1.0 / 32.0;
 
 #[derive(Default)]
 pub struct GpuState {
@@ -25,6 +29,8 @@ pub struct GpuState {
     tensor_active: Mean,
     power_w: Mean,
     peak_activity: f32,
+    /// Its activity while it computes. The peak is higher, by the luckiest sample's noise.
+    working_activity: f32,
     peak_power_w: f32,
     computing: Mean,
     loaded_clock_mhz: Mean,
@@ -86,8 +92,7 @@ impl GpuState {
 
         // Activity is a mean over the interval, so a sample can be part computing. Power is read at
         // an instant, so it is one or the other.
-        let activity =
-            sm_active.or(tensor_active).map(|level| against_peak(level, &mut self.peak_activity));
+        let activity = sm_active.or(tensor_active).map(|level| self.against_working(level));
         let powered =
             power_w.map(|level| against_peak(level, &mut self.peak_power_w) > COMPUTING_ABOVE);
         let computing = activity.or(powered.map(f32::from));
@@ -122,6 +127,17 @@ impl GpuState {
             self.wave.push(sample.time_s, seconds, level);
         }
         sound
+    }
+
+    /// Where an activity `level` lies against that of the GPU at work. Noise takes it over 1.
+    #[inline]
+    fn against_working(&mut self, level: f32) -> f32 {
+        if against_peak(level, &mut self.peak_activity) > AT_WORK_ABOVE {
+            self.working_activity += (level - self.working_activity) * AT_WORK_WEIGHT;
+        }
+        let peak = self.peak_activity;
+        self.working_activity = self.working_activity.clamp(AT_WORK_ABOVE * peak, peak);
+        if peak > 0.0 { level / self.working_activity } else { 0.0 }
     }
 
     pub fn health(&mut self, health: &GpuHealth) -> bool {
@@ -162,7 +178,7 @@ impl GpuState {
             sm_active: self.sm_active.take(),
             tensor_active: self.tensor_active.take(),
             power_w: self.power_w.take(),
-            computing: self.computing.take(),
+            computing: self.computing.take().map(|share| share.min(1.0)),
             loaded_clock_mhz: self.loaded_clock_mhz.take(),
             thermal_throttle: share(&mut self.thermal_mask, &mut self.thermal_time),
             power_brake: share(&mut self.brake_mask, &mut self.brake_time),

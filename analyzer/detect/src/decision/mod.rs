@@ -3,6 +3,7 @@
 pub mod cause;
 mod counters;
 mod rule;
+mod stages;
 mod timings;
 pub mod verdict;
 
@@ -58,11 +59,12 @@ pub fn decide<'a>(
     activity: Option<&Activity>,
     job_stopped: bool,
 ) -> Decisions<'a> {
+    let stages = stages::FaultyStages::new(snapshot, &candidates, symptoms);
     let weigh = |candidate: Candidate| {
         let rule = match &candidate.basis {
             Basis::LateRank(rank) => {
                 let is_backed = backs_slow_compute(symptoms, candidate.member, &candidate.gpus);
-                timings::against_late_rank(snapshot, &candidate, rank, is_backed)
+                timings::against_late_rank(snapshot, &candidate, rank, is_backed, &stages)
             }
             Basis::ShortWaits(waits) => timings::against_short_waits(snapshot, waits),
             Basis::SlowLinks(links) => timings::against_slow_links(&candidate, links, symptoms),

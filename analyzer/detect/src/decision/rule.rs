@@ -7,7 +7,6 @@ use crate::result::NotNamed;
 pub enum Rule {
     /// The measurement leans that way, and chance could still explain it.
     TooLittleEvidence,
-
     /// It computes less than `min_excess` longer than its peers.
     UnderMinExcess,
     /// It is the slowest, but sound GPUs that differ as its fleet's do would explain that.
@@ -18,6 +17,9 @@ pub enum Rule {
     FirstRankLogs,
     /// The same rank was slow on another host.
     FollowsRank,
+    /// Another stage of its pipeline has a worse fault, which changes how much of its compute runs
+    /// behind its sends.
+    BesideSlowStage,
     /// Its delay may fit in time for which it would wait anyway, such as a pipeline's bubble.
     MayBeHidden,
     /// All GPUs pause now and then, and this one may only have had more than its share.
@@ -39,12 +41,12 @@ impl Rule {
     pub fn name(self) -> &'static str {
         match self {
             Rule::TooLittleEvidence => "too_little_evidence",
-
             Rule::UnderMinExcess => "under_min_excess",
             Rule::WithinFleetSpread => "within_fleet_spread",
             Rule::Periodic => "periodic",
             Rule::FirstRankLogs => "first_rank_logs",
             Rule::FollowsRank => NotNamed::FOLLOWS_RANK,
+            Rule::BesideSlowStage => "beside_slow_stage",
             Rule::MayBeHidden => "may_be_hidden",
             Rule::PausesByChance => "pauses_by_chance",
             Rule::NoSlowdown => "no_slowdown",
@@ -63,7 +65,13 @@ impl Rule {
     /// Whether the host is taken to be sound, whatever its lateness costs.
     pub fn acquits(self) -> bool {
         self.blames_the_job()
-            || matches!(self, Rule::UnderMinExcess | Rule::WithinFleetSpread | Rule::Periodic)
+            || matches!(
+                self,
+                Rule::UnderMinExcess
+                    | Rule::WithinFleetSpread
+                    | Rule::Periodic
+                    | Rule::BesideSlowStage
+            )
     }
 
     /// Whether the host is known to be slow, and only goes unnamed.

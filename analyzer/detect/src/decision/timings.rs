@@ -1,6 +1,7 @@
 //! The rules for candidates that rest on the times of calls.
 
 use super::Rule;
+use super::stages::FaultyStages;
 use crate::impact::Candidate;
 use crate::impact::late_ranks::PricedRank;
 use crate::measure::durations::ShortWaits;
@@ -15,6 +16,7 @@ pub fn against_late_rank(
     candidate: &Candidate,
     rank: &PricedRank,
     is_backed: bool,
+    stages: &FaultyStages,
 ) -> Option<Rule> {
     let is_suspect = snapshot.suspected(candidate.member).is_some();
     let was_elsewhere = |job_rank: &u32| {
@@ -29,7 +31,11 @@ pub fn against_late_rank(
         Standing::UnderMinExcess => Some(Rule::UnderMinExcess),
         Standing::WithinFleetSpread => Some(Rule::WithinFleetSpread),
         Standing::Slow if !rank.is_proven && !is_suspect => Some(Rule::TooLittleEvidence),
-        Standing::Slow if rank.has_onset || is_backed => None,
+        Standing::Slow if is_backed => None,
+        Standing::Slow if !rank.between_steps && stages.is_outdone(snapshot, candidate.member) => {
+            Some(Rule::BesideSlowStage)
+        }
+        Standing::Slow if rank.has_onset => None,
         Standing::Slow if rank.needs_onset => Some(Rule::NoSlowdown),
         Standing::Slow if rank.is_first_rank_habit => Some(Rule::FirstRankLogs),
         Standing::Slow => candidate.ranks.iter().any(was_elsewhere).then_some(Rule::FollowsRank),

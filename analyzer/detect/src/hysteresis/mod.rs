@@ -15,6 +15,7 @@ pub fn hold(
 ) -> BTreeMap<String, Suspicion> {
     let (config, now_s) = (snapshot.config, snapshot.now_s);
     let mut suspicions = snapshot.memory.suspicions.clone();
+    let longest_hold_s = config.window_s / 2.0;
     for named in decisions.hosts.iter().filter(|host| host.rule.is_none()) {
         let mut suspect = suspect(snapshot, named);
         let known = suspicions.remove(&suspect.host);
@@ -22,15 +23,20 @@ pub fn hold(
             suspect.flagged_after_s = known.suspect.flagged_after_s;
             suspect.onset_after_s = known.suspect.onset_after_s;
         }
-        let relapses = known.map_or(0, |known| known.relapses + u32::from(known.cleared));
+        let relapses = known.as_ref().map_or(0, |known| known.relapses + u32::from(known.cleared));
+        let from_s = named.candidate.priced_from_s();
+        let is_same_fault = |known: &Suspicion| from_s - known.last_slow_s < longest_hold_s;
+        let mut lost = known.filter(is_same_fault).map(|known| known.lost).unwrap_or_default();
+        let cost = named.candidate.cost.map(|cost| lost.record(from_s, now_s, cost));
+        suspect.job_slowdown = cost.and_then(rounded);
         let before = named.candidate.before.clone();
-        let suspicion = Suspicion { suspect, last_slow_s: now_s, cleared: false, relapses, before };
+        let suspicion =
+            Suspicion { suspect, last_slow_s: now_s, cleared: false, relapses, before, lost };
         suspicions.insert(suspicion.suspect.host.clone(), suspicion);
     }
     let release = job_stopped || decisions.incident.is_some();
     for (host, suspicion) in &mut suspicions {
-        let hold_s =
-            (config.recovery_s * f64::from(suspicion.relapses).exp2()).min(config.window_s / 2.0);
+        let hold_s = (config.recovery_s * f64::from(suspicion.relapses).exp2()).min(longest_hold_s);
         let seen = snapshot
             .job
             .member(host)
@@ -61,7 +67,7 @@ fn suspect(snapshot: &Snapshot, Decision { candidate, diagnosis, .. }: &Decision
         gpus: candidate.gpus.clone(),
         cause: diagnosis.cause,
         physical_evidence: !diagnosis.explaining.is_empty(),
-        job_slowdown: candidate.cost.and_then(rounded),
+        job_slowdown: None,
         delay_s: candidate.delay_s.and_then(rounded),
         flagged_after_s,
         onset_after_s: tenths((candidate.onset_s - snapshot.job.first_data_s).max(0.0))

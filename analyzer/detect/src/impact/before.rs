@@ -1,4 +1,4 @@
-//! What lies before the window: the job's step before a host's fault, and what that has cost since.
+//! What lies before the window: the job's step before a host's fault.
 
 use crate::measure::pace::Pace;
 use crate::model::Snapshot;
@@ -28,18 +28,4 @@ pub fn step_before(
     let seen =
         || Some(StepBefore { step: pace.step_before(onset_s, was_well)?, is_remembered: false });
     remembered.filter(|_| is_leaving || snapshot.suspected(member).is_some()).or_else(seen)
-}
-
-/// A host's mean cost since its fault began, from its cost over the window. Once the window has
-/// passed a suspect's onset, each look adds its share of that time to the mean so far.
-pub fn since_onset(snapshot: &Snapshot, member: usize, in_window: f32) -> f32 {
-    let known =
-        snapshot.memory.suspicions.get(snapshot.name(member)).filter(|known| !known.cleared);
-    let mean = known.and_then(|known| {
-        let lasted_s = snapshot.age_s() - known.suspect.onset_after_s;
-        let share = ((snapshot.now_s - known.last_slow_s) / lasted_s).clamp(0.0, 1.0) as f32;
-        let so_far = known.suspect.job_slowdown? as f32;
-        (lasted_s > snapshot.config.window_s).then_some(so_far + (in_window - so_far) * share)
-    });
-    mean.unwrap_or(in_window)
 }

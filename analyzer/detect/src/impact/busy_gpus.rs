@@ -1,6 +1,7 @@
 //! What a GPU costs that computes or idles while its peers wait.
 
-use super::before::{since_onset, step_before};
+use super::before::step_before;
+use super::growth::WorkGrowth;
 use super::{Basis, Candidate, links, slowdown_of};
 use crate::measure::gpu_time::own_share::busy_share;
 use crate::measure::gpu_time::{Activity, Busy, Reference};
@@ -98,7 +99,7 @@ impl Delayed {
     }
 }
 
-pub fn price(snapshot: &Snapshot, activity: &Activity) -> Vec<Candidate> {
+pub fn price(snapshot: &Snapshot, activity: &Activity, growth: &WorkGrowth) -> Vec<Candidate> {
     let delayed: Vec<Delayed> =
         activity.busy.iter().map(|&found| Delayed::new(snapshot, activity, found)).collect();
     // What rank 0 always does for the others is part of the job, as the sound GPUs' work is.
@@ -124,7 +125,15 @@ pub fn price(snapshot: &Snapshot, activity: &Activity) -> Vec<Candidate> {
         let is_its_own = |(before, since): &(Estimate, Estimate)| {
             since.mean / before.mean - 1.0 <= MOST_OF_DELAY * slowdown_of(gpu.delay + ahead)
         };
-        let paces = gpu.step_before.zip(pace.step_since(gpu.onset_s)).filter(is_its_own);
+        let with_present_work = |(before, since): (Estimate, Estimate)| {
+            let factor = growth.factor(pace, (gpu.member, gpu.onset_s), since.mean / before.mean);
+            (Estimate { mean: factor * before.mean, ..before }, since)
+        };
+        let paces = gpu
+            .step_before
+            .zip(pace.step_since(gpu.onset_s))
+            .map(with_present_work)
+            .filter(is_its_own);
         let (cost, cost_error, hidden) = match paces {
             // The job goes at the pace of the worst GPU, and this one has its part of that.
             Some((before, since)) => {
@@ -152,7 +161,7 @@ pub fn price(snapshot: &Snapshot, activity: &Activity) -> Vec<Candidate> {
             ranks: ranks.filter_map(|rank| rank.job_rank()).collect(),
             gpus: vec![index],
             onset_s: gpu.onset_s.max(snapshot.job.first_data_s),
-            cost: Some(since_onset(snapshot, gpu.member, cost.max(0.0))),
+            cost: Some(pace.with_stalls(cost.max(0.0))),
             delay_s: activity.step_s.map(|step_s| delay * step_s as f32),
             before: Before {
                 gpus: (rise.reference != Reference::Peers)

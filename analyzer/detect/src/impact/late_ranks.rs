@@ -1,10 +1,12 @@
 //! What each late rank costs the job: how much shorter its steps would be with a sound one there.
 
+use super::growth::WorkGrowth;
 use super::rank_delay::{Others, RankDelay};
 use super::shape::true_share_of_last;
-use super::{Basis, Candidate};
+use super::{Basis, Candidate, slowdown_of};
 use crate::measure::idle::sat_idle;
-use crate::measure::lateness::{LateRank, Lateness};
+use crate::measure::lateness::Lateness;
+use crate::measure::pace::Pace;
 use crate::measure::ranks::{Standing, Timings};
 use crate::memory::Before;
 use crate::model::peers::Work;
@@ -15,6 +17,8 @@ use foldhash::HashMap;
 const TOGETHER_S: f64 = 10.0;
 /// No fault is taken to be more than this share of a step.
 const MAX_SHARE: f32 = 0.99;
+/// A job's loss is put down to late ranks up to this multiple of their delay. A margin for its error.
+const MOST_OF_DELAY: f32 = 1.5;
 /// The most other slow ranks that each is weighed against.
 const MAX_OTHERS: usize = 16;
 /// Where places cannot tell, counters or the job's own slowdown must have shown it for this long.
@@ -46,71 +50,79 @@ pub struct PricedRank {
     pub last_share: f32,
 }
 
+impl PricedRank {
+    /// Whether it stands out, and that is not the job's own doing.
+    pub fn is_faulty(&self) -> bool {
+        self.standing == Standing::Slow && !self.is_first_rank_habit
+    }
+}
+
 /// A late rank before other slow hosts are taken into account. Shares are of the step as it is.
 struct Late<'a> {
-    of: RankDelay<'a>,
+    of: &'a RankDelay<'a>,
     group: usize,
-    basis: PricedRank,
+    basis: &'a PricedRank,
     delay: f32,
     saving: f32,
 }
 
 /// The ranks that are late now.
-pub fn price<'a>(snapshot: &Snapshot, timings: &'a Timings<'a>) -> Vec<Candidate> {
-    let member = |at: usize, rank: &LateRank| timings.groups[at].group.peers[rank.peer].member;
+pub fn price<'a>(
+    snapshot: &Snapshot,
+    timings: &'a Timings<'a>,
+    (pace, growth): (&Pace, &WorkGrowth),
+) -> Vec<Candidate> {
     let late = timings.late().filter(|&(at, rank, standing)| {
         let Lateness { episode, slower, .. } = &rank.lateness;
         episode.columns.end == timings.groups[at].table.columns()
             && (standing == Standing::Slow || slower.mean >= KEPT_SHARE * snapshot.min_excess())
     });
-    let mut slow: HashMap<usize, Vec<(usize, &LateRank)>> = HashMap::default();
-    for (at, rank, _) in late.clone().filter(|late| late.2 == Standing::Slow) {
-        slow.entry(member(at, rank)).or_default().push((at, rank));
+    let delays: Vec<(usize, RankDelay, PricedRank)> = late
+        .map(|(at, rank, standing)| {
+            let growth = |fault, slowed| growth.factor(pace, fault, slowed);
+            let of = RankDelay::new(snapshot, &timings.groups[at], rank, growth);
+            let basis = describe(snapshot, &of, standing, timings.evidence_needed);
+            (at, of, basis)
+        })
+        .collect();
+    let mut slow: HashMap<usize, Vec<(usize, &RankDelay)>> = HashMap::default();
+    for (at, of, _) in delays.iter().filter(|(.., basis)| basis.is_faulty()) {
+        slow.entry(of.peer.member).or_default().push((*at, of));
     }
+    let is_habit =
+        |basis: &PricedRank| basis.standing == Standing::Slow && basis.is_first_rank_habit;
+    let rank_0 = delays.iter().find(|(.., basis)| is_habit(basis)).map(|(_, of, _)| of);
+    let heaviest = delays.iter().map(|(_, of, _)| of.own_if_sound()).fold(0.0, f32::max);
     let mut last_shares = vec![None; timings.groups.len()];
-    let measure = |(at, rank, standing): (usize, &'a LateRank, Standing)| {
-        let group = &timings.groups[at];
-        let on_host = slow
-            .get(&member(at, rank))
-            .filter(|_| standing == Standing::Slow)
-            .into_iter()
-            .flatten();
+    let mut late = Vec::with_capacity(delays.len());
+    for (at, of, basis) in &delays {
+        let on_host = slow.get(&of.peer.member).filter(|_| basis.is_faulty()).into_iter().flatten();
         let others = Others {
             timings,
-            last_share: *last_shares[at].get_or_insert_with(|| true_share_of_last(group)),
+            last_share: *last_shares[*at].get_or_insert_with(|| true_share_of_last(of.group)),
             is_alone: slow.len() <= 1,
-            on_host: on_host.filter(|other| other.0 == at).map(|other| other.1).collect(),
+            heaviest,
+            on_host: on_host.filter(|other| other.0 == *at).map(|other| other.1).collect(),
+            rank_0: rank_0.filter(|_| !is_habit(basis)),
         };
-        let of = RankDelay::new(snapshot, group, rank);
-        Late {
-            group: at,
-            basis: describe(snapshot, &of, standing, timings.evidence_needed),
-            delay: of.delay() * of.unstalled(),
-            saving: (of.saving(&others) * of.unstalled()).max(0.0),
-            of,
-        }
-    };
-    let late: Vec<Late> = late.map(measure).collect();
+        let saving = (of.saving(&others) * of.unstalled()).max(0.0);
+        late.push(Late { of, group: *at, basis, delay: of.delay() * of.unstalled(), saving });
+    }
 
-    let mut worst: Vec<&Late> = late.iter().filter(|late| late.is_faulty()).collect();
+    let mut worst: Vec<&Late> = late.iter().filter(|late| late.basis.is_faulty()).collect();
     worst.sort_by(|a, b| b.saving.total_cmp(&a.saving));
     worst.truncate(MAX_OTHERS);
     late.iter().map(|late| late.candidate(late.cost(&worst, snapshot.job.last_data_s))).collect()
 }
 
 impl Late<'_> {
-    /// Whether it stands out, and that is not the job's own doing.
-    fn is_faulty(&self) -> bool {
-        self.basis.standing == Standing::Slow && !self.basis.is_first_rank_habit
-    }
-
     /// Under overlap, a slower peer hides this rank's gaps as it does everyone's. Alone, this rank
     /// would save what that peer does, less the difference in their compute.
     fn saving_behind(&self, other: &Late) -> Option<f32> {
         let slower =
             |late: &Late| (!late.of.between_steps).then_some(late.basis.lateness.slower.mean);
         let (own, worse) = slower(self).zip(slower(other)).filter(|(own, worse)| own < worse)?;
-        (self.is_faulty() && self.group == other.group && !self.of.group.has_exchanges())
+        (self.basis.is_faulty() && self.group == other.group && !self.of.group.has_exchanges())
             .then(|| other.saving - (worse - own) / (1.0 + worse))
     }
 
@@ -133,6 +145,8 @@ impl Late<'_> {
         };
         let [least, most] = [seen.least, seen.most].map(|slowdown| slowdown * self.of.unstalled());
         let latest = worst.iter().map(|other| other.delay).fold(self.delay, f32::max);
+        // A job that has slowed by far more than any rank's delay has some other trouble too.
+        let least = if least > MOST_OF_DELAY * slowdown_of(latest) { 0.0 } else { least };
         let least = (least - (latest - self.delay) * (1.0 + least))
             .min(self.delay / (1.0 - latest.min(MAX_SHARE)));
         let part = if mended > saving { saving / mended } else { 1.0 };
@@ -140,9 +154,9 @@ impl Late<'_> {
     }
 
     fn candidate(&self, cost: f32) -> Candidate {
-        let RankDelay { rank, peer, onset_s, step_s, seen, .. } = self.of;
+        let RankDelay { rank, peer, onset_s, step_s, seen, .. } = *self.of;
         let mut before = Before::default();
-        if self.is_faulty() {
+        if self.basis.is_faulty() {
             before.ranks.insert(self.basis.number, rank.lateness.excess_before.unwrap_or(0.0));
             before.own_s.extend(rank.usual_own_s.map(|own_s| (self.basis.number, own_s)));
             before.step = seen.map(|seen| seen.step_before_s);
@@ -170,11 +184,8 @@ fn describe(
     let RankDelay { group, rank, peer, onset_s, between_steps, .. } = *of;
     let (table, lateness) = (&group.table, &rank.lateness);
     let lasted_s = table.end_s[of.columns().end - 1] - onset_s;
-    // Some other fault can slow the job and change what overlap makes of a delay that was always there.
-    let was_well = lateness
-        .excess_before
-        .is_some_and(|before| before < snapshot.min_excess().max(lateness.slower.mean / 2.0));
-    let is_plain = was_well && of.seen.is_some_and(|seen| seen.least > 0.0);
+    let is_plain =
+        lateness.was_well(snapshot.min_excess()) && of.seen.is_some_and(|seen| seen.least > 0.0);
     let has_onset = is_plain
         || snapshot.suspected(peer.member).is_some_and(|before| {
             before.step.is_some() && before.ranks.contains_key(&peer.rank.number())

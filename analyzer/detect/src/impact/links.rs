@@ -4,6 +4,7 @@ use crate::measure::gpu_time::own_share;
 use crate::measure::pace::Pace;
 use crate::measure::ports::TrainingPorts;
 use crate::measure::symptoms::Load;
+use crate::measure::transfers::TransferTimes;
 use crate::model::Snapshot;
 use crate::stats;
 
@@ -25,6 +26,12 @@ const SATURATED: f32 = BACKWARD_SHARE * EFFICIENCY;
 /// In a shorter step, samples at 10 Hz each blend work and waiting: this is three of them.
 const SHORTEST_RESOLVED_STEP_S: f32 = 0.3;
 
+/// Waits are averaged over two minutes, which hold a whole step of the longest that is measured.
+const LATELY_BUCKETS: i64 = 12;
+/// GPUs that wait for this share of their calls' time hide none of it. A margin for the error in the
+/// activity of a waiting GPU.
+const SAME_WAITS: f32 = 0.85;
+
 /// The share of the step for which sound links are busy.
 pub fn transfer_share(snapshot: &Snapshot, ports: &TrainingPorts) -> Option<f32> {
     Some(ports.usual_load(snapshot)? / EFFICIENCY)
@@ -39,31 +46,50 @@ pub fn bubble(snapshot: &Snapshot, pace: &Pace, ports: &TrainingPorts, lost: f32
     if has_no_stages || unexplained < LEAST_BUBBLE { 0.0 } else { unexplained }
 }
 
-/// The share of the step in which the busiest GPUs wait. Timings count every call, also one that
-/// runs behind compute, so the GPUs' activity has the last word where it is known.
-pub fn exposed(snapshot: &Snapshot, pace: &Pace) -> Option<f32> {
-    let resolves_waits =
-        || pace.recent().is_some_and(|level| level.step >= SHORTEST_RESOLVED_STEP_S);
-    let by_activity =
-        (pace.in_seconds && resolves_waits()).then(|| own_share::least_waiting(snapshot));
-    Some(pace.exposed?.min(by_activity.flatten().unwrap_or(1.0)))
+/// The share of the step that slow links cost, by the times of one rank's transfers. Sound links
+/// would save their extra time, but no more than its GPU now waits for them.
+pub fn lost_in_transfers(snapshot: &Snapshot, pace: &Pace, times: TransferTimes) -> f32 {
+    let TransferTimes { member, own, tail, rest } = times;
+    let (in_calls, role) = (1.0 - own, pace.role(member));
+    // Compute runs behind calls where the GPUs wait for less time than their calls last. Peers that
+    // have more own time show that too.
+    let resolves_waits = pace.points.last().is_some_and(|it| it.step >= SHORTEST_RESOLVED_STEP_S);
+    let gpus = snapshot.job.members[member].gpus.iter().filter(|_| resolves_waits);
+    let lately = snapshot.last(LATELY_BUCKETS);
+    let by_activity = stats::median(gpus.filter_map(|gpu| own_share::waiting(gpu, &lately)));
+    let by_activity = Some(by_activity).filter(|&waiting| waiting < SAME_WAITS * in_calls);
+    let waiting = (1.0 - role.own).min(by_activity.unwrap_or(in_calls));
+
+    // The GPUs wait for the tail, then for other ranks, and only then for the rest of the transfers.
+    let for_others = (in_calls - tail.now - rest.now).max(0.0);
+    let for_rest = (waiting - tail.now - for_others).max(0.0);
+    let in_tail = tail.extra * (waiting / tail.now).min(1.0);
+    (in_tail + rest.extra.min(for_rest) - role.slack).max(0.0)
 }
 
-/// The share of the step that a narrow path costs, where the job was never seen without it.
-/// `exposed` and `slack` are as in a [`Pace`].
-pub fn lost_to(load: Load, exposed: f32, slack: f32) -> Option<f32> {
-    // A path that carries more than it can is not the one that the traffic takes.
-    if load.narrow * EFFICIENCY > 1.0 {
-        return None;
-    }
+/// The most of a step that slow links can cost: the extra time of a rank's transfers.
+pub fn at_most(times: TransferTimes) -> f32 {
+    /// A link's best rate lies this much above its mean, and latency is not counted. A margin.
+    const BEST_RATE: f32 = 1.08;
+    (BEST_RATE * times.extra()).min(1.0 - times.own)
+}
+
+/// Without timings, the share of the step that a narrow path costs, where the job was never seen
+/// without it. `exposed` is as in a [`Pace`].
+pub fn lost_to(load: Load, exposed: f32) -> Option<f32> {
     // The transfers take at least their bytes' time. What the job does not wait for runs behind work.
-    let is_overlapped = exposed + slack < load.narrow;
+    let is_overlapped = exposed < load.narrow;
     if is_overlapped && exposed < LEAST_EXPOSED {
         return Some(0.0);
     }
     // A sound path would shorten the waits in proportion. Where the job runs at the pace of this
     // one, they would shorten by all of the time that it saves.
     let (transfers, saved) = (load.narrow / EFFICIENCY, 1.0 - load.sound / load.narrow);
-    let waited = if load.narrow >= SATURATED { transfers } else { transfers.min(exposed + slack) };
-    stats::known((waited * saved - slack).min(exposed).max(0.0))
+    let waited = if load.narrow >= SATURATED { transfers } else { transfers.min(exposed) };
+    stats::known((waited * saved).min(exposed).max(0.0))
+}
+
+/// Whether a path could carry the load. One that could not is not the one that the traffic takes.
+pub fn is_possible(load: &Load) -> bool {
+    load.narrow * EFFICIENCY <= 1.0
 }

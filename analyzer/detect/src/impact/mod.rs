@@ -2,6 +2,7 @@
 
 mod before;
 pub mod busy_gpus;
+pub mod growth;
 pub mod late_ranks;
 pub mod links;
 mod rank_delay;
@@ -31,13 +32,23 @@ pub struct Candidate {
     pub ranks: Vec<u32>,
     pub gpus: Vec<u32>,
     pub onset_s: f64,
-    /// The mean step since the onset, over what it would be without this host, less 1.
+    /// The mean step since the onset, as far as the window holds that, over what it would be without this host, less 1.
     pub cost: Option<f32>,
     /// How much longer than its peers it works in each step.
     pub delay_s: Option<f32>,
     /// How things were before the fault.
     pub before: Before,
     pub basis: Basis,
+}
+
+impl Candidate {
+    /// The time from which `cost` is the mean.
+    pub fn priced_from_s(&self) -> f64 {
+        match &self.basis {
+            Basis::Symptom(symptom) => symptom.first_seen_s,
+            _ => self.onset_s,
+        }
+    }
 }
 
 /// The measurement that a candidate rests on.

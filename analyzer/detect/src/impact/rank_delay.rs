@@ -7,8 +7,10 @@ use crate::measure::lateness::{GroupLateness, LateRank};
 use crate::measure::places::Part;
 use crate::measure::ranks::Timings;
 use crate::model::Snapshot;
-use crate::model::peers::{Peer, Work};
+use crate::model::peers::{self, Peer, Work};
 use crate::stats::{Estimate, median, quantile};
+use crate::window::transfers::TransferWindow;
+use laggard_telemetry::sample::Op;
 use std::ops::Range;
 
 /// The job has plainly slowed if it has by this many standard errors: the onset is the best of many.
@@ -20,6 +22,11 @@ const WELL_DEVIATIONS: f32 = 3.0;
 const TELLING_RATIO: f32 = 1.4;
 /// A slightly faster GPU can cancel up to half of a late start in own time.
 const MAX_TRUE_SHARE: f32 = 2.0;
+/// A step that the job waits for is one with a large batch, and there a slow GPU loses more than in
+/// the mean step: by up to this multiple of the largest batch's excess. A margin.
+const UNEVEN_DELAY: f32 = 2.0;
+/// A distributed optimiser makes two calls a step, a scatter and a gather. This is that with a margin.
+const GRADIENT_CALLS: f32 = 2.5;
 /// The forward pass is a third of the work.
 const FORWARD_SHARE: f32 = 1.0 / 3.0;
 
@@ -48,12 +55,19 @@ pub struct RankDelay<'a> {
 }
 
 impl<'a> RankDelay<'a> {
-    pub fn new(snapshot: &Snapshot, group: &'a GroupLateness<'a>, rank: &'a LateRank) -> Self {
+    /// `growth` is [`super::growth::WorkGrowth::factor`].
+    pub fn new(
+        snapshot: &Snapshot,
+        group: &'a GroupLateness<'a>,
+        rank: &'a LateRank,
+        growth: impl Fn((usize, f64), f32) -> f32,
+    ) -> Self {
         let (peer, columns) =
             (&group.group.peers[rank.peer], rank.lateness.episode.columns.clone());
         let onset_s = group.table.start_s(columns.start);
         let step_s = ordinary_step_s(group, columns);
-        let seen = seen(snapshot, group, rank, step_s);
+        let seen =
+            seen(snapshot, group, rank, step_s, |slowed| growth((peer.member, onset_s), slowed));
         // Where the peers show only one place, the GPU's counters or the job's past may tell the cause.
         let between_steps = rank.lateness.difference.is_some_and(|it| {
             let lost_only_that = |seen: Seen| {
@@ -131,8 +145,8 @@ impl<'a> RankDelay<'a> {
         let last = |column: usize| others.last_share * self.group.last_excess[column];
         // The job waits for whichever of the host's slow ranks is the last in each step.
         let of_host = |column: usize| {
-            let own = others.on_host.iter().map(|other| other.steps.own[column]);
-            self.over_median(column, own.fold(steps.own[column], f32::max))
+            let late = |of: &RankDelay| of.over_median(column, of.rank.steps.own[column]);
+            others.on_host.iter().map(|other| late(other)).fold(late(self), f32::max)
         };
         let by_own = match (lateness.part, usual_own_s) {
             (Some(Part::Lead), _) => self.beyond(|column| excess[column], last),
@@ -141,12 +155,57 @@ impl<'a> RankDelay<'a> {
                 let in_lead = (of_host(column) - last(column)).max(0.0).min(spare * own);
                 in_lead + excess[column].clamp(0.0, 1.0).min(spare * (1.0 - own))
             }),
-            // A rank without equals may have less work than the last, and still cost what the job lost.
-            (None, Some(_)) if self.seen.is_some() => self.delay(),
-            (None, Some(_)) => self.beyond(of_host, last).min(self.delay()),
+            (None, Some(_)) => {
+                // A rank without equals may have less work than the last, and still cost what the
+                // job lost. Where another host is slow too, that loss may be all the other's.
+                let delay = self.delay();
+                let saving = if self.seen.is_some() { delay } else { self.beyond(of_host, last) };
+                let spare =
+                    if others.is_alone { 0.0 } else { self.spare_time(others.heaviest, delay) };
+                saving.min(delay - spare)
+            }
             (None, None) => self.beyond(of_host, last),
         };
-        if self.group.group.work == Work::Equal { self.among_roles(by_own, others) } else { by_own }
+        // Overlap magnifies noise, and so the latest of a host's ranks looks later than it is.
+        let latest = others.on_host.iter().map(|other| other.delay()).fold(self.delay(), f32::max);
+        let by_own = by_own.min(latest * (1.0 + UNEVEN_DELAY * self.mean(last).max(0.0)));
+        let saving = if self.group.group.work == Work::Equal {
+            self.among_roles(by_own, others)
+        } else {
+            by_own
+        };
+        saving - others.rank_0.map_or(0.0, |rank_0| self.hidden_by(rank_0))
+    }
+
+    /// How much of its delay passes while the job waits for another rank's late start anyway.
+    fn hidden_by(&self, other: &RankDelay) -> f32 {
+        // Ranks that meet in every layer start together. Others meet only over the gradients.
+        let in_every_layer = |it: &&TransferWindow| {
+            it.latest.op() != Op::AllReduce
+                && it.latest.step_bytes > GRADIENT_CALLS * it.latest.call_bytes
+        };
+        let is_shared = |it: &TransferWindow| {
+            other.peer.rank.transfers.iter().any(|theirs| theirs.latest.group == it.latest.group)
+        };
+        let meets = self.peer.rank.transfers.iter().filter(in_every_layer).any(is_shared);
+        let before_meeting = match self.rank.lateness.difference {
+            Some(it) if meets => it.first_delay,
+            _ => self.delay(),
+        };
+        before_meeting.min(other.delay())
+    }
+
+    /// Its own time, less its delay.
+    pub fn own_if_sound(&self) -> f32 {
+        self.mean(|column| self.rank.steps.own[column]) - self.delay()
+    }
+
+    /// What a stage may have to spare: how much less work it has than the `heaviest`, and for a late
+    /// start the bubble that comes first. The job has `lost` that much to it at the most.
+    fn spare_time(&self, heaviest: f32, lost: f32) -> f32 {
+        let has_bubble = self.between_steps && peers::place_in_pipeline(self.peer.rank).0;
+        let bubble = if has_bubble { (1.0 - heaviest - lost).max(0.0) } else { 0.0 };
+        (heaviest - self.own_if_sound()).max(0.0) + FORWARD_SHARE * bubble
     }
 
     /// How much later than the `last` of the sound ranks it is, in the mean step.
@@ -162,12 +221,9 @@ impl<'a> RankDelay<'a> {
         let (usual, tops) = (&group.table.ready, &group.tops);
         let is_stage = !self.peer.rank.neighbours.is_empty();
         if is_stage && !group.group.spans_hosts() {
-            // With no replica to compare with, all that it may have to spare is taken off: how much less
-            // work it has than the heaviest stage, and for a late start the bubble that comes first.
+            // With no replica to compare with, all that it may have to spare is taken off.
             let own = |group: &GroupLateness| median(group.table.own.iter().copied());
-            let heaviest = others.timings.sound().map(own).fold(0.0, f32::max);
-            let bubble = if self.between_steps { (1.0 - heaviest - saving).max(0.0) } else { 0.0 };
-            saving - (heaviest - own(group)) - FORWARD_SHARE * bubble
+            saving - self.spare_time(others.timings.sound().map(own).fold(0.0, f32::max), saving)
         } else if !is_stage && self.peer.rank.all_to_all_groups.is_empty() {
             saving
         } else if others.is_alone {
@@ -199,7 +255,11 @@ pub struct Others<'a> {
     /// Whether no other host is slow.
     pub is_alone: bool,
     /// The slow ranks of the same host and group.
-    pub on_host: Vec<&'a LateRank>,
+    pub on_host: Vec<&'a RankDelay<'a>>,
+    /// The most own time that any late rank would have if it were sound.
+    pub heaviest: f32,
+    /// Rank 0, if it is late between steps by the job's own doing.
+    pub rank_0: Option<&'a RankDelay<'a>>,
 }
 
 fn ordinary_step_s(
@@ -216,9 +276,10 @@ fn seen(
     group: &GroupLateness,
     rank: &LateRank,
     step_s: Estimate,
+    growth: impl Fn(f32) -> f32,
 ) -> Option<Seen> {
     let member = group.group.peers[rank.peer].member;
-    let past = rank.lateness.excess_before.map(|_| {
+    let past = rank.lateness.was_well(snapshot.min_excess()).then(|| {
         let before = &rank.excess[..rank.lateness.episode.columns.start];
         // A fault that grows, or comes and goes, has slowed some steps already.
         let limit = quantile(before.iter().copied(), WELL_QUANTILE) + WELL_DEVIATIONS * group.noise;
@@ -232,7 +293,8 @@ fn seen(
     let step_before_s =
         remembered.or(past.map(|past| past.mean)).filter(|&before_s| before_s > 0.0)?;
     let error_s = step_s.error.hypot(past.map_or(step_s.error, |past| past.error));
-    let slowdown = |errors: f32| (step_s.mean + errors * error_s) / step_before_s - 1.0;
+    let if_well_s = step_before_s * growth(step_s.mean / step_before_s);
+    let slowdown = |errors: f32| (step_s.mean + errors * error_s) / if_well_s - 1.0;
     let least = if slowdown(-PLAIN_ERRORS) > 0.0 { slowdown(-1.0) } else { 0.0 };
     Some(Seen { step_before_s, least, most: slowdown(1.0) })
 }

@@ -52,9 +52,8 @@ pub fn true_share_of_last(group: &GroupLateness) -> f32 {
 
 pub fn price(timings: &Timings) -> Shape {
     let Some(main) = timings.sound().next() else { return Shape::default() };
-    let seen_s: f32 = main.table.wall_s.iter().filter(|wall_s| !wall_s.is_nan()).sum();
-    let is_settled = seen_s >= WARM_UP_S && !main.table.may_be_parts;
-    let stalls = if is_settled { main.table.stall_s.iter().sum::<f32>() / seen_s } else { 0.0 };
+    let is_settled = main.table.seen_s() >= WARM_UP_S && !main.table.may_be_parts;
+    let stalls = if is_settled { main.table.stalled_share() } else { 0.0 };
 
     let own = |group: &GroupLateness| {
         group.mean_share(0..group.table.columns(), |column| group.table.own[column])

@@ -3,15 +3,17 @@
 //! A slow link slows every member of a ring alike, so lateness cannot place it. A counter does, and
 //! its cost is how much the job slowed when that counter went wrong.
 
-use super::before::{StepBefore, since_onset, step_before};
+use super::before::{StepBefore, step_before};
+use super::growth::WorkGrowth;
 use super::{Basis, Candidate, links, slowdown_of};
 use crate::measure::gpu_time::own_share::busy_share;
 use crate::measure::pace::{Growth, Pace};
 use crate::measure::ports::{Traffic, TrainingPorts};
 use crate::measure::symptoms::{Effect, Kind, Load, Symptom};
-use crate::memory::{Before, Level};
+use crate::measure::transfers::{Link, Links};
+use crate::memory::Before;
 use crate::model::Snapshot;
-use crate::stats::{Estimate, mean};
+use crate::stats::Estimate;
 use crate::window::series::{BUCKET_S, bucket_at};
 
 /// A job has slowed with a symptom if its step grew by this many standard errors. Chance does that
@@ -23,8 +25,6 @@ const SHOWN: f32 = 0.4;
 const SOON_S: f64 = 60.0;
 /// A late rank's cost is known only so well, and this multiple of it is not charged to a symptom.
 const LATE_RANKS_COST: f32 = 1.5;
-/// A mean step and a median one are of the same pace if they are this close. A margin.
-const SAME_STEP: f32 = 0.1;
 /// Hosts have the same fault if their symptoms' severities are within this factor. A margin.
 const ALIKE: f32 = 3.0;
 /// A clock that makes work this much longer is taken at its word at once. For a slighter one, the
@@ -39,6 +39,8 @@ const LEAST_SEEN_S: f64 = 60.0;
 #[derive(Clone, Copy, Debug)]
 pub struct PricedSymptom {
     pub kind: &'static Kind,
+    /// When it first showed in the window. It may have come and gone since.
+    pub first_seen_s: f64,
     pub pricing: Pricing,
     /// How much of its cost may be hidden behind compute, or in a pipeline's bubble.
     pub may_be_hidden: f32,
@@ -94,6 +96,9 @@ struct Shared<'a> {
 struct Pricer<'a> {
     snapshot: &'a Snapshot<'a>,
     pace: &'a Pace,
+    growth: &'a WorkGrowth<'a>,
+    /// `None` without timings.
+    links: Option<&'a Links<'a>>,
     ports: TrainingPorts<'a>,
     late: &'a [Candidate],
 }
@@ -105,7 +110,7 @@ struct Pricer<'a> {
 pub fn price(
     snapshot: &Snapshot,
     symptoms: &[Symptom],
-    pace: &Pace,
+    (pace, growth, links): (&Pace, &WorkGrowth, Option<&Links>),
     late: &[Candidate],
     (compared, has_steps): (bool, bool),
 ) -> Vec<Candidate> {
@@ -116,13 +121,13 @@ pub fn price(
     if symptoms.is_empty() {
         return Vec::new();
     }
-    let pricer = Pricer { snapshot, pace, ports: TrainingPorts::of(snapshot), late };
+    let pricer = Pricer { snapshot, pace, growth, links, ports: TrainingPorts::of(snapshot), late };
     // Only where the job's steps and several hosts are seen can a low clock be shown to be harmless.
     let sees_the_job = has_steps && snapshot.live.len() > 1;
     let sees_waits = compared || pace.exposed.is_some();
     let alone = |symptom: &Symptom| match (symptom.kind.effect, pricer.by_pace(symptom)) {
         (_, slowed @ Some(Price { pricing: Pricing::JobSlowed(_), .. })) => slowed,
-        (Effect::NarrowPath(load), None) => pricer.by_traffic(symptom, load),
+        (Effect::NarrowPath(_), None) => pricer.by_traffic(symptom),
         (Effect::LowClock, by_pace) if !(sees_the_job && (sees_waits || by_pace.is_some())) => {
             pricer.by_clock_alone(symptom).or(by_pace)
         }
@@ -164,16 +169,14 @@ pub fn price(
             ranks: Vec::new(),
             gpus: symptom.gpu.into_iter().collect(),
             onset_s: pricer.onset_s(symptom),
-            cost: match pricing {
-                Pricing::JobSlowed(_) => {
-                    cost.map(|cost| since_onset(snapshot, symptom.member, cost))
-                }
-                _ => cost,
-            },
+            cost: cost.map(|cost| pace.with_stalls(cost)),
             delay_s: None,
             before: Before { step: step_before, ..Before::default() },
             basis: Basis::Symptom(PricedSymptom {
                 kind: symptom.kind,
+                first_seen_s: snapshot
+                    .start_s(symptom.history.first())
+                    .max(snapshot.job.first_data_s),
                 pricing,
                 may_be_hidden,
                 cost_error,
@@ -194,10 +197,12 @@ impl Pricer<'_> {
         if symptom.history.onset() == 0 && snapshot.age_s() <= snapshot.config.window_s {
             return None;
         }
-        let showed_at = |time_s: f64| {
-            let place = usize::try_from(bucket_at(time_s) - snapshot.buckets.start).ok()?;
-            symptom.history.shows(place)
-        };
+        // Long steps are kept for longer than counters. A symptom that came later was not there then.
+        let showed_at =
+            |time_s: f64| match usize::try_from(bucket_at(time_s) - snapshot.buckets.start) {
+                Ok(place) => symptom.history.shows(place),
+                Err(_) => (symptom.history.first() > 0).then_some(false),
+            };
         // Whether it showed in the middle and at the end of the point that ends then.
         let showed = |end_s: f64| [end_s - pace.span_s / 2.0, end_s].map(showed_at);
         let was_well = |end_s: f64| showed(end_s) == [Some(false); 2];
@@ -208,7 +213,7 @@ impl Pricer<'_> {
         let is_suspect = is_remembered && snapshot.suspected(symptom.member).is_some();
         // What a steady symptom costs was settled while the window held its onset.
         let has_grown = snapshot.start_s(symptom.history.full_strength()) > onset_s + SOON_S;
-        let is_settled = is_remembered && !has_grown;
+        let is_settled = is_remembered && !has_grown && symptom.history.onset() == 0;
 
         // The bucket in which it came is only partly slow. A run too short to measure has the pace of earlier ones.
         let since = pace
@@ -216,13 +221,15 @@ impl Pricer<'_> {
             .or_else(|| pace.mean_step(|end_s| showed(end_s) == [Some(true); 2]));
         let since = since.filter(|since| {
             let rise = since.mean - before.mean;
-            let lasts = pace.recent().is_none_or(|recent| recent.step - before.mean > SHOWN * rise);
+            let lasts =
+                pace.latest_step(onset_s).is_none_or(|step| step - before.mean > SHOWN * rise);
             let is_its_own = || !is_settled && self.slowed_with(symptom, before, *since, was_well);
             rise > 0.0 && lasts && (is_suspect || is_its_own())
         });
-        let more_work =
-            if symptom.kind.slows_work() { 0.0 } else { self.more_work(before.mean, onset_s) };
-        let slowdown = since.map(|since| (since.mean / (before.mean + more_work) - 1.0).max(0.0));
+        let slowdown = since.map(|since| {
+            let slowed = since.mean / before.mean;
+            (slowed / self.growth.factor(pace, (symptom.member, onset_s), slowed) - 1.0).max(0.0)
+        });
         let cost = slowdown.unwrap_or(0.0) * symptom.history.duty();
         let pricing = slowdown.map_or(Pricing::NoSlowdown, Pricing::JobSlowed);
         let cost_error =
@@ -232,20 +239,6 @@ impl Pricer<'_> {
             step_before: Some(before.mean),
             ..Price::new(pricing, Some(cost))
         })
-    }
-
-    /// The seconds by which the ranks' own work in a step has grown since `onset_s`, which no link is
-    /// charged with. Only timings give it, and only if the job's baseline is the `step_before`.
-    fn more_work(&self, step_before: f32, onset_s: f64) -> f32 {
-        let is_that_step = |level: &Level| (level.step / step_before - 1.0).abs() < SAME_STEP;
-        let baseline = self.snapshot.memory.baseline.map(|baseline| baseline.level);
-        let own_before = baseline
-            .filter(|level| self.pace.in_seconds && is_that_step(level))
-            .and_then(|level| level.own);
-        let own_since = mean(
-            self.pace.points.iter().filter(|point| point.end_s > onset_s).map(|point| point.own),
-        );
-        own_before.map_or(0.0, |own_before| (own_since - own_before).max(0.0))
     }
 
     /// Whether the job slowed beyond chance and late ranks, when the symptom came, and in the part
@@ -279,25 +272,31 @@ impl Pricer<'_> {
         is_real && came_with_it && in_its_part
     }
 
-    /// From the time that the host's bytes need on a path that has always been narrow.
-    fn by_traffic(
-        &self,
-        symptom: &Symptom,
-        load: fn(&Symptom, Traffic) -> Option<Load>,
-    ) -> Option<Price> {
+    /// How full the symptom's path is, if it is one that is narrower than it should be.
+    fn load(&self, symptom: &Symptom) -> Option<Load> {
+        let Effect::NarrowPath(load) = symptom.kind.effect else { return None };
         let (snapshot, onset) = (self.snapshot, symptom.history.onset());
-        if snapshot.age_s() < LEAST_SEEN_S {
-            return None;
-        }
         let mut ports = snapshot.job.members[symptom.member].ports.iter();
         let own = ports.find(|port| Some(&port.name) == symptom.port.as_ref());
         let own = own
             .and_then(|port| Traffic::of(snapshot, port, onset))
             .filter(|own| own.load().is_some());
-        let load =
-            load(symptom, own.or_else(|| self.ports.busiest(snapshot, symptom.member, onset))?)?;
-        let slack = self.pace.slack.get(symptom.member).copied().unwrap_or(0.0);
-        let lost = links::lost_to(load, links::exposed(snapshot, self.pace)?, slack)?;
+        let traffic = own.or_else(|| self.ports.busiest(snapshot, symptom.member, onset))?;
+        load(symptom, traffic).filter(links::is_possible)
+    }
+
+    /// From the time that the host's bytes need on a path that has always been narrow.
+    fn by_traffic(&self, symptom: &Symptom) -> Option<Price> {
+        let (snapshot, pace) = (self.snapshot, self.pace);
+        let load = self.load(symptom).filter(|_| snapshot.age_s() >= LEAST_SEEN_S)?;
+        let ratio =
+            |link: &Link| if link.is_within_host() { 1.0 } else { load.narrow / load.sound };
+        let lost = match self.links {
+            Some(links) => {
+                links::lost_in_transfers(snapshot, pace, links.times(symptom.member, ratio)?)
+            }
+            None => links::lost_to(load, pace.exposed?)?,
+        };
         let cost = slowdown_of(lost) * symptom.history.duty();
         // Transfers this short could run behind compute and leave the job's other waits as they are.
         let may_be_hidden = if load.narrow < links::LEAST_EXPOSED {
@@ -320,14 +319,14 @@ impl Pricer<'_> {
 
     /// By how much a host's transfers may grow at no cost, on the scale of the job's `cost`.
     fn slack(&self, symptom: &Symptom, cost: f32) -> f32 {
-        let share = self.pace.slack.get(symptom.member).filter(|_| crosses_hosts(symptom));
-        share.map_or(0.0, |share| share * (1.0 + cost))
+        let share = if crosses_hosts(symptom) { self.pace.role(symptom.member).slack } else { 0.0 };
+        share * (1.0 + cost)
     }
 
     /// The most of a step that a host may have as slack, where no timings give that. The job has
     /// lost between the shares `surely_lost` and `lost` of it to the fault.
     fn unknown_slack(&self, symptom: &Symptom, surely_lost: f32, lost: f32) -> f32 {
-        if !self.pace.slack.is_empty() || !crosses_hosts(symptom) {
+        if !self.pace.roles.is_empty() || !crosses_hosts(symptom) {
             return 0.0;
         }
         let bubble = links::bubble(self.snapshot, self.pace, &self.ports, lost);

@@ -21,6 +21,8 @@ const SURE_RATES: Range<f32> = 0.01..0.97;
 /// A rank that is late this many times more often than the median, plus as many steps, is a
 /// straggler of its own and no part of the background.
 const STRAGGLER_RATIO: f32 = 3.0;
+/// If it is well again, it must have been late in this many steps: more than accumulate one gradient.
+const LONG_SPELL: usize = 17;
 /// Each possible onset that is tried lies this much further back than the last.
 const ONSET_GROWTH: f32 = 1.15;
 /// A rank is beyond all noise if every step is this many standard deviations late, and no more
@@ -55,6 +57,8 @@ struct Level {
     seen: Vec<f32>,
     /// The ranks that were counted, by their places in the group.
     counted: Vec<usize>,
+    /// How many of their late steps followed another.
+    repeats: usize,
 }
 
 /// A stretch of columns in which a rank was late.
@@ -64,6 +68,8 @@ pub struct Episode {
     pub columns: Range<usize>,
     /// The log-likelihood ratio against its being like its peers. Infinite if beyond all noise.
     pub evidence: f32,
+    /// Its steps with an excess over `limit`, and all that were seen.
+    pub limit: f32,
     pub late: usize,
     pub seen: usize,
     /// Whether it is late at a fixed interval, as only the job's own code makes it.
@@ -100,6 +106,10 @@ impl Background {
             episode.columns.end = ends
                 .filter(|&end| end > episode.columns.start)
                 .fold(episode.columns.end, usize::min);
+            // Noise adds late steps at the milder levels, which blur a rhythm that they share.
+            let shares_rhythm =
+                |milder: &&mut Episode| episode.periodic && 2 * episode.late > milder.late;
+            episodes.iter_mut().filter(shares_rhythm).for_each(|milder| milder.periodic = true);
             if episode.evidence >= least_evidence {
                 episodes.push(episode);
             }
@@ -126,8 +136,12 @@ impl Background {
         let far = (BEYOND_NOISE * self.noise).max(self.levels[1].limit);
         let is_beyond_noise = during.iter().all(|&x| x.is_nan() || x > far)
             && others_late <= BEYOND_NOISE_PEERS * others_seen;
-        let evidence = if is_beyond_noise { f32::INFINITY } else { evidence * self.independence };
-        Some(Episode { columns, evidence, late, seen, periodic: is_periodic(during, limit) })
+        let evidence = if is_beyond_noise {
+            f32::INFINITY
+        } else {
+            evidence * self.independence.min(level.independence(peer, excess))
+        };
+        Some(Episode { columns, evidence, limit, late, seen, periodic: is_periodic(during, limit) })
     }
 }
 
@@ -148,15 +162,19 @@ impl Level {
             late: vec![0.0; all_seen.len()],
             seen: all_seen.into(),
             counted: Vec::new(),
+            repeats: 0,
         };
         for ((peer, excess), &count) in sample.iter().zip(&*counts) {
-            if count as f32 > most {
+            let is_late_now =
+                count_late(&excess[excess.len().saturating_sub(MIN_STEPS)..], limit) > 0;
+            if count as f32 > most && (is_late_now || count >= LONG_SPELL) {
                 tally(&mut level.seen, excess, |x| -f32::from(!x.is_nan()));
                 continue;
             }
             level.counted.push(*peer);
             if count > 0 {
                 tally(&mut level.late, excess, |x| f32::from(x > limit));
+                level.repeats += count_repeats(excess, limit);
             }
         }
         for totals in [&mut level.late, &mut level.seen] {
@@ -172,6 +190,18 @@ impl Level {
     fn others(&self, peer: usize, column: usize, (late, seen): (usize, usize)) -> (f32, f32) {
         let own = f32::from(self.counted.binary_search(&peer).is_ok());
         (self.late[column] - own * late as f32, self.seen[column] - own * seen as f32)
+    }
+
+    /// What a late step is worth, where the other ranks' late steps come in runs. They do where
+    /// columns are passes over one batch, or a sampler sorts by length.
+    fn independence(&self, peer: usize, excess: &[f32]) -> f32 {
+        let (late, seen) = self.others(peer, 0, count(excess, self.limit));
+        let is_counted = self.counted.binary_search(&peer).is_ok();
+        let repeats = self.repeats - if is_counted { count_repeats(excess, self.limit) } else { 0 };
+        // One late step more than were seen keeps a single pair from looking like a run.
+        let (rate, again) = (late / seen, repeats as f32 / (late + 1.0));
+        let correlation = ((again - rate) / (1.0 - rate)).max(0.0);
+        (1.0 - correlation) / (1.0 + correlation)
     }
 
     /// Over possible onsets: the best evidence, with the rank's rate of late steps and the others'.
@@ -229,6 +259,10 @@ fn tally(totals: &mut [f32], excess: &[f32], weight: impl Fn(f32) -> f32) {
 
 fn count_late(excess: &[f32], limit: f32) -> usize {
     excess.iter().map(|&x| u32::from(x > limit)).sum::<u32>() as usize
+}
+
+fn count_repeats(excess: &[f32], limit: f32) -> usize {
+    excess.windows(2).filter(|pair| pair[0] > limit && pair[1] > limit).count()
 }
 
 /// The late columns, and all that were seen.

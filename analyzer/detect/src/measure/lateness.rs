@@ -109,6 +109,12 @@ pub struct Lateness {
 }
 
 impl Lateness {
+    /// Whether the window shows the rank like its peers before the episode. Some other change can
+    /// alter what overlap makes of a delay that was always there.
+    pub fn was_well(&self, min_excess: f32) -> bool {
+        self.excess_before.is_some_and(|before| before < min_excess.max(self.slower.mean / 2.0))
+    }
+
     pub fn is_between_steps(&self) -> bool {
         self.difference.is_some_and(|it| it.between_steps == Some(true))
     }
@@ -310,6 +316,24 @@ impl<'a> GroupLateness<'a> {
         )
     }
 
+    /// The same over an episode. A pause in a few steps is lost in the mean of all, so those few say
+    /// whether it comes between steps.
+    fn difference_in(&self, peer: usize, excess: &[f32], episode: &Episode) -> Option<Difference> {
+        let in_all = self.difference(peer, episode.columns.clone());
+        let is_late = |column| episode.columns.contains(&column) && excess[column] > episode.limit;
+        let in_late = || {
+            let pairs = self.places().pairs(&self.group.peers[peer], &self.table, is_late);
+            places::compare(&pairs, self.is_stage()).filter(|it| it.between_steps == Some(true))
+        };
+        let share = episode.late as f32 / episode.seen as f32;
+        match in_all {
+            Some(it) if it.between_steps != Some(true) && 2.0 * share < 1.0 => {
+                Some(in_late().map_or(it, |late| it.as_late_start(share * late.first_delay)))
+            }
+            _ => in_all,
+        }
+    }
+
     /// How the last rank of each step differs from its peers, among those that are not slow.
     pub fn difference_of_last(&self) -> Option<Difference> {
         let pair = |&(column, _): &(usize, _)| {
@@ -349,7 +373,7 @@ impl<'a> GroupLateness<'a> {
             error.max(noise * (1.0 / before.count as f32 + 1.0 / during.count as f32).sqrt());
         let has_risen = before.count >= MIN_STEPS && rise >= CHANGE_ERRORS * error;
 
-        let difference = self.difference(peer, episode.columns.clone());
+        let difference = self.difference_in(peer, excess, &episode);
         let slower = match difference {
             Some(it) if it.between_steps == Some(true) => it.delay / (1.0 - it.delay),
             Some(it) if part.is_some() => it.surely_slower,

@@ -14,3 +14,4 @@ pub mod ranks;
 pub mod symptoms;
 pub mod transfers;
 pub mod waveform;
+pub mod workload;

@@ -54,12 +54,24 @@ pub struct Pace {
     /// The share of the step in which even the busiest rank waits: transfers that no work hides,
     /// and without timings a pipeline's bubble too.
     pub exposed: Option<f32>,
-    /// By member, the share of the step by which its role is ready before the last. Empty if unknown.
-    pub slack: Vec<f32>,
+    /// By member. Empty without timings.
+    pub roles: Vec<Role>,
     /// Whether the points come from timings.
     pub in_seconds: bool,
+    /// Whether a point is the time for a fixed amount of compute, rather than for a step.
+    pub is_per_work: bool,
     /// About how much time each point covers.
     pub span_s: f64,
+    /// The share of the time in stalls, which the points leave out.
+    pub stalls: f32,
+}
+
+/// What is usual for the ranks that do the same work as a host's, in shares of the step.
+#[derive(Clone, Copy, Default)]
+pub struct Role {
+    pub own: f32,
+    /// By how much they are ready before the job's last role.
+    pub slack: f32,
 }
 
 /// The part of a step that grew.
@@ -121,8 +133,23 @@ impl Pace {
         None
     }
 
+    /// What a `slowdown` of the ordinary steps does to the mean step. It lengthens no stall.
+    pub fn with_stalls(&self, slowdown: f32) -> f32 {
+        slowdown * (1.0 - self.stalls) / (1.0 + slowdown * self.stalls)
+    }
+
+    pub fn role(&self, member: usize) -> Role {
+        self.roles.get(member).copied().unwrap_or_default()
+    }
+
     pub fn recent(&self) -> Option<Level> {
         self.first_block(self.points.iter().rev())
+    }
+
+    /// The step over the last block, or since `time_s` if that is later.
+    pub fn latest_step(&self, time_s: f64) -> Option<f32> {
+        let since = self.points.iter().rev().take_while(|point| point.end_s > time_s);
+        self.first_block(since).or_else(|| self.level(|end_s| end_s > time_s)).map(|it| it.step)
     }
 
     /// The points whose ends `keep` passes.
@@ -130,10 +157,9 @@ impl Pace {
         self.points.iter().filter(|point| keep(point.end_s)).copied().collect()
     }
 
-    /// The level of the points whose ends `keep` passes, if they are at least half a block.
+    /// The level of the points whose ends `keep` passes, if there are two or more.
     pub fn level(&self, keep: impl Fn(f64) -> bool) -> Option<Level> {
-        let points = self.kept(keep);
-        Level::of(&points).filter(|_| 2 * points.len() >= self.block)
+        Level::of(&self.kept(keep))
     }
 
     /// How far one point strays by chance, as a share of its step.

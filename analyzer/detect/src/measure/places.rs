@@ -177,6 +177,11 @@ impl Difference {
         (self.slower - doubt).max(self.surely_slower)
     }
 
+    /// The same, known to come from starting steps late by `delay`.
+    pub fn as_late_start(self, delay: f32) -> Difference {
+        Difference { delay, first_delay: delay, between_steps: Some(true), ..self }
+    }
+
     /// The share of its excess in own time that is true delay.
     pub fn true_share(&self) -> f32 {
         if self.own_excess > 0.0 { (self.delay / self.own_excess).clamp(0.0, 1.0) } else { 1.0 }

@@ -1,7 +1,7 @@
 //! What the times of calls say of a whole job: which ranks stand out, and how fast it steps.
 
 use super::lateness::{GroupLateness, LateRank, Lateness};
-use super::pace::{Pace, Point};
+use super::pace::{Pace, Point, Role};
 use super::symptoms::{Symptom, backs_slow_compute};
 use crate::cores;
 use crate::model::peers::{Peer, PeerGroup, Work};
@@ -228,25 +228,28 @@ impl<'a> Timings<'a> {
             points: self.timed().filter_map(point).collect(),
             block: RECENT_STEPS,
             in_seconds: true,
-            slack: self.slack(snapshot),
+            is_per_work: false,
+            stalls: main.table.stalled_share(),
+            roles: self.roles(snapshot),
             span_s: median(main.table.wall_s.iter().copied()).max(0.0).into(),
             exposed: stats::known(self.sound().map(exposed).fold(exposed(main), f32::min)),
         }
     }
 
-    /// By member, the share of the step by which its role is ready before the last.
-    fn slack(&self, snapshot: &Snapshot) -> Vec<f32> {
-        let mut ready = vec![f32::NAN; snapshot.job.members.len()];
-        for group in self.groups.iter().filter(|group| group.has_exchanges()) {
-            let share = median(group.table.ready.iter().copied());
-            group
-                .group
-                .peers
-                .iter()
-                .for_each(|peer| ready[peer.member] = ready[peer.member].max(share));
+    fn roles(&self, snapshot: &Snapshot) -> Vec<Role> {
+        let mut usual = vec![(0.0_f32, f32::NAN); snapshot.job.members.len()];
+        for group in &self.groups {
+            let [own, ready] =
+                [&group.table.own, &group.table.ready].map(|it| median(it.iter().copied()));
+            let own = if group.group.work == Work::Unequal { 0.0 } else { own };
+            let ready = if group.has_exchanges() { ready } else { f32::NAN };
+            for peer in &group.group.peers {
+                let host = &mut usual[peer.member];
+                *host = (host.0.max(own), host.1.max(ready));
+            }
         }
-        let last = ready.iter().copied().fold(0.0, f32::max);
-        ready.into_iter().map(|ready| (last - ready).max(0.0)).collect()
+        let last = usual.iter().map(|(_, ready)| *ready).fold(0.0, f32::max);
+        usual.into_iter().map(|(own, ready)| Role { own, slack: (last - ready).max(0.0) }).collect()
     }
 }
 

@@ -44,7 +44,7 @@ impl PeerGroup<'_> {
 }
 
 /// Whether a rank has a pipeline stage before it, and one after it.
-fn place_in_pipeline(rank: &RankWindow) -> (bool, bool) {
+pub fn place_in_pipeline(rank: &RankWindow) -> (bool, bool) {
     let sides =
         || rank.neighbours.iter().map(|link| link.peer > link.group_rank.unwrap_or(rank.number()));
     (sides().any(|after| !after), sides().any(|after| after))

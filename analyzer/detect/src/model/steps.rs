@@ -7,7 +7,6 @@ use super::{bucket_rows, quantiles};
 use crate::stats::{self, median, quantile};
 use crate::window::rows::{Row, Stretch};
 use crate::window::track::TrackWindow;
-use laggard_telemetry::sample::Op;
 use std::ops::Range;
 
 /// What is usual is taken from this many ranks at most.
@@ -86,7 +85,7 @@ impl StepTable {
         let per_step =
             stats::mode(tracks.iter().map(|track| track.seqs_per_step).filter(|&n| n > 0));
         let table = StepTable::over(group, reference, seqs, per_step.unwrap_or(0));
-        if Op::try_from(reference.op).is_ok_and(Op::is_point_to_point) {
+        if reference.is_of_sends() {
             return StepTable { may_be_parts: true, ..table };
         }
         if tracks.iter().any(|track| track.layout != 0) {
@@ -164,6 +163,16 @@ impl StepTable {
 
     pub fn start_s(&self, column: usize) -> f64 {
         self.end_s[column] - f64::from(self.wall_s[column].max(0.0))
+    }
+
+    /// The share of the time in stalls.
+    pub fn stalled_share(&self) -> f32 {
+        (self.stall_s.iter().sum::<f32>() / self.seen_s()).max(0.0)
+    }
+
+    /// The length of all the steps that were seen.
+    pub fn seen_s(&self) -> f32 {
+        self.wall_s.iter().filter(|wall_s| !wall_s.is_nan()).sum()
     }
 
     /// The column that ends with a sequence number.

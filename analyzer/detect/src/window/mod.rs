@@ -201,12 +201,10 @@ impl MemberWindow {
             end_s - f64::from(track.age_s) - wall.as_secs_f64()
         };
         let start_s = tracks().map(|(_, track)| start_s(track)).reduce(f64::min)?;
-        let known_s = self
-            .ranks
-            .iter()
-            .flat_map(|rank| &rank.tracks)
-            .map(|track| track.end_s)
-            .reduce(f64::max)?;
+        // Sends stand in for steps only until the first collective comes round, and then stop.
+        let known = self.ranks.iter().flat_map(|rank| &rank.tracks);
+        let known = known.filter(|track| !track.is_of_sends());
+        let known_s = known.map(|track| track.end_s).reduce(f64::max)?;
         (known_s < start_s).then_some(start_s)
     }
 

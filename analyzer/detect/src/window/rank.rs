@@ -2,8 +2,9 @@
 
 use super::MICROSECOND_S;
 use super::series::bucket_at;
-use super::track::TrackWindow;
+use super::track::{MIN_ROWS, TrackWindow};
 use super::transfers::TransferWindow;
+use crate::stats;
 use laggard_telemetry::report::{Durations, Neighbour, Position, Rank, Transfer};
 use laggard_telemetry::sample::ProcessId;
 use laggard_telemetry::wire::MAX_STREAMS;
@@ -77,6 +78,13 @@ impl RankWindow {
     pub fn number(&self) -> u32 {
         let (ProcessId::Rank(number) | ProcessId::Pid(number)) = self.id;
         number
+    }
+
+    /// The share of its latest steps that it has spent outside any call.
+    pub fn own_share(&self) -> Option<f32> {
+        let rows = &self.tracks.iter().max_by(|a, b| a.end_s.total_cmp(&b.end_s))?.rows;
+        let latest = rows.iter().skip(rows.len().saturating_sub(MIN_ROWS));
+        stats::known(stats::median(latest.map(|row| row.own_share())))
     }
 
     pub fn add(&mut self, rank: &Rank, end_s: f64) {

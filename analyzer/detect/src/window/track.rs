@@ -3,6 +3,7 @@
 use super::MICROSECOND_S;
 use super::rows::{Row, Rows};
 use laggard_telemetry::report::{Places, Track};
+use laggard_telemetry::sample::Op;
 use std::collections::VecDeque;
 
 /// Rows that are kept however old they are, so that a job with long steps can be judged.
@@ -51,6 +52,11 @@ impl TrackWindow {
 
     pub fn last_seq(&self) -> i64 {
         self.seq_of(self.rows.back().map_or(0, |row| row.seq))
+    }
+
+    /// Whether its rows end with sends or receives, of which a step may have many.
+    pub fn is_of_sends(&self) -> bool {
+        Op::try_from(self.op).is_ok_and(Op::is_point_to_point)
     }
 
     /// Whether `track` is of the same group, and its numbering has not started again.

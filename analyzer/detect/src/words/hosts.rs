@@ -28,7 +28,6 @@ pub fn measured(candidate: &Candidate) -> Vec<String> {
 fn because(rule: Rule) -> &'static str {
     match rule {
         Rule::TooLittleEvidence => "chance could still explain that",
-
         Rule::UnderMinExcess => "that is not surely as much as detect.min_excess",
         Rule::WithinFleetSpread => {
             "sound GPUs that differ as much as this job's do would explain that"
@@ -38,6 +37,9 @@ fn because(rule: Rule) -> &'static str {
             "rank 0 often logs or saves between steps, and has done so from the start"
         }
         Rule::FollowsRank => "the same rank was slow on another host, so its work is the cause",
+        Rule::BesideSlowStage => {
+            "a worse fault in its pipeline can make a sound stage look that way"
+        }
         Rule::MayBeHidden => {
             "that may fit in time for which it would wait anyway, such as a pipeline's bubble"
         }

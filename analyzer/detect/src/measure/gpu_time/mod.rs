@@ -81,8 +81,6 @@ pub struct Activity<'a> {
     /// The excess in a single block that noise hardly ever gives.
     pub odd_block: f32,
     pub pace: Pace,
-    /// The share of time in which the job stood still for one GPU's sake.
-    pub stalls: f32,
 }
 
 impl<'a> Activity<'a> {
@@ -138,8 +136,8 @@ pub fn measure<'a>(
     // A reading that never moves shows nothing.
     let is_steady = (f32::MIN_POSITIVE..STEADY_BLOCKS).contains(&stats::noise(&table.common));
     let has_shares = !rhythm.blurred && (step_s.is_some() || is_steady);
-    let pace = throughput::pace(snapshot, &table, &ports, step_s, has_shares);
-    let mut activity = Activity { rhythm, step_s, pace, stalls, ..Activity::default() };
+    let pace = Pace { stalls, ..throughput::pace(snapshot, &table, &ports, step_s, has_shares) };
+    let mut activity = Activity { rhythm, step_s, pace, ..Activity::default() };
     if !has_shares {
         return activity;
     }

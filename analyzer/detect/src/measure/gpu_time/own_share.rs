@@ -23,6 +23,8 @@ const LEAST_STALL_S: f32 = 0.4;
 /// A stall that takes this share of a bucket spoils it for all GPUs, and its neighbours too,
 /// because hosts report at different moments. A margin.
 const LONG_STALL: f32 = 0.25;
+/// Power that is averaged over a second shows next to no waits, so fewer than this say nothing.
+const LEAST_WAITING_BY_POWER: f32 = 0.01;
 /// The most GPUs from which a median over the job is taken.
 pub const SAMPLED_GPUS: usize = 31;
 
@@ -102,15 +104,15 @@ pub fn busy_share(gpu: &GpuWindow, buckets: &Range<i64>) -> f32 {
     )
 }
 
-/// The share of the window for which the busiest of a sample of GPUs waits. `None` without SM activity.
-pub fn least_waiting(snapshot: &Snapshot) -> Option<f32> {
-    let gpus: Vec<_> = snapshot.gpus().collect();
-    let waiting = |(_, gpu): &(usize, &GpuWindow)| {
-        let column = |column| gpu.series.column(&snapshot.buckets, column);
-        let at_work = stats::known(mean(column(gpu::SM_ACTIVE)) / mean(column(gpu::COMPUTING)))?;
+/// The share of some buckets for which a GPU waits. `None` where its readings do not show that.
+pub fn waiting(gpu: &GpuWindow, buckets: &Range<i64>) -> Option<f32> {
+    let column = |column| gpu.series.column(buckets, column);
+    let shown = stats::known(1.0 - busy_share(gpu, buckets))?;
+    match stats::known(mean(column(gpu::SM_ACTIVE)) / mean(column(gpu::COMPUTING))) {
         // Its busy share counts a waiting kernel's activity as that much work.
-        let shown = stats::known(1.0 - busy_share(gpu, &snapshot.buckets))?;
-        (at_work >= LEAST_WORKING_ACTIVITY).then(|| shown / (1.0 - WAITING_ACTIVITY / at_work))
-    };
-    stats::spread_over(&gpus, SAMPLED_GPUS).filter_map(waiting).reduce(f32::min)
+        Some(at_work) => {
+            (at_work >= LEAST_WORKING_ACTIVITY).then(|| shown / (1.0 - WAITING_ACTIVITY / at_work))
+        }
+        None => (shown >= LEAST_WAITING_BY_POWER).then_some(shown),
+    }
 }

@@ -102,6 +102,7 @@ pub fn pace(
         kind: source as u64,
         points: starts.filter_map(|start| point(start..start + run)).collect(),
         block: BLOCK,
+        is_per_work: source != Source::Bytes,
         span_s: run as f64 * blocks.length_s(),
         ..Pace::default()
     }

@@ -18,6 +18,11 @@ impl History {
         Some(stats::known(*self.0.get(place)?)? > 0.0)
     }
 
+    /// The first bucket in which it showed.
+    pub fn first(&self) -> usize {
+        self.0.iter().position(|&severity| severity > 0.0).unwrap_or(0)
+    }
+
     /// The first bucket of the run that it is in now. Zero if the device was never seen without it.
     pub fn onset(&self) -> usize {
         self.0.iter().rposition(|&severity| severity == 0.0).map_or(0, |clear| clear + 1)
@@ -39,8 +44,7 @@ impl History {
     /// Its mean severity since it first showed, over its mean in this run. That is 1 unless it
     /// comes and goes.
     pub fn duty(&self) -> f32 {
-        let first = self.0.iter().position(|&severity| severity > 0.0).unwrap_or(0);
-        (mean(self.0[first..].iter().copied()) / self.strength()).min(1.0)
+        (mean(self.0[self.first()..].iter().copied()) / self.strength()).min(1.0)
     }
 }
 

@@ -26,9 +26,12 @@ fn bytes_per_s(gpu: &GpuWindow, bucket: i64) -> Option<f32> {
     Some(lanes * LANE_BYTES_PER_S * (generation - GENERATION).exp2())
 }
 
+/// Packets of 256 bytes carry 24 more, and acknowledgements and flow control take some 7% besides.
+const PAYLOAD_SHARE: f32 = 0.85;
+
 /// A port's traffic crosses one GPU's PCIe link, so the slower of the two sets its pace.
 fn load(symptom: &Symptom, traffic: Traffic) -> Option<Load> {
     let link = traffic.link_bytes_per_s?;
-    let through = |pcie: f32| traffic.bytes_per_s / pcie.min(link);
+    let through = |pcie: f32| traffic.bytes_per_s / (PAYLOAD_SHARE * pcie).min(link);
     Some(Load { narrow: through(symptom.value), sound: through(symptom.usual) })
 }
