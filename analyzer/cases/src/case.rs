@@ -78,6 +78,9 @@ pub struct Case {
     /// Whether a counter showed the fault.
     pub physical_evidence: bool,
     pub xids: Vec<u32>,
+    /// Whether `job` runs on this host alone, so that a move would change every GPU of it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_only_host: bool,
     /// Other jobs on the host.
     pub other_jobs: Vec<String>,
     /// Whether the scheduler agreed that `job` ran on the host.

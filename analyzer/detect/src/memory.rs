@@ -27,6 +27,8 @@ pub struct JobMemory {
     pub hang: Option<Hang>,
     /// The host on which each rank was last a suspect, in this attempt or an earlier one.
     pub slow_ranks: BTreeMap<u32, String>,
+    /// By number, the ranks that have been late from the start by the job's own doing.
+    pub late_by_design: BTreeMap<u32, UsualLateness>,
     /// The restart within the attempt from which the rest of this dates.
     pub restarted_s: Option<f64>,
 }
@@ -37,11 +39,21 @@ impl JobMemory {
         if kind != 0 && ![0, kind].contains(&std::mem::replace(&mut self.pace_kind, kind)) {
             self.steps_before.clear();
             self.work_before.clear();
+            self.late_by_design.clear();
             for Suspicion { before, .. } in self.suspicions.values_mut() {
                 (before.step, before.own_s) = (None, BTreeMap::new());
             }
         }
     }
+}
+
+/// How late a rank is while its host is sound.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UsualLateness {
+    /// Its own time over its peers', less 1.
+    pub excess: f32,
+    /// Its delay with overlap undone, as a share of the step, where its places give that.
+    pub delay: Option<f32>,
 }
 
 /// What a job that has stopped waits in.

@@ -140,6 +140,7 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
         steps_before: decisions.hosts.iter().filter_map(step_before).take(MAX_LISTED).collect(),
         hang: hang.filter(|hang| !hang.calls.is_empty()).cloned(),
         slow_ranks: hysteresis::slow_ranks(snapshot, &suspects),
+        late_by_design: hysteresis::late_by_design(snapshot, &decisions),
         pace_kind: known.pace_kind,
         restarted_s: known.restarted_s,
         suspicions,

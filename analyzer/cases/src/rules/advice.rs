@@ -3,6 +3,7 @@
 use super::Ledger;
 use crate::case::{Case, Phase, Problem, ReportStatus, State, TaskKind};
 use crate::config::{Mode, TestPolicy};
+use laggard_detect::result::Cause;
 
 impl Ledger {
     pub(super) fn next_step(&self, index: usize) -> String {
@@ -32,6 +33,11 @@ impl Ledger {
         let case = &self.cases[index];
         if case.well_for_s > 0.0 {
             return "Wait: the host works like its peers again, and the case closes if that lasts."
+                .into();
+        }
+        if case.is_only_host && case.suspect.cause != Cause::Input {
+            return "The job has no other host. Swap that GPU with another in \
+                    CUDA_VISIBLE_DEVICES, and see whether the delay follows it."
                 .into();
         }
         if self.scheduler().is_none() {

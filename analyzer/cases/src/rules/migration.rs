@@ -48,8 +48,8 @@ impl Ledger {
     /// Why the policy does not test a case, although an operator could.
     pub(super) fn policy_refusal(&self, case: &Case) -> Option<String> {
         let config = &self.policy.config;
-        // Slowness that follows a rank makes a suspect of each new host. Testing them all would
-        // restart the job for ever.
+        // Where ranks are not known, slowness that follows one makes a suspect of each new host.
+        // Testing them all would restart the job for ever.
         let tested = self.cases.iter().find(|other| {
             other.test.as_ref().is_some_and(|test| {
                 test.migration.job.id == case.job.id
@@ -60,6 +60,8 @@ impl Ledger {
             Some(format!("case {} has tested the job already", other.id))
         } else if case.suspect.cause == Cause::Input {
             Some("the rank waits for its input: look at its data and its loader first".into())
+        } else if case.is_only_host {
+            Some("the job has no other host".into())
         } else if case.has_given_up(TaskKind::Verify) {
             Some("the scheduler has not agreed that the job runs there".into())
         } else if case.suspect.job_slowdown.is_none_or(|cost| cost < config.test_min_slowdown) {

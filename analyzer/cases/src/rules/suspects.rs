@@ -250,6 +250,7 @@ impl Ledger {
         }
         let case = &mut self.cases[index];
         case.suspect = suspect.clone();
+        case.is_only_host = job.result.host_count == 1;
         let onset_s = job.result.suspects.iter().map(|s| s.onset_after_s).fold(0.0, f64::max);
         case.slow_steps = StepTime::since(&job.steps, job.result.first_data_s + onset_s);
         let roster = self.rosters.entry(key.clone()).or_default();

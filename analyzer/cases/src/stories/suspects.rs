@@ -122,3 +122,14 @@ async fn open_cases_stop_at_their_limit() {
     story.pass(20).await;
     assert_eq!(story.all().await.len(), 2);
 }
+
+#[tokio::test]
+async fn a_job_on_one_host_is_not_moved_off_it() {
+    let story = Story::new(automatic()).await;
+    let id = story.world().jobs.remove(0).key.id;
+    story.world().run(&id, 0, &["n1"]);
+    story.pass(900).await;
+    let case = story.case().await;
+    assert_eq!((case.state, story.changes().len()), (State::Suspected, 0));
+    assert!(case.next_step.contains("CUDA_VISIBLE_DEVICES"), "{}", case.next_step);
+}

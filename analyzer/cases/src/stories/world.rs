@@ -182,6 +182,7 @@ impl World {
                 suspects,
                 first_data_s: job.started_s,
                 pattern: Some(job.pattern),
+                host_count: job.hosts.len(),
                 ..JobResult::default()
             };
             let (hosts, steps) = (job.hosts.iter().cloned().collect(), job.steps.clone());

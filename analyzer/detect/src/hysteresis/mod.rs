@@ -1,7 +1,9 @@
 //! Holds a suspect until it has been well for long enough, so that a verdict does not flap.
 
-use crate::decision::{Decision, Decisions};
-use crate::memory::Suspicion;
+use crate::decision::{Decision, Decisions, Rule};
+use crate::impact::Basis;
+use crate::impact::late_ranks::PricedRank;
+use crate::memory::{Suspicion, UsualLateness};
 use crate::model::Snapshot;
 use crate::result::{Cause, MAX_LISTED, ProposedReport, Suspect, rounded};
 use std::collections::BTreeMap;
@@ -91,6 +93,29 @@ pub fn slow_ranks(snapshot: &Snapshot, suspects: &[Suspect]) -> BTreeMap<u32, St
             if ranks.len() < MAX_LISTED || ranks.contains_key(&rank) {
                 ranks.insert(rank, suspect.host.clone());
             }
+        }
+    }
+    ranks
+}
+
+/// How late the ranks are that the job's own code or data makes so. Each is measured in its first
+/// steps, so that it can still be named if its host then slows it further.
+pub fn late_by_design(snapshot: &Snapshot, decisions: &Decisions) -> BTreeMap<u32, UsualLateness> {
+    /// As many steps as have places.
+    const FIRST_STEPS: usize = 32;
+    let mut ranks = snapshot.memory.late_by_design.clone();
+    for host in decisions.hosts.iter().filter(|host| host.rule.is_some_and(Rule::blames_the_job)) {
+        let Basis::LateRank(PricedRank { lateness, number, .. }) = &host.candidate.basis else {
+            continue;
+        };
+        let is_open = if ranks.contains_key(number) {
+            lateness.episode.seen <= FIRST_STEPS
+        } else {
+            ranks.len() < MAX_LISTED
+        };
+        if is_open && lateness.part.is_none() && lateness.excess_before.is_none() {
+            let delay = lateness.difference.map(|it| it.delay);
+            ranks.insert(*number, UsualLateness { excess: lateness.excess, delay });
         }
     }
     ranks

@@ -91,8 +91,9 @@ impl Delayed {
             busy: busy_share(row.gpu, &blocks.since(rise.onset)),
             delay,
             idles,
-            idles_as_rank_0: idles
-                && may_be_rank_0(snapshot, row.member, row.gpu.index)
+            idles_as_rank_0: may_be_rank_0(snapshot, row.member, row.gpu.index)
+                // Its own share may be too high for other reasons too, such as its role.
+                && sat_idle(snapshot, row.member, &[row.gpu.index], onset_s, delay / 2.0)
                 && idled_before(),
             step_before: before.map(|before| before.step),
         }
@@ -114,7 +115,7 @@ pub fn price(snapshot: &Snapshot, activity: &Activity, growth: &WorkGrowth) -> V
     let (pace, ports) = (&activity.pace, TrainingPorts::of(snapshot));
     let bubble = links::bubble(snapshot, pace, &ports, worst.delay);
     // However fast its GPUs, a step lasts as long as its transfers.
-    let above_transfers = 1.0 - links::transfer_share(snapshot, &ports).unwrap_or(0.0).min(1.0);
+    let [above_transfers, surely_above] = links::above_transfers(snapshot, &ports);
 
     let rank_0 = by_design.iter().map(|gpu| gpu.own).fold(0.0, f32::max);
 
@@ -147,9 +148,14 @@ pub fn price(snapshot: &Snapshot, activity: &Activity, growth: &WorkGrowth) -> V
             None => {
                 let slowest_sound = activity.slowest_sound(rise.onset).unwrap_or(f32::INFINITY);
                 let lost = waited_for(gpu, slowest_sound, activity.jitter).min(above_transfers);
+                let behind_transfers = (lost - surely_above).max(0.0);
                 let behind_rank_0 =
                     if gpu.idles_as_rank_0 { 0.0 } else { (rank_0 - slowest_sound).max(0.0) };
-                (lost * (1.0 + slowdown_of(lost + ahead)), None, in_bubble + behind_rank_0)
+                (
+                    lost * (1.0 + slowdown_of(lost + ahead)),
+                    None,
+                    in_bubble + behind_rank_0 + behind_transfers,
+                )
             }
         };
         let ranks =

@@ -9,9 +9,9 @@ use std::cell::OnceCell;
 /// The work before a fault is taken over this long, and over at least the shorter time.
 const BEFORE_S: f64 = 120.0;
 const LEAST_BEFORE_S: f64 = 30.0;
-/// Work has changed if it has by this much, and by the share of a step in the time that shows it.
+/// Work has grown if it has by this much, and by the share of a step in the time that shows it.
 /// A margin over the 2% by which a job drifts.
-const LEAST_CHANGE: f32 = 0.025;
+const LEAST_GROWTH: f32 = 0.025;
 
 pub struct WorkGrowth<'a> {
     snapshot: &'a Snapshot<'a>,
@@ -48,13 +48,14 @@ impl<'a> WorkGrowth<'a> {
         let growth =
             self.before(pace, member, onset_s).zip(self.workload().per_step(pace, since_s));
         let growth = growth.map(|(before, since)| since / before);
-        let Some(growth) =
-            growth.filter(|it| (it - 1.0).abs() >= LEAST_CHANGE + doubt as f32 / 2.0)
-        else {
+        let Some(growth) = growth.filter(|it| it - 1.0 >= LEAST_GROWTH + doubt as f32 / 2.0) else {
             return 1.0;
         };
-        // Only the part of the step that is compute grows with the work.
         let unit = if pace.is_per_work { growth } else { 1.0 };
+        if self.snapshot.suspected(member).is_none() {
+            // A host is not newly named on an estimate: the whole step may have grown with the work.
+            return growth / unit;
+        }
         let compute = (self.workload().busy * slowed * unit / growth).min(1.0);
         (1.0 + compute * (growth - 1.0)) / unit
     }

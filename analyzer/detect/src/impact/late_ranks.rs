@@ -12,6 +12,7 @@ use crate::memory::Before;
 use crate::model::peers::Work;
 use crate::model::{KEPT_SHARE, Snapshot};
 use foldhash::HashMap;
+use std::ops::Range;
 
 /// Faults that begin within one evaluation of each other began together.
 const TOGETHER_S: f64 = 10.0;
@@ -21,6 +22,8 @@ const MAX_SHARE: f32 = 0.99;
 const MOST_OF_DELAY: f32 = 1.5;
 /// The most other slow ranks that each is weighed against.
 const MAX_OTHERS: usize = 16;
+/// Steps that fill under half of a job's time must fill this long: the training in a step of two minutes.
+const STEPPED_S: f64 = 60.0;
 /// Where places cannot tell, counters or the job's own slowdown must have shown it for this long.
 const WITHOUT_PLACES_S: f64 = 60.0;
 
@@ -183,7 +186,11 @@ fn describe(
 ) -> PricedRank {
     let RankDelay { group, rank, peer, onset_s, between_steps, .. } = *of;
     let (table, lateness) = (&group.table, &rank.lateness);
-    let lasted_s = table.end_s[of.columns().end - 1] - onset_s;
+    let stalled_s = |columns: Range<usize>| f64::from(table.stall_s[columns].iter().sum::<f32>());
+    let lasted_s = table.end_s[of.columns().end - 1] - onset_s - stalled_s(of.columns());
+    // What passes for steps in a job that is mostly silent may be the layers of its first real ones.
+    let stepped_s = f64::from(table.seen_s()) - stalled_s(0..table.columns());
+    let has_real_steps = !table.may_be_parts && stepped_s >= STEPPED_S.min(snapshot.age_s() / 2.0);
     let is_plain =
         lateness.was_well(snapshot.min_excess()) && of.seen.is_some_and(|seen| seen.least > 0.0);
     let has_onset = is_plain
@@ -222,7 +229,7 @@ fn describe(
         is_proven: lateness.episode.evidence >= evidence_needed
             && lasted_s >= snapshot.config.min_evidence_s
             && (!lateness.lacks_places || (is_plain && lasted_s >= WITHOUT_PLACES_S))
-            && !table.may_be_parts,
+            && has_real_steps,
         steps: of.columns().filter(|&c| !rank.excess[c].is_nan()).map(|c| table.steps(c)).sum(),
         last_share: of.last_share(),
     }

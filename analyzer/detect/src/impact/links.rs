@@ -11,12 +11,16 @@ use crate::stats;
 /// The share of a link's rate that collectives are taken to get while they transfer. A judgement,
 /// between large messages, which get nearly all of it, and small ones, which get half or less.
 const EFFICIENCY: f32 = 0.75;
+/// The least that they are taken to get. A margin.
+const LEAST_EFFICIENCY: f32 = 0.6;
 /// The later stages of a pipeline send their gradients while the earlier ones finish their backward
 /// passes. Those are twice the work of forward ones, so that slack is up to two thirds of the bubble.
 pub const BACKWARD_SHARE: f32 = 2.0 / 3.0;
-/// Less unexplained waiting than this is not taken for a bubble. A margin: any job has some, in
-/// exchanges within its hosts and in the error of `EFFICIENCY`.
-const LEAST_BUBBLE: f32 = 0.1;
+/// Less unexplained waiting than this is not taken for a bubble. A small margin, since a bubble that
+/// goes unseen gets a harmless link named.
+const LEAST_BUBBLE: f32 = 0.05;
+/// GPUs that wait only once in a step have stages only if the pipeline is deep, with a bubble at least this large.
+const LEAST_UNBROKEN_BUBBLE: f32 = 0.25;
 /// Waits must be this share of the step to be put down to a link that has always been narrow.
 /// A margin for their error, and for waits that have other causes.
 pub const LEAST_EXPOSED: f32 = 0.1;
@@ -33,17 +37,26 @@ const LATELY_BUCKETS: i64 = 12;
 const SAME_WAITS: f32 = 0.85;
 
 /// The share of the step for which sound links are busy.
-pub fn transfer_share(snapshot: &Snapshot, ports: &TrainingPorts) -> Option<f32> {
+fn transfer_share(snapshot: &Snapshot, ports: &TrainingPorts) -> Option<f32> {
     Some(ports.usual_load(snapshot)? / EFFICIENCY)
+}
+
+/// The share of the step that faster GPUs could save before the job ran at the pace of its links:
+/// as is likely, and at the least.
+pub fn above_transfers(snapshot: &Snapshot, ports: &TrainingPorts) -> [f32; 2] {
+    let load = ports.usual_load(snapshot).unwrap_or(0.0);
+    [EFFICIENCY, LEAST_EFFICIENCY].map(|efficiency| (1.0 - load / efficiency).max(0.0))
 }
 
 /// Without timings, the share of a step that may be a pipeline's bubble: the waiting that is
 /// explained by neither sound links nor the share that is `lost` to a fault.
 pub fn bubble(snapshot: &Snapshot, pace: &Pace, ports: &TrainingPorts, lost: f32) -> f32 {
-    let has_no_stages = snapshot.memory.rhythm.and_then(|rhythm| rhythm.waits_once()) == Some(true);
-    let unexplained =
-        pace.exposed.unwrap_or(0.0) - transfer_share(snapshot, ports).unwrap_or(0.0) - lost;
-    if has_no_stages || unexplained < LEAST_BUBBLE { 0.0 } else { unexplained }
+    let waits_once = snapshot.memory.rhythm.and_then(|rhythm| rhythm.waits_once()) == Some(true);
+    let unexplained = pace.waiting.or(pace.exposed).unwrap_or(0.0)
+        - transfer_share(snapshot, ports).unwrap_or(0.0)
+        - lost;
+    let least = if waits_once { LEAST_UNBROKEN_BUBBLE } else { LEAST_BUBBLE };
+    if unexplained < least { 0.0 } else { unexplained }
 }
 
 /// The share of the step that slow links cost, by the times of one rank's transfers. Sound links

@@ -115,8 +115,12 @@ pub fn price(
     (compared, has_steps): (bool, bool),
 ) -> Vec<Candidate> {
     // Slow work shows as lateness, unless every peer of the rank is as slow.
-    let is_open =
-        |symptom: &&Symptom| !symptom.kind.slows_work() || (late.is_empty() && !symptom.is_mild);
+    let is_open = |symptom: &&Symptom| {
+        let on_peer =
+            |other: &Symptom| other.member != symptom.member && other.kind.is(symptom.kind);
+        let may_be_unseen = || !compared || symptoms.iter().any(on_peer);
+        !symptom.kind.slows_work() || (late.is_empty() && !symptom.is_mild && may_be_unseen())
+    };
     let symptoms: Vec<&Symptom> = symptoms.iter().filter(is_open).collect();
     if symptoms.is_empty() {
         return Vec::new();

@@ -287,13 +287,18 @@ fn strongest_run(excess: &[f32], limit: f32, rate: f32, other_rate: f32) -> (usi
     best
 }
 
-/// Whether one interval of over two columns, or a multiple of it, lies between most late steps.
+/// Whether most late steps keep one interval of over two columns: from each to the next, or, where
+/// noise puts others between them, from the first.
 fn is_periodic(excess: &[f32], limit: f32) -> bool {
     let late: Vec<usize> = (0..excess.len()).filter(|&column| excess[column] > limit).collect();
     let intervals = || late.windows(2).map(|pair| pair[1] - pair[0]);
-    stats::mode(intervals()).is_some_and(|usual| {
+    stats::mode(intervals()).filter(|&usual| usual > 2).is_some_and(|usual| {
         let multiples = intervals().filter(|interval| interval % usual == 0).count();
-        usual > 2 && multiples as f32 >= PERIODIC_SHARE * late.len() as f32
+        let phases = || late.iter().map(|column| column % usual);
+        let phase = stats::mode(phases());
+        let in_phase = phases().filter(|&it| Some(it) == phase).count();
+        // Any two steps are in phase at their own interval.
+        multiples.max(in_phase - 1) as f32 >= PERIODIC_SHARE * late.len() as f32
     })
 }
 
@@ -324,6 +329,7 @@ mod tests {
     #[test]
     fn lateness_at_a_fixed_interval_is_marked() {
         assert!(episode(|i| i % 5 == 0).unwrap().periodic);
+        assert!(episode(|i| i % 10 == 0 || [13, 57, 101, 166].contains(&i)).unwrap().periodic);
         assert!(!episode(|i| (i * i / 7) % 4 == 0).unwrap().periodic);
     }
 

@@ -4,6 +4,7 @@ use super::episodes::{Background, Episode, MIN_STEPS};
 use super::parts::LesserPart;
 use super::places::{self, Difference, Part, UsualPlaces};
 use super::symptoms::{self, Effect, Symptom};
+use crate::memory::UsualLateness;
 use crate::model::peers::{Peer, PeerGroup, Work};
 use crate::model::steps::{RankSteps, StepTable};
 use crate::model::{KEPT_SHARE, Snapshot};
@@ -98,6 +99,8 @@ pub struct Lateness {
     pub episode: Episode,
     /// How much longer than its peers it works, with overlap undone.
     pub slower: Estimate,
+    /// Its mean excess, as own time gives it.
+    pub excess: f32,
     /// `None` where the rank's places cannot be compared, and own time is taken at its word.
     pub difference: Option<Difference>,
     /// Whether it has places, but too few in the episode that match its peers'.
@@ -113,6 +116,14 @@ impl Lateness {
     /// alter what overlap makes of a delay that was always there.
     pub fn was_well(&self, min_excess: f32) -> bool {
         self.excess_before.is_some_and(|before| before < min_excess.max(self.slower.mean / 2.0))
+    }
+
+    /// Whether its delay has truly grown. A slower link also changes what overlap makes of it.
+    fn is_later_than(&self, usual: UsualLateness, min_excess: f32) -> bool {
+        match (usual.delay, self.difference) {
+            (Some(usual), Some(now)) => now.delay - usual >= min_excess,
+            (usual, _) => usual.is_none(),
+        }
     }
 
     pub fn is_between_steps(&self) -> bool {
@@ -256,6 +267,19 @@ impl<'a> GroupLateness<'a> {
                     (found, excess) = (vec![lateness], in_part);
                 }
             }
+            if let Some(&usual) = snapshot.memory.late_by_design.get(&peer.rank.number()) {
+                let beyond: Vec<f32> = excess.iter().map(|x| x - usual.excess).collect();
+                let episodes = background.episodes(number, &beyond, least_evidence).into_iter();
+                let size = |episode| self.size(number, &beyond, episode, background.noise, None);
+                let is_later = |it: &Lateness| {
+                    it.episode.columns.end == table.columns()
+                        && it.is_later_than(usual, snapshot.min_excess())
+                };
+                let later: Vec<Lateness> = episodes.map(size).filter(is_later).collect();
+                if !later.is_empty() {
+                    (found, excess) = (later, beyond);
+                }
+            }
             match found.pop() {
                 None => tops.take(number, steps),
                 Some(lateness) => late.push(LateRank {
@@ -320,7 +344,10 @@ impl<'a> GroupLateness<'a> {
     /// whether it comes between steps.
     fn difference_in(&self, peer: usize, excess: &[f32], episode: &Episode) -> Option<Difference> {
         let in_all = self.difference(peer, episode.columns.clone());
-        let is_late = |column| episode.columns.contains(&column) && excess[column] > episode.limit;
+        // Noise makes some steps a little late too.
+        let late = excess[episode.columns.clone()].iter().copied().filter(|&x| x > episode.limit);
+        let limit = episode.limit.max(mean(late) / 2.0);
+        let is_late = |column| episode.columns.contains(&column) && excess[column] > limit;
         let in_late = || {
             let pairs = self.places().pairs(&self.group.peers[peer], &self.table, is_late);
             places::compare(&pairs, self.is_stage()).filter(|it| it.between_steps == Some(true))
@@ -382,6 +409,7 @@ impl<'a> GroupLateness<'a> {
         };
         Lateness {
             slower: Estimate { mean: slower, error: during.error * slower / during.mean, ..during },
+            excess: during.mean,
             part,
             lacks_places: difference.is_none()
                 && self.places().are_sent_by(&self.group.peers[peer]),

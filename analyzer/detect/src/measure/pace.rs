@@ -54,6 +54,9 @@ pub struct Pace {
     /// The share of the step in which even the busiest rank waits: transfers that no work hides,
     /// and without timings a pipeline's bubble too.
     pub exposed: Option<f32>,
+    /// Without timings, the same for a typical GPU. Stages differ in activity, so that the busiest
+    /// seems to wait less than it does.
+    pub waiting: Option<f32>,
     /// By member. Empty without timings.
     pub roles: Vec<Role>,
     /// Whether the points come from timings.
@@ -62,7 +65,7 @@ pub struct Pace {
     pub is_per_work: bool,
     /// About how much time each point covers.
     pub span_s: f64,
-    /// The share of the time in stalls, which the points leave out.
+    /// The share of the time in stalls that make no transfers. The points leave all stalls out.
     pub stalls: f32,
 }
 

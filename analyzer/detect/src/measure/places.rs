@@ -30,6 +30,8 @@ const CARRIED_DOUBT: f32 = 0.25;
 /// of the step shows under this share of the ratio that it has there.
 const BETWEEN_STEPS: f32 = 0.15;
 const ELSEWHERE_RATIO: f32 = 0.33;
+/// Pauses for garbage collection come in a few steps in a hundred, and by chance in under a fifth of 32.
+const OFTEN_QUANTILE: f32 = 0.8;
 /// Ratios within this factor of each other differ only by noise and fixed overheads.
 const SAME_RATIO: f32 = 1.4;
 
@@ -152,6 +154,8 @@ pub struct Difference {
     pub surely_slower: f32,
     /// The standard error of `least_ratio`.
     error: f32,
+    /// What that ratio reaches in a fifth of the steps, which a few pauses do not move.
+    often_slower: f32,
     /// The least of the places' ratios, less 1.
     pub least_ratio: f32,
     /// The same for the first place with compute, which comes before any expert's.
@@ -173,8 +177,8 @@ impl Difference {
     /// steps vouches for no size, and one long pause among the steps with places can give any.
     pub fn at_least(&self) -> f32 {
         let is_magnified = self.own_excess > SAME_RATIO * self.slower * self.own;
-        let doubt = if is_magnified { SURE_ERRORS * self.error } else { 0.0 };
-        (self.slower - doubt).max(self.surely_slower)
+        let sure = (self.slower - SURE_ERRORS * self.error).min(self.often_slower);
+        if is_magnified { sure } else { self.slower }.max(self.surely_slower)
     }
 
     /// The same, known to come from starting steps late by `delay`.
@@ -199,6 +203,8 @@ struct Place {
     /// The peers' gap, and how much longer the rank's is.
     gap: f32,
     excess: Estimate,
+    /// The excess that it reaches in a fifth of the steps.
+    often_excess: f32,
     /// The share of steps in which the peers have no gap.
     held_back: f32,
     /// The same for the time from the call before, start to start.
@@ -240,6 +246,10 @@ fn difference(pairs: &[[Profile; 2]], is_stage: bool, is_same_work: bool) -> Opt
     let places: [Place; Places::COUNT] = from_fn(|at| Place {
         gap: stats::mean(pairs.iter().map(|[_, peers]| peers.gaps[at])),
         excess: Estimate::of(pairs.iter().map(|[own, peers]| own.gaps[at] - peers.gaps[at])),
+        often_excess: stats::quantile(
+            pairs.iter().map(|[own, peers]| own.gaps[at] - peers.gaps[at]),
+            OFTEN_QUANTILE,
+        ),
         held_back: stats::mean(
             pairs.iter().map(|[_, peers]| f32::from(peers.gaps[at] < MIN_SINGLE_GAP)),
         ),
@@ -252,7 +262,7 @@ fn difference(pairs: &[[Profile; 2]], is_stage: bool, is_same_work: bool) -> Opt
     let at_most = |place: &&Place| (place.excess.mean + place.excess.error) / place.gap;
     let comparable = places.iter().filter(|place| place.gap >= MIN_GAP);
     let first_ratio = comparable.clone().next()?.ratio();
-    let least = comparable.min_by(|a, b| at_most(a).total_cmp(&at_most(b)))?;
+    let least = comparable.clone().min_by(|a, b| at_most(a).total_cmp(&at_most(b)))?;
     let (least_ratio, surely_slower) = (least.ratio(), falls_behind(&places, is_same_work));
     let slower = unhidden_ratio(&places, least, is_stage).max(surely_slower);
 
@@ -265,16 +275,19 @@ fn difference(pairs: &[[Profile; 2]], is_stage: bool, is_same_work: bool) -> Opt
     // Nothing before the first late place carries a delay into it, unless it has several calls.
     let first_delay = if first < Places::SINGLE { places[first].excess.mean } else { 0.0 };
     let between_steps = is_between_steps(&places, first, first_delay > 2.0 * throughout);
+    let often_slower = |place: &Place| place.often_excess / place.gap;
+    let late_start = (first_delay - saved(&places[first])).max(0.0);
     let slower = slower.max(first_delay / (1.0 - first_delay));
     Some(Difference {
         slower,
         surely_slower: surely_slower.max(0.0),
         error: least.excess.error / least.gap,
+        often_slower: comparable.map(often_slower).fold(f32::INFINITY, f32::min),
         least_ratio,
         first_ratio,
         own: places.iter().map(|place| place.gap).sum(),
         own_excess: places.iter().map(|place| place.excess.mean).sum(),
-        delay: if between_steps == Some(true) { first_delay } else { throughout.max(first_delay) },
+        delay: if between_steps == Some(true) { first_delay } else { throughout + late_start },
         first_delay,
         between_steps,
     })

@@ -18,6 +18,8 @@ use std::ops::Range;
 const SLOW_RATIO: f32 = 1.4;
 /// Under this it is sound, and clears its members. Between the two it says nothing.
 const SOUND_RATIO: f32 = 1.15;
+/// A link with this share of the worst one's ratio is as slow, but for noise. A margin.
+const AS_SLOW: f32 = 0.85;
 /// A link's rate is its best over this many steps, and at least this many buckets.
 const RECENT_STEPS: f64 = 4.0;
 const RECENT_BUCKETS: i64 = 3;
@@ -237,7 +239,12 @@ impl Links<'_> {
         let is_identified = |host: &usize| {
             slow_links_of.iter().all(|(other, &links)| other == host || links < slow.len())
         };
-        let is_placed = matches!(&in_all[..], [host] if is_identified(host));
+        // Near the threshold, two faulty hosts can each have links just over it and just under.
+        let is_as_slow = |link: &&Link| link.ratio() >= (AS_SLOW * worst.ratio()).max(SOUND_RATIO);
+        let explains_all = |host| {
+            links.values().filter(is_as_slow).all(|link| link.hosts.binary_search(host).is_ok())
+        };
+        let is_placed = matches!(&in_all[..], [host] if is_identified(host) && explains_all(host));
 
         let was_sound = |&bucket: &i64| {
             worst.best(bucket..bucket + 1).is_some_and(|best| {

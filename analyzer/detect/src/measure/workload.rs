@@ -59,7 +59,7 @@ impl Workload {
             let points = pace.points.iter().filter(|point| time_s.contains(&point.end_s));
             let of_point =
                 |it: &Point| it.step * over(&self.compute, it.end_s - pace.span_s..it.end_s);
-            stats::midmean(points.map(of_point))
+            mean(points.map(of_point))
         } else {
             over(&self.compute, time_s.clone()) / over(&self.bytes, time_s)
         };

@@ -19,6 +19,8 @@ const QUORUM: usize = 3;
 /// The worst straggler on record, in ByteDance's traces, made steps 1.97 times longer.
 const STALL_RATIO: f32 = 2.2;
 const STALL_NEIGHBOURS: usize = 5;
+/// A stall with this many times the usual calls has passes of its own: one forward pass adds a third.
+const MORE_CALLS: f32 = 1.3;
 /// A rank may put twice as many short steps in a row as its peers do. Longer rows are not used.
 const MAX_ROW_RATIO: f32 = 2.5;
 /// A rank's rows must cover this much of a column.
@@ -168,6 +170,15 @@ impl StepTable {
     /// The share of the time in stalls.
     pub fn stalled_share(&self) -> f32 {
         (self.stall_s.iter().sum::<f32>() / self.seen_s()).max(0.0)
+    }
+
+    /// The same for stalls with no more calls than a step has, which a slow link does not lengthen.
+    /// An evaluation of a sharded model has many.
+    pub fn silent_share(&self) -> f32 {
+        let Some((_, RankSteps { calls, .. })) = self.sample.first() else { return 0.0 };
+        let most = MORE_CALLS * median(calls.iter().copied());
+        let silent = self.stall_s.iter().zip(calls).filter(|(_, calls)| **calls <= most);
+        (silent.map(|(stall_s, _)| stall_s).sum::<f32>() / self.seen_s()).max(0.0)
     }
 
     /// The length of all the steps that were seen.

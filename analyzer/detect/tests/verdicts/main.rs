@@ -1,5 +1,6 @@
 //! The detector's verdicts on whole jobs, on an injected clock.
 
+mod costs;
 mod counters;
 mod delivery;
 mod demo;

@@ -120,3 +120,67 @@ fn pauses_among_the_latest_steps_make_no_slightly_slow_gpu_a_straggler() {
         assert_eq!(timings_only(spec, 600).accused(), [""; 0], "{shape:?}");
     }
 }
+
+#[test]
+fn rank_0_that_logs_is_named_once_its_gpu_slows_too() {
+    let look_alikes = vec![LookAlike::Logging { every: 1, with_gradients: false, pause_s: 0.4 }];
+    let slow = Fault { gpu: Some(0), ..slow_gpu(0, 0.25, 150.0) };
+    for shape in [Shape::Data, Shape::Fsdp(SHARDING), DDP] {
+        let spec = Spec { shape, look_alikes: look_alikes.clone(), ..fsdp(&[slow]) };
+        let cost = true_slowdown(&spec, 0, 150.0, 300.0);
+        let run = timings_only(spec, 300);
+        run.keeps(Verdict::Workload, 40.0, 150.0);
+        run.keeps(Verdict::Straggler, 220.0, 300.0);
+        let said = run.last().suspects[0].job_slowdown.unwrap();
+        assert!((said - cost).abs() < 0.03, "{shape:?}: {said} for {cost}");
+    }
+}
+
+#[test]
+fn rank_0_that_logs_every_tenth_step_among_noise_is_not_named() {
+    let sharding = Sharding { layers: 32, ..SHARDING };
+    for seed in 0..4 {
+        let spec = Spec {
+            shape: Shape::Hybrid { shard_hosts: 4, sharding },
+            look_alikes: vec![LookAlike::Logging { every: 10, with_gradients: true, pause_s: 0.9 }],
+            step_s: 4.7,
+            transfer_share: 0.54,
+            gpus_per_host: 8,
+            seed,
+            ..job(8, &[])
+        };
+        assert_eq!(timings_only(spec, 900).accused(), [""; 0]);
+    }
+}
+
+#[test]
+fn passes_over_one_uneven_batch_are_one_observation() {
+    let shape = Shape::Fsdp(Sharding { layers: 8, accumulation: 4, clips_gradients: false });
+    let look_alikes = vec![LookAlike::UnevenBatches(0.35)];
+    for seed in 0..20 {
+        let spec = Spec {
+            shape,
+            seed,
+            step_s: 3.3,
+            look_alikes: look_alikes.clone(),
+            gpus_per_host: 1,
+            ..fsdp(&[])
+        };
+        let run = timings_only(spec, 600);
+        let doubted = run.results.iter().flat_map(|(_, job)| &job.not_named).count();
+        assert_eq!(run.accused(), [""; 0]);
+        assert!(doubted < 10, "seed {seed} had a host under suspicion {doubted} times");
+    }
+}
+
+#[test]
+fn the_sound_stages_of_an_interleaved_pipeline_are_not_named_with_the_slow_one() {
+    let shape = Shape::Interleaved { stages: 4, chunks: 2, microbatches: 4 };
+    for (seed, host) in (0..8).zip([1, 2].into_iter().cycle()) {
+        let slow = Fault::new(host, FaultKind::PlainSlow, 0.4, 140.0);
+        let look_alikes = vec![LookAlike::UnevenBatches(0.35)];
+        let spec =
+            Spec { shape, seed, step_s: 1.5, look_alikes, gpus_per_host: 1, ..job(4, &[slow]) };
+        assert_eq!(timings_only(spec, 500).accused(), [format!("node-{host}")], "seed {seed}");
+    }
+}

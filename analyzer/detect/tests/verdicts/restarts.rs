@@ -2,7 +2,7 @@
 
 use crate::{job, judge, play, slow_gpu};
 use laggard_detect::result::Verdict;
-use laggard_simulator::{Job, LookAlike, Shape, Spec};
+use laggard_simulator::{Fault, Job, LookAlike, Shape, Spec};
 
 #[test]
 fn the_survivors_of_an_elastic_restart_are_not_compared_with_the_departed() {
@@ -16,10 +16,10 @@ fn the_survivors_of_an_elastic_restart_are_not_compared_with_the_departed() {
 }
 
 /// Rank 5 is slow on `node-2`. The next attempt has `spare` in that host's place.
-fn moved(second_fault: laggard_simulator::Fault) -> crate::Run {
+fn moved(second_faults: &[Fault]) -> crate::Run {
     let first = job(6, &[slow_gpu(2, 0.25, 0.0)]);
     let mut second =
-        Spec { attempt: 1, start_s: 1000.0, faults: vec![second_fault], ..first.clone() };
+        Spec { attempt: 1, start_s: 1000.0, faults: second_faults.into(), ..first.clone() };
     second.hosts[2] = "spare".into();
     let (mut first, mut second) = (Job::new(first), Job::new(second));
     judge(1300, |now_s| match now_s {
@@ -31,12 +31,34 @@ fn moved(second_fault: laggard_simulator::Fault) -> crate::Run {
 
 #[test]
 fn slowness_that_follows_a_rank_is_not_its_new_hosts() {
-    let run = moved(slow_gpu(2, 0.25, 0.0));
+    let run = moved(&[slow_gpu(2, 0.25, 0.0)]);
     run.keeps(Verdict::Workload, 1040.0, 1300.0);
     assert_eq!((run.accused(), &*run.last().why("spare").rule), (vec!["node-2"], "follows_rank"));
 }
 
 #[test]
 fn the_new_host_is_named_if_it_was_fast_at_first() {
-    assert_eq!(moved(slow_gpu(2, 0.25, 100.0)).accused(), ["node-2", "spare"]);
+    assert_eq!(moved(&[slow_gpu(2, 0.25, 100.0)]).accused(), ["node-2", "spare"]);
+}
+
+#[test]
+fn the_new_host_is_named_for_what_it_adds_to_a_slow_rank() {
+    let run = moved(&[slow_gpu(2, 0.5, 0.0), slow_gpu(2, 0.2, 150.0)]);
+    run.keeps(Verdict::Workload, 1040.0, 1150.0);
+    run.keeps(Verdict::Straggler, 1200.0, 1300.0);
+    // The rank's 0.8 s of compute had become 1.2 s of a step of 1.4 s, and now grow by a fifth.
+    let suspect = &run.last().suspects[0];
+    assert_eq!(suspect.host, "spare");
+    assert!((suspect.job_slowdown.unwrap() - 0.17).abs() < 0.03, "{suspect:#?}");
+}
+
+#[test]
+fn a_first_long_step_of_sends_is_no_restart() {
+    for shape in [Shape::RingAttention { width: 4, layers: 4 }, Shape::Pipeline { stages: 2 }] {
+        for step_s in [2.5, 6.0, 24.0] {
+            let run = play(Spec { shape, step_s, ..job(4, &[]) }, 150);
+            let warnings = run.last().warnings.concat();
+            assert!(!warnings.contains("restarted"), "{shape:?} {step_s}: {warnings}");
+        }
+    }
 }

@@ -120,3 +120,18 @@ fn the_layers_of_a_first_long_step_of_ring_attention_are_no_evidence() {
     run.keeps(Verdict::Unknown, 10.0, 120.0);
     run.keeps(Verdict::Straggler, 720.0, 900.0);
 }
+
+#[test]
+fn the_layers_between_the_first_rollouts_are_no_evidence() {
+    for seed in 0..24 {
+        let spec = Spec {
+            shape: Shape::Rollouts { tail: 0.28 },
+            look_alikes: vec![LookAlike::UnevenBatches(0.38)],
+            step_s: 28.0,
+            transfer_share: 0.31,
+            seed,
+            ..job(8, &[])
+        };
+        assert_eq!(timings_only(spec, 150).accused(), [""; 0], "seed {seed}");
+    }
+}

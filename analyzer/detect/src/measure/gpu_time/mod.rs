@@ -89,13 +89,16 @@ impl<'a> Activity<'a> {
         self.sound.iter().map(|&row| &self.table.rows[row])
     }
 
+    /// The sound GPUs' mean own shares since block `onset`.
+    fn sound_levels(&self, onset: usize) -> impl Iterator<Item = f32> {
+        self.sound().map(move |row| mean(row.own[onset..].iter().copied()))
+    }
+
     /// The mean own share, since block `onset`, of whichever sound GPU is the last in each step.
     pub fn slowest_sound(&self, onset: usize) -> Option<f32> {
-        let levels: Vec<f32> =
-            self.sound().map(|row| mean(row.own[onset..].iter().copied())).collect();
         let unlucky = 1.0 + self.jitter * stats::expected_maximum(self.sound_count);
-        let by_chance = stats::median(levels.iter().copied()) * unlucky;
-        stats::known(levels.into_iter().fold(by_chance, f32::max))
+        let by_chance = stats::median(self.sound_levels(onset)) * unlucky;
+        stats::known(self.sound_levels(onset).fold(by_chance, f32::max))
     }
 }
 
@@ -173,5 +176,6 @@ pub fn measure<'a>(
     (activity.sound_count, activity.jitter, activity.table) = (sound.len(), noise.per_step, table);
     activity.odd_block = noise.odd_block();
     activity.pace.exposed = activity.slowest_sound(0).map(|own| (1.0 - own).max(0.0));
+    activity.pace.waiting = stats::known(1.0 - stats::median(activity.sound_levels(0)));
     activity
 }
