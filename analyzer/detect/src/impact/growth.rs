@@ -40,6 +40,11 @@ impl<'a> WorkGrowth<'a> {
         remembered.filter(|_| self.snapshot.memory.in_seconds == pace.in_seconds).or_else(seen)
     }
 
+    /// [`Self::factor`] for a late rank, which itself changes its peers' own time.
+    pub fn counted_factor(&self, pace: &Pace, fault: (usize, f64), slowed: f32) -> f32 {
+        if self.workload().is_counted() { self.factor(pace, fault, slowed) } else { 1.0 }
+    }
+
     /// How many times longer than before the fault the job's step would now be without it, in the
     /// unit of `pace`. It has been seen to be `slowed` times longer.
     pub fn factor(&self, pace: &Pace, (member, onset_s): (usize, f64), slowed: f32) -> f32 {

@@ -82,7 +82,7 @@ pub fn price<'a>(
     });
     let delays: Vec<(usize, RankDelay, PricedRank)> = late
         .map(|(at, rank, standing)| {
-            let growth = |fault, slowed| growth.factor(pace, fault, slowed);
+            let growth = |fault, slowed| growth.counted_factor(pace, fault, slowed);
             let of = RankDelay::new(snapshot, &timings.groups[at], rank, growth);
             let basis = describe(snapshot, &of, standing, timings.evidence_needed);
             (at, of, basis)

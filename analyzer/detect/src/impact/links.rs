@@ -82,9 +82,9 @@ pub fn lost_in_transfers(snapshot: &Snapshot, pace: &Pace, times: TransferTimes)
 
 /// The most of a step that slow links can cost: the extra time of a rank's transfers.
 pub fn at_most(times: TransferTimes) -> f32 {
-    /// A link's best rate lies this much above its mean, and latency is not counted. A margin.
-    const BEST_RATE: f32 = 1.08;
-    (BEST_RATE * times.extra()).min(1.0 - times.own)
+    /// A margin for the error in that.
+    const MARGIN: f32 = 1.05;
+    (MARGIN * times.extra()).min(1.0 - times.own)
 }
 
 /// Without timings, the share of the step that a narrow path costs, where the job was never seen

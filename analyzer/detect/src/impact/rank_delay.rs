@@ -9,7 +9,6 @@ use crate::measure::ranks::Timings;
 use crate::model::Snapshot;
 use crate::model::peers::{self, Peer, Work};
 use crate::stats::{Estimate, median, quantile};
-use crate::window::transfers::TransferWindow;
 use laggard_telemetry::sample::Op;
 use std::ops::Range;
 
@@ -55,7 +54,7 @@ pub struct RankDelay<'a> {
 }
 
 impl<'a> RankDelay<'a> {
-    /// `growth` is [`super::growth::WorkGrowth::factor`].
+    /// `growth` is [`super::growth::WorkGrowth::counted_factor`].
     pub fn new(
         snapshot: &Snapshot,
         group: &'a GroupLateness<'a>,
@@ -148,7 +147,15 @@ impl<'a> RankDelay<'a> {
             let late = |of: &RankDelay| of.over_median(column, of.rank.steps.own[column]);
             others.on_host.iter().map(|other| late(other)).fold(late(self), f32::max)
         };
+        // Where all wait for it at once, only another rank's late start can hide its own.
+        let stops_all = self.between_steps
+            && others.timings.groups.len() == 1
+            && self.meets_in_every_layer(self.peer.track.group);
         let by_own = match (lateness.part, usual_own_s) {
+            (_, None) if stops_all => {
+                let last_start = self.group.difference_of_last().map_or(0.0, |it| it.first_delay);
+                self.beyond(of_host, last).max(self.delay() - last_start)
+            }
             (Some(Part::Lead), _) => self.beyond(|column| excess[column], last),
             (Some(Part::Rest), _) => self.mean(|column| {
                 let (own, spare) = (steps.own[column], self.spare_compute());
@@ -177,17 +184,20 @@ impl<'a> RankDelay<'a> {
         saving - others.rank_0.map_or(0.0, |rank_0| self.hidden_by(rank_0))
     }
 
+    /// Whether it waits for a group's members all through the step, so that they start together.
+    /// Others it meets only over the gradients.
+    fn meets_in_every_layer(&self, group: u64) -> bool {
+        self.peer.rank.transfers.iter().map(|it| &it.latest).any(|it| {
+            it.group == group
+                && it.op() != Op::AllReduce
+                && it.step_bytes > GRADIENT_CALLS * it.call_bytes
+        })
+    }
+
     /// How much of its delay passes while the job waits for another rank's late start anyway.
     fn hidden_by(&self, other: &RankDelay) -> f32 {
-        // Ranks that meet in every layer start together. Others meet only over the gradients.
-        let in_every_layer = |it: &&TransferWindow| {
-            it.latest.op() != Op::AllReduce
-                && it.latest.step_bytes > GRADIENT_CALLS * it.latest.call_bytes
-        };
-        let is_shared = |it: &TransferWindow| {
-            other.peer.rank.transfers.iter().any(|theirs| theirs.latest.group == it.latest.group)
-        };
-        let meets = self.peer.rank.transfers.iter().filter(in_every_layer).any(is_shared);
+        let meets =
+            other.peer.rank.transfers.iter().any(|it| self.meets_in_every_layer(it.latest.group));
         let before_meeting = match self.rank.lateness.difference {
             Some(it) if meets => it.first_delay,
             _ => self.delay(),

@@ -8,8 +8,13 @@ use super::ports::TrainingPorts;
 use crate::model::Snapshot;
 use crate::stats::{self, mean, median};
 use crate::window::devices::{GpuWindow, gpu};
-use crate::window::series::bucket_at;
+use crate::window::series::{BUCKET_S, bucket_at};
 use std::ops::Range;
+
+/// Points that lie this many of their lengths apart have a stall between them: one step and the stall's 2.2.
+const STALL_SPANS: f64 = 3.0;
+/// One for each bucket of a window.
+const MAX_STALLS: usize = 60;
 
 /// Each series has a value for each of the snapshot's buckets.
 pub struct Workload {
@@ -47,6 +52,11 @@ impl Workload {
         }
     }
 
+    /// Whether counters give the compute. Otherwise own time stands in for it, which overlap distorts.
+    pub fn is_counted(&self) -> bool {
+        self.compute.iter().any(|compute| !compute.is_nan())
+    }
+
     /// The compute in a step over some time. Without timings, steps are counted by their bytes.
     pub fn per_step(&self, pace: &Pace, time_s: Range<f64>) -> Option<f32> {
         let over = |series: &[f32], time_s: Range<f64>| {
@@ -56,10 +66,24 @@ impl Workload {
             mean(buckets.copied())
         };
         let work = if pace.in_seconds {
-            let points = pace.points.iter().filter(|point| time_s.contains(&point.end_s));
+            // The buckets of a step beside a stall hold some of that too.
+            let gaps = pace.points.windows(2).map(|pair| pair[0].end_s..pair[1].end_s);
+            let stalls: Vec<_> = gaps
+                .filter(|gap| gap.end - gap.start > STALL_SPANS * pace.span_s)
+                .take(MAX_STALLS)
+                .collect();
+            let is_clear = |end_s: f64| {
+                stalls.iter().all(|it| end_s + BUCKET_S < it.start || it.end + BUCKET_S < end_s)
+            };
+            let points =
+                pace.points.iter().filter(|it| time_s.contains(&it.end_s) && is_clear(it.end_s));
             let of_point =
                 |it: &Point| it.step * over(&self.compute, it.end_s - pace.span_s..it.end_s);
-            mean(points.map(of_point))
+            if self.is_counted() {
+                mean(points.map(of_point))
+            } else {
+                mean(points.map(|it| it.own))
+            }
         } else {
             over(&self.compute, time_s.clone()) / over(&self.bytes, time_s)
         };

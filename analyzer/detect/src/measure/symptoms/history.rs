@@ -44,7 +44,10 @@ impl History {
     /// Its mean severity since it first showed, over its mean in this run. That is 1 unless it
     /// comes and goes.
     pub fn duty(&self) -> f32 {
-        (mean(self.0[self.first()..].iter().copied()) / self.strength()).min(1.0)
+        // It came at some moment in the first bucket of a run.
+        let whole = |from: usize| stats::known(mean(self.0.iter().copied().skip(from + 1)));
+        let run = whole(self.onset()).unwrap_or_else(|| self.strength());
+        whole(self.first()).map_or(1.0, |all| (all / run).min(1.0))
     }
 }
 
@@ -54,8 +57,8 @@ mod tests {
 
     #[test]
     fn a_symptom_that_comes_and_goes_is_dated_from_its_latest_run() {
-        let history = History(vec![0.0, 2.0, 2.0, 0.0, 0.0, 0.0, 0.0, 2.0, f32::NAN, 2.0]);
-        assert_eq!((history.onset(), history.duty()), (7, 0.5));
+        let history = History(vec![0.0, 1.0, 2.0, 0.0, 0.0, 0.0, 0.0, 2.0, f32::NAN, 2.0]);
+        assert_eq!((history.onset(), history.duty()), (7, 3.0 / 7.0));
         assert_eq!([0, 1, 8].map(|place| history.shows(place)), [Some(false), Some(true), None]);
     }
 

@@ -26,8 +26,8 @@ fn bytes_per_s(gpu: &GpuWindow, bucket: i64) -> Option<f32> {
     Some(lanes * LANE_BYTES_PER_S * (generation - GENERATION).exp2())
 }
 
-/// Packets of 256 bytes carry 24 more, and acknowledgements and flow control take some 7% besides.
-const PAYLOAD_SHARE: f32 = 0.85;
+/// The share of that which is payload. NCCL's topology model takes 12 GB/s for 16 such lanes.
+const PAYLOAD_SHARE: f32 = 12e9 / (16.0 * LANE_BYTES_PER_S);
 
 /// A port's traffic crosses one GPU's PCIe link, so the slower of the two sets its pace.
 fn load(symptom: &Symptom, traffic: Traffic) -> Option<Load> {
