@@ -53,7 +53,7 @@ pub fn against_slow_links(
     links: &SlowLinks,
     symptoms: &[Symptom],
 ) -> Option<Rule> {
-    let mut others = links.uncleared.iter().filter(|&&host| host != candidate.member);
+    let mut others = links.involved.iter().filter(|&&host| host != candidate.member);
     let shows_link_fault =
         |&host: &usize| symptoms::of_host(symptoms, host).iter().any(|it| !it.kind.slows_work());
     others.any(shows_link_fault).then_some(Rule::SymptomShared)

@@ -121,7 +121,9 @@ pub fn price(snapshot: &Snapshot, activity: &Activity, growth: &WorkGrowth) -> V
 
     let candidate = |gpu: &Delayed| {
         let (index, rise) = (activity.table.rows[gpu.found.row].gpu.index, gpu.found.rise);
-        let in_bubble = if gpu.idles { IDLE_BUBBLE * bubble } else { 0.0 };
+        // If its delay is hidden there, the job has lost nothing, and all of the waiting is bubble.
+        let in_bubble =
+            if gpu.idles && bubble > 0.0 { IDLE_BUBBLE * (bubble + worst.delay) } else { 0.0 };
         let ahead = (worst.delay - gpu.delay).max(0.0);
         let is_its_own = |(before, since): &(Estimate, Estimate)| {
             since.mean / before.mean - 1.0 <= MOST_OF_DELAY * slowdown_of(gpu.delay + ahead)

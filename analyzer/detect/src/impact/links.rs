@@ -20,7 +20,7 @@ pub const BACKWARD_SHARE: f32 = 2.0 / 3.0;
 /// goes unseen gets a harmless link named.
 const LEAST_BUBBLE: f32 = 0.05;
 /// GPUs that wait only once in a step have stages only if the pipeline is deep, with a bubble at least this large.
-const LEAST_UNBROKEN_BUBBLE: f32 = 0.25;
+const LEAST_UNBROKEN_BUBBLE: f32 = 0.2;
 /// Waits must be this share of the step to be put down to a link that has always been narrow.
 /// A margin for their error, and for waits that have other causes.
 pub const LEAST_EXPOSED: f32 = 0.1;

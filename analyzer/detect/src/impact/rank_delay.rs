@@ -49,6 +49,8 @@ pub struct RankDelay<'a> {
     pub seen: Option<Seen>,
     /// Whether it is late only between steps, as when it waits for its batch.
     pub between_steps: bool,
+    /// Whether, with no places to show where it is late, its GPU is seen to idle for that time.
+    idles: bool,
     /// Its true delay, for each share of own time that it has more than its peers.
     true_share: f32,
 }
@@ -85,7 +87,7 @@ impl<'a> RankDelay<'a> {
             Some(it) => it.true_share(),
             None => 1.0,
         };
-        RankDelay {
+        let this = RankDelay {
             group,
             rank,
             peer,
@@ -93,8 +95,18 @@ impl<'a> RankDelay<'a> {
             step_s: step_s.mean,
             seen,
             between_steps,
+            idles: false,
             true_share,
-        }
+        };
+        let idles = rank.lateness.difference.is_none()
+            && sat_idle(
+                snapshot,
+                peer.member,
+                peer.rank.gpu.as_slice(),
+                onset_s,
+                this.delay() / 2.0,
+            );
+        RankDelay { idles, ..this }
     }
 
     pub fn columns(&self) -> Range<usize> {
@@ -165,10 +177,13 @@ impl<'a> RankDelay<'a> {
             (None, Some(_)) => {
                 // A rank without equals may have less work than the last, and still cost what the
                 // job lost. Where another host is slow too, that loss may be all the other's.
-                let delay = self.delay();
-                let saving = if self.seen.is_some() { delay } else { self.beyond(of_host, last) };
-                let spare =
-                    if others.is_alone { 0.0 } else { self.spare_time(others.heaviest, delay) };
+                let (delay, has_past) = (self.delay(), self.seen.is_some());
+                let saving = if has_past { delay } else { self.beyond(of_host, last) };
+                let spare = if has_past && others.is_alone {
+                    0.0
+                } else {
+                    self.spare_time(others.heaviest, delay)
+                };
                 saving.min(delay - spare)
             }
             (None, None) => self.beyond(of_host, last),
@@ -213,7 +228,8 @@ impl<'a> RankDelay<'a> {
     /// What a stage may have to spare: how much less work it has than the `heaviest`, and for a late
     /// start the bubble that comes first. The job has `lost` that much to it at the most.
     fn spare_time(&self, heaviest: f32, lost: f32) -> f32 {
-        let has_bubble = self.between_steps && peers::place_in_pipeline(self.peer.rank).0;
+        let has_bubble =
+            (self.between_steps || self.idles) && peers::place_in_pipeline(self.peer.rank).0;
         let bubble = if has_bubble { (1.0 - heaviest - lost).max(0.0) } else { 0.0 };
         (heaviest - self.own_if_sound()).max(0.0) + FORWARD_SHARE * bubble
     }

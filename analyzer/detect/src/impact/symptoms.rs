@@ -115,10 +115,11 @@ pub fn price(
     (compared, has_steps): (bool, bool),
 ) -> Vec<Candidate> {
     // Slow work shows as lateness, unless every peer of the rank is as slow.
+    let is_on_peer = |symptom: &Symptom| {
+        symptoms.iter().any(|other| other.member != symptom.member && other.kind.is(symptom.kind))
+    };
     let is_open = |symptom: &&Symptom| {
-        let on_peer =
-            |other: &Symptom| other.member != symptom.member && other.kind.is(symptom.kind);
-        let may_be_unseen = || !compared || symptoms.iter().any(on_peer);
+        let may_be_unseen = || !compared || is_on_peer(symptom);
         !symptom.kind.slows_work() || (late.is_empty() && !symptom.is_mild && may_be_unseen())
     };
     let symptoms: Vec<&Symptom> = symptoms.iter().filter(is_open).collect();
@@ -130,6 +131,15 @@ pub fn price(
     let sees_the_job = has_steps && snapshot.live.len() > 1;
     let sees_waits = compared || pace.exposed.is_some();
     let alone = |symptom: &Symptom| match (symptom.kind.effect, pricer.by_pace(symptom)) {
+        // A GPU that had slowed the job by as much as the pace can show would be busier than its peers.
+        (_, Some(price))
+            if symptom.kind.slows_work()
+                && sees_the_job
+                && pace.waiting.is_some()
+                && !is_on_peer(symptom) =>
+        {
+            Some(Price { pricing: Pricing::NoSlowdown, cost: Some(0.0), ..price })
+        }
         (_, slowed @ Some(Price { pricing: Pricing::JobSlowed(_), .. })) => slowed,
         (Effect::NarrowPath(_), None) => pricer.by_traffic(symptom),
         (Effect::LowClock, by_pace) if !(sees_the_job && (sees_waits || by_pace.is_some())) => {

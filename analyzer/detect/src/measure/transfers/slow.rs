@@ -24,8 +24,8 @@ pub struct SlowLinks {
     pub ratio: f32,
     /// The hosts that could be behind them, in order.
     pub hosts: Vec<usize>,
-    /// All hosts in them that no sound link clears, in order.
-    pub uncleared: Vec<usize>,
+    /// All hosts that are in most of them, or that no sound link clears.
+    pub involved: Vec<usize>,
     /// Whether `hosts` is one host that is in every slow link, with ranks that are in no sound one.
     pub is_placed: bool,
     /// When they slowed, if the window shows that.
@@ -81,12 +81,16 @@ impl Links<'_> {
         let behind = if is_placed { &in_all } else { &worst.hosts };
         let times =
             stats::spread_over(behind, SAMPLED_HOSTS).filter_map(|&host| self.times(host, ratio));
+        let in_most = slow_links_of
+            .iter()
+            .filter(|(_, links)| 2 * **links > slow.len())
+            .map(|(host, _)| *host);
         Some(SlowLinks {
             times: times.max_by(|a, b| a.extra().total_cmp(&b.extra()))?,
             links: slow.len(),
             ratio: slow.iter().map(|link| link.ratio()).fold(0.0, f32::max),
             hosts: if in_all.is_empty() { hosts.clone() } else { in_all },
-            uncleared: hosts,
+            involved: hosts.into_iter().chain(in_most).collect(),
             is_placed,
             onset_s: snapshot
                 .buckets
