@@ -6,6 +6,7 @@ use crate::impact::late_ranks::PricedRank;
 use crate::memory::{Suspicion, UsualLateness};
 use crate::model::Snapshot;
 use crate::result::{Cause, MAX_LISTED, ProposedReport, Suspect, rounded};
+use crate::stats;
 use std::collections::BTreeMap;
 
 /// The present suspects, and for a window more those that were cleared. A host that is named now
@@ -29,7 +30,8 @@ pub fn hold(
         let from_s = named.candidate.priced_from_s();
         let is_same_fault = |known: &Suspicion| from_s - known.last_slow_s < longest_hold_s;
         let mut lost = known.filter(is_same_fault).map(|known| known.lost).unwrap_or_default();
-        let cost = named.candidate.cost.map(|cost| lost.record(from_s, now_s, cost));
+        let cost = named.candidate.cost.and_then(stats::known);
+        let cost = cost.map(|cost| lost.record(from_s.min(now_s), now_s, cost));
         suspect.job_slowdown = cost.and_then(rounded);
         let before = named.candidate.before.clone();
         let suspicion =
@@ -113,8 +115,9 @@ pub fn late_by_design(snapshot: &Snapshot, decisions: &Decisions) -> BTreeMap<u3
         } else {
             ranks.len() < MAX_LISTED
         };
-        if is_open && lateness.part.is_none() && lateness.excess_before.is_none() {
-            let delay = lateness.difference.map(|it| it.delay);
+        let is_from_the_start = lateness.part.is_none() && lateness.excess_before.is_none();
+        if is_open && is_from_the_start && lateness.excess.is_finite() {
+            let delay = lateness.difference.and_then(|it| stats::known(it.delay));
             ranks.insert(*number, UsualLateness { excess: lateness.excess, delay });
         }
     }

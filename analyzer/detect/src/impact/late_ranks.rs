@@ -1,7 +1,8 @@
 //! What each late rank costs the job: how much shorter its steps would be with a sound one there.
 
 use super::growth::WorkGrowth;
-use super::rank_delay::{Others, RankDelay};
+use super::rank_delay::RankDelay;
+use super::saving::Others;
 use super::shape::true_share_of_last;
 use super::{Basis, Candidate, slowdown_of};
 use crate::measure::idle::sat_idle;

@@ -19,7 +19,8 @@ pub const BACKWARD_SHARE: f32 = 2.0 / 3.0;
 /// Less unexplained waiting than this is not taken for a bubble. A small margin, since a bubble that
 /// goes unseen gets a harmless link named.
 const LEAST_BUBBLE: f32 = 0.05;
-/// GPUs that wait only once in a step have stages only if the pipeline is deep, with a bubble at least this large.
+/// GPUs that wait only once in a step have stages only if the pipeline is deep. Its bubble is then
+/// at least this large: a third for four stages and eight micro-batches, less a margin.
 const LEAST_UNBROKEN_BUBBLE: f32 = 0.2;
 /// Waits must be this share of the step to be put down to a link that has always been narrow.
 /// A margin for their error, and for waits that have other causes.
@@ -29,7 +30,6 @@ pub const LEAST_EXPOSED: f32 = 0.1;
 const SATURATED: f32 = BACKWARD_SHARE * EFFICIENCY;
 /// In a shorter step, samples at 10 Hz each blend work and waiting: this is three of them.
 const SHORTEST_RESOLVED_STEP_S: f32 = 0.3;
-
 /// Waits are averaged over two minutes, which hold a whole step of the longest that is measured.
 const LATELY_BUCKETS: i64 = 12;
 /// GPUs that wait for this share of their calls' time hide none of it. A margin for the error in the

@@ -6,6 +6,7 @@ pub mod growth;
 pub mod late_ranks;
 pub mod links;
 mod rank_delay;
+mod saving;
 pub mod shape;
 pub mod short_waits;
 pub mod slow_links;
@@ -32,7 +33,7 @@ pub struct Candidate {
     pub ranks: Vec<u32>,
     pub gpus: Vec<u32>,
     pub onset_s: f64,
-    /// The mean step since the onset, as far as the window holds that, over what it would be without this host, less 1.
+    /// The mean step since [`Self::priced_from_s`], over what it would be without this host, less 1.
     pub cost: Option<f32>,
     /// How much longer than its peers it works in each step.
     pub delay_s: Option<f32>,

@@ -2,7 +2,7 @@
 
 use crate::{job, timings_only};
 use laggard_detect::result::{Cause, Verdict};
-use laggard_simulator::{Fault, FaultKind, Shape, Sharding, Spec, true_slowdown};
+use laggard_simulator::{Fault, FaultKind, LookAlike, Shape, Sharding, Spec, true_slowdown};
 
 fn slow_link(host: usize, onset_s: f64) -> [Fault; 1] {
     [Fault::new(host, FaultKind::SilentLink, 0.4, onset_s)]
@@ -56,5 +56,22 @@ fn receives_that_find_their_data_waiting_make_no_other_pair_look_slow() {
         };
         let run = timings_only(spec, 900);
         assert!(run.accused().iter().all(|&host| host == "node-2"), "{:?}", run.accused());
+    }
+}
+
+#[test]
+fn two_hosts_under_a_switch_that_is_just_busy_enough_do_not_pass_for_one() {
+    for (seed, size) in (0..30).zip([0.11, 0.12, 0.13].into_iter().cycle()) {
+        let spec = Spec {
+            shape: Shape::Tensor { width: 2 },
+            look_alikes: vec![LookAlike::BusySwitch { onset_s: 60.0, size }],
+            gpus_per_host: 1,
+            hosts_per_switch: 2,
+            step_s: 2.7,
+            transfer_share: 0.26,
+            seed,
+            ..job(4, &[])
+        };
+        assert_eq!(timings_only(spec, 300).accused(), [""; 0], "seed {seed}");
     }
 }

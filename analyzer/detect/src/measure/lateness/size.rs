@@ -8,6 +8,8 @@ use crate::stats::{Estimate, mean};
 
 /// A change from a rank's own past counts at this many standard errors: it is the best of many splits.
 const CHANGE_ERRORS: f32 = 4.5;
+/// A delay that the job itself causes may drift by this share of its size. A margin.
+const DELAY_DRIFT: f32 = 0.2;
 
 /// What is measured of one episode.
 #[derive(Clone, Debug)]
@@ -37,7 +39,7 @@ impl Lateness {
     /// Whether its delay has truly grown. A slower link also changes what overlap makes of it.
     pub(super) fn is_later_than(&self, usual: UsualLateness, min_excess: f32) -> bool {
         match (usual.delay, self.difference) {
-            (Some(usual), Some(now)) => now.delay - usual >= min_excess,
+            (Some(usual), Some(now)) => now.delay - usual >= min_excess.max(DELAY_DRIFT * usual),
             (usual, _) => usual.is_none(),
         }
     }
