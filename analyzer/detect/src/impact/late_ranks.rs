@@ -191,7 +191,8 @@ fn describe(
     let lasted_s = table.end_s[of.columns().end - 1] - onset_s - stalled_s(of.columns());
     // What passes for steps in a job that is mostly silent may be the layers of its first real ones.
     let stepped_s = f64::from(table.seen_s()) - stalled_s(0..table.columns());
-    let has_real_steps = !table.may_be_parts && stepped_s >= STEPPED_S.min(snapshot.age_s() / 2.0);
+    let until_last_step_s = table.end_s[table.columns() - 1] - snapshot.job.first_data_s;
+    let has_real_steps = !table.may_be_parts && stepped_s >= STEPPED_S.min(until_last_step_s / 2.0);
     let is_plain =
         lateness.was_well(snapshot.min_excess()) && of.seen.is_some_and(|seen| seen.least > 0.0);
     let has_onset = is_plain

@@ -135,3 +135,17 @@ fn the_layers_between_the_first_rollouts_are_no_evidence() {
         assert_eq!(timings_only(spec, 150).accused(), [""; 0], "seed {seed}");
     }
 }
+
+#[test]
+fn silence_after_the_steps_takes_nothing_from_their_evidence() {
+    let mut job = laggard_simulator::Job::new(job(6, &[slow_gpu(3, 0.3, 0.0)]));
+    let mut engine = laggard_detect::Engine::new(Default::default());
+    for now_s in (5..=90).step_by(5).map(f64::from) {
+        for mut batch in job.advance(now_s).into_iter().map(crate::without_counters) {
+            let ranks = batch.reports[0].jobs[0].ranks.iter_mut().filter(|_| now_s > 30.0);
+            ranks.for_each(|rank| rank.tracks.clear());
+            engine.ingest(&batch, now_s).unwrap();
+        }
+    }
+    assert_eq!(engine.evaluate(90.0).jobs[0].verdict, Verdict::Straggler);
+}
