@@ -193,8 +193,11 @@ fn describe(
     let stepped_s = f64::from(table.seen_s()) - stalled_s(0..table.columns());
     let until_last_step_s = table.end_s[table.columns() - 1] - snapshot.job.first_data_s;
     let has_real_steps = !table.may_be_parts && stepped_s >= STEPPED_S.min(until_last_step_s / 2.0);
-    let is_plain =
-        lateness.was_well(snapshot.min_excess()) && of.seen.is_some_and(|seen| seen.least > 0.0);
+    // When the job's work grows, what a stage's sends hide of its compute can change by half.
+    let came_with_more_work = rank.usual_own_s.is_some() && group.work_grew_at(of.columns().start);
+    let is_plain = lateness.was_well(snapshot.min_excess())
+        && of.seen.is_some_and(|seen| seen.least > 0.0)
+        && !came_with_more_work;
     let has_onset = is_plain
         || snapshot.suspected(peer.member).is_some_and(|before| {
             before.step.is_some() && before.ranks.contains_key(&peer.rank.number())

@@ -43,15 +43,7 @@ impl RankDelay<'_> {
             let late = |of: &RankDelay| of.over_median(column, of.rank.steps.own[column]);
             others.on_host.iter().map(|other| late(other)).fold(late(self), f32::max)
         };
-        // Where all wait for it at once, only another rank's late start can hide its own.
-        let stops_all = self.between_steps
-            && others.timings.groups.len() == 1
-            && self.meets_in_every_layer(self.peer.track.group);
         let by_own = match (lateness.part, usual_own_s) {
-            (_, None) if stops_all => {
-                let last_start = self.group.difference_of_last().map_or(0.0, |it| it.first_delay);
-                self.beyond(of_host, last).max(self.delay() - last_start)
-            }
             (Some(Part::Lead), _) => self.beyond(|column| excess[column], last),
             (Some(Part::Rest), _) => self.mean(|column| {
                 let (own, spare) = (steps.own[column], self.spare_compute());
@@ -70,7 +62,17 @@ impl RankDelay<'_> {
                 };
                 saving.min(delay - spare)
             }
-            (None, None) => self.beyond(of_host, last),
+            (None, None) => {
+                // Its true share and the last sound rank's are both estimates. Own time says which
+                // of the two was later in a step.
+                let is_last = |column: usize| {
+                    let mut ranks = others.on_host.iter().map(|it| &it.rank.steps).chain([steps]);
+                    ranks.any(|it| {
+                        it.own[column] >= self.group.tops.own[column] || it.own[column].is_nan()
+                    })
+                };
+                self.beyond(|c| if is_last(c) { of_host(c) } else { last(c) }, last)
+            }
         };
         // Overlap magnifies noise, and so the latest of a host's ranks looks later than it is.
         let latest = others.on_host.iter().map(|other| other.delay()).fold(self.delay(), f32::max);

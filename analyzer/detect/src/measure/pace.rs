@@ -17,7 +17,7 @@ const BASELINE_ERRORS: f32 = 3.0;
 const STEADY: f32 = 0.02;
 /// The ranks' work has grown if it grew by this share of what the step did, and imbalance if the
 /// slowest rank's work takes up this share of the extra time. Margins around "most of it".
-const GROWTH_IN_WORK: f32 = 0.6;
+pub const GROWTH_IN_WORK: f32 = 0.6;
 const GROWTH_IN_IMBALANCE: f32 = 0.5;
 /// "Shortly before" a fault is two minutes or a dozen points, whichever is longer: long enough to
 /// average, and too short for much else to have happened.

@@ -184,3 +184,13 @@ fn the_sound_stages_of_an_interleaved_pipeline_are_not_named_with_the_slow_one()
         assert_eq!(timings_only(spec, 500).accused(), [format!("node-{host}")], "seed {seed}");
     }
 }
+
+#[test]
+fn a_growing_batch_makes_no_stage_slower_than_it_was() {
+    let shape = Shape::Interleaved { stages: 4, chunks: 1, microbatches: 16 };
+    for seed in 0..12 {
+        let look_alikes = vec![LookAlike::GrowingBatch { every_s: 175.0 + seed as f64, by: 0.5 }];
+        let spec = Spec { shape, seed, step_s: 2.5, look_alikes, gpus_per_host: 4, ..job(4, &[]) };
+        assert_eq!(timings_only(spec, 820).accused(), [""; 0], "seed {seed}");
+    }
+}

@@ -8,6 +8,7 @@ mod tops;
 pub use size::Lateness;
 
 use super::episodes::{Background, MIN_STEPS};
+use super::pace::GROWTH_IN_WORK;
 use super::places::{self, Difference, UsualPlaces};
 use super::symptoms::Symptom;
 use crate::model::peers::{Peer, PeerGroup, Work};
@@ -216,6 +217,17 @@ impl<'a> GroupLateness<'a> {
     pub fn has_exchanges(&self) -> bool {
         median(self.table.ready.iter().zip(&self.table.own).map(|(ready, own)| ready - own))
             > MIN_EXCHANGES
+    }
+
+    /// Whether most of what the step has grown by since before `column` is in the typical rank's work.
+    pub fn work_grew_at(&self, column: usize) -> bool {
+        let table = &self.table;
+        let growth = |seconds: &dyn Fn(usize) -> f32| {
+            median((column..table.columns()).map(seconds)) / median((0..column).map(seconds)) - 1.0
+        };
+        let step = growth(&|column| table.step_s(column));
+        step > 0.0
+            && growth(&|column| table.own[column] * table.step_s(column)) >= GROWTH_IN_WORK * step
     }
 
     /// Whether it has peers, and enough steps to compare them over.
