@@ -6,6 +6,7 @@
 use crate::impact::{Basis, Candidate};
 use crate::measure::symptoms::Symptom;
 use crate::model::Snapshot;
+use crate::result::Cause;
 use foldhash::HashMap;
 
 /// For each pipeline's communicator, its worst fault.
@@ -35,8 +36,14 @@ impl FaultyStages {
             .iter()
             .filter(is_news)
             .map(|it| Fault { slower: f32::INFINITY, member: it.member });
+        // One that comes and goes has changed the stages' times for as long as it is in the window.
+        let suspicions = snapshot.memory.suspicions.iter();
+        let away = suspicions
+            .filter(|(_, it)| it.suspect.physical_evidence || it.suspect.cause == Cause::Network)
+            .filter_map(|(host, _)| snapshot.job.member(host))
+            .map(|member| Fault { slower: f32::INFINITY, member });
         let mut worst: HashMap<u64, Fault> = HashMap::default();
-        for fault in late.chain(shown) {
+        for fault in late.chain(shown).chain(away) {
             for group in pipelines(snapshot, fault.member) {
                 let known = worst.entry(group).or_insert(fault);
                 *known = if fault > *known { fault } else { *known };

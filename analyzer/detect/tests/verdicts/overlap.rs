@@ -1,8 +1,10 @@
 //! Jobs whose transfers run behind their compute, where own time overstates every delay.
 
-use crate::{job, slow_gpu, timings_only};
+use crate::{job, play, slow_gpu, timings_only};
 use laggard_detect::result::{Cause, Verdict};
-use laggard_simulator::{Fault, FaultKind, LookAlike, Shape, Sharding, Spec, true_slowdown};
+use laggard_simulator::{
+    Course, Fault, FaultKind, LookAlike, Shape, Sharding, Spec, true_slowdown,
+};
 
 const SHARDING: Sharding = Sharding { layers: 12, accumulation: 1, clips_gradients: true };
 const DDP: Shape = Shape::Ddp { buckets: 20, equal_buckets: true, accumulation: 1 };
@@ -192,5 +194,19 @@ fn a_growing_batch_makes_no_stage_slower_than_it_was() {
         let look_alikes = vec![LookAlike::GrowingBatch { every_s: 175.0 + seed as f64, by: 0.5 }];
         let spec = Spec { shape, seed, step_s: 2.5, look_alikes, gpus_per_host: 4, ..job(4, &[]) };
         assert_eq!(timings_only(spec, 820).accused(), [""; 0], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_port_that_comes_and_goes_makes_no_suspect_of_the_other_stages() {
+    let shape = Shape::Interleaved { stages: 16, chunks: 2, microbatches: 16 };
+    for (seed, host) in (0..4).zip([0, 0, 5, 15]) {
+        let course = Course::OnAndOff(130.0, 45.0);
+        let flapping = Fault { course, ..Fault::new(host, FaultKind::DeadPort, 0.3, 200.0) };
+        let spec = Spec { shape, seed, step_s: 3.5, gpus_per_host: 1, ..job(16, &[flapping]) };
+        let run = play(Spec { transfer_share: 0.35, ..spec }, 750);
+        let faulty = format!("node-{host}");
+        assert!(run.accused().iter().all(|name| *name == faulty), "{seed}: {:?}", run.accused());
+        assert!(host != 0 || !run.accused().is_empty(), "seed {seed}");
     }
 }
