@@ -129,6 +129,23 @@ pub struct Rank {
     /// The name of the group of `stuck_in`, where the source gave one.
     #[prost(string, tag = "14")]
     pub stuck_in_group: String,
+    /// Why its calls cannot be timed. Such a rank sends only its number and GPU.
+    #[prost(enumeration = "Untimed", tag = "15")]
+    pub untimed: i32,
+}
+
+/// Why some of a rank's time in calls is not known, and would pass for compute.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, prost::Enumeration)]
+#[repr(i32)]
+#[non_exhaustive]
+pub enum Untimed {
+    No = 0,
+    /// The library gives other calls' times.
+    StaleTimes = 1,
+    /// Some calls run with no event.
+    UnseenCalls = 2,
+    /// The source has turned itself off, to spare the job.
+    SourceOff = 3,
 }
 
 impl Rank {

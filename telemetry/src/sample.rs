@@ -158,8 +158,25 @@ pub struct GpuSample {
     pub sm_active: Option<f32>,
     /// The mean since the sample before.
     pub tensor_active: Option<f32>,
-    /// NVML's mask: see [`throttle`].
+    /// NVML's mask, as files and earlier programs give it: see [`throttle`]. Other sources leave it
+    /// out, and give a [`Throttling`] to [`crate::Summariser::gpu_with_throttling`].
     pub throttle_reasons: Option<u64>,
+}
+
+/// What holds a GPU's clock down, of any vendor. A power cap is by design, and is not here.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Throttling {
+    pub thermal: bool,
+    /// The power brake, or a slowdown by the hardware that is not for heat.
+    pub braked: bool,
+}
+
+impl Throttling {
+    pub fn from_nvml(mask: u64) -> Self {
+        let thermal = mask & (throttle::SOFTWARE_THERMAL | throttle::HARDWARE_THERMAL) != 0;
+        let slowed = mask & throttle::HARDWARE_SLOWDOWN != 0;
+        Throttling { thermal, braked: mask & throttle::POWER_BRAKE != 0 || (slowed && !thermal) }
+    }
 }
 
 /// Bits of NVML's mask of clock event reasons.

@@ -3,7 +3,7 @@
 use super::counter::{Mean, Rate};
 use super::wave::WaveBuffer;
 use crate::report::{Gpu, Wave};
-use crate::sample::{GpuHealth, GpuIdentity, GpuSample, throttle};
+use crate::sample::{GpuHealth, GpuIdentity, GpuSample, Throttling};
 
 const MAX_XIDS: usize = 8;
 const IDLE_BELOW: f32 = 0.5;
@@ -74,7 +74,7 @@ impl GpuState {
     }
 
     #[inline]
-    pub fn sample(&mut self, sample: &GpuSample) -> bool {
+    pub fn sample(&mut self, sample: &GpuSample, throttling: Option<Throttling>) -> bool {
         let mut sound = sample.time_s.is_finite();
         if !sound {
             return false;
@@ -102,10 +102,7 @@ impl GpuState {
         {
             self.loaded_clock_mhz.push(clock_mhz);
         }
-        if let Some(mask) = sample.throttle_reasons {
-            let thermal = mask & (throttle::SOFTWARE_THERMAL | throttle::HARDWARE_THERMAL) != 0;
-            let braked = mask & throttle::POWER_BRAKE != 0
-                || (mask & throttle::HARDWARE_SLOWDOWN != 0 && !thermal);
+        if let Some(Throttling { thermal, braked }) = throttling {
             self.thermal_mask.push(Some(f32::from(thermal)));
             self.brake_mask.push(Some(f32::from(braked)));
         }

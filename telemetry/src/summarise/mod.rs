@@ -12,11 +12,13 @@ mod rank;
 mod rows;
 mod step;
 mod stream;
+mod untimed;
 mod wave;
 
-use crate::report::{Job, Report};
+use crate::report::{Job, Report, Untimed};
 use crate::sample::{
-    Call, CpuSample, GpuHealth, GpuIdentity, GpuSample, JobRef, PortSample, Process, group_id,
+    Call, CpuSample, GpuHealth, GpuIdentity, GpuSample, JobRef, PortSample, Process, Throttling,
+    group_id,
 };
 use crate::wire::{MAX_GPUS, MAX_NAME_BYTES, MAX_PORTS, MAX_PROCESSES};
 use counter::Rate;
@@ -72,7 +74,22 @@ impl Summariser {
         }
     }
 
+    /// Says that a process has made a call whose time is not known. While such calls keep coming,
+    /// none of its timings is reported, since the missing time would pass for compute.
+    pub fn untimed_call(&mut self, process: &Process, why: Untimed, now_s: f64) {
+        self.with_rank(process, |rank| rank.lose_time(why, now_s));
+    }
+
+    /// Says that a process's later times do not follow on from its earlier ones.
+    pub fn clock_stepped(&mut self, process: &Process, now_s: f64) {
+        self.with_rank(process, |rank| rank.break_off(now_s));
+    }
+
     fn take_call(&mut self, process: &Process, call: &Call, step: Option<u64>) {
+        self.with_rank(process, |rank| rank.push(call, step));
+    }
+
+    fn with_rank(&mut self, process: &Process, take: impl FnOnce(&mut RankState) -> bool) {
         if self
             .ranks
             .get(self.latest_rank)
@@ -89,7 +106,7 @@ impl Summariser {
                 None => return self.dropped += 1,
             }
         }
-        self.dropped += u64::from(!self.ranks[self.latest_rank].1.push(call, step));
+        self.dropped += u64::from(!take(&mut self.ranks[self.latest_rank].1));
     }
 
     /// Forgets a process that has exited, once the next report has carried its last calls.
@@ -113,7 +130,18 @@ impl Summariser {
     /// Takes a GPU's fast readings.
     #[inline]
     pub fn gpu(&mut self, index: u32, sample: &GpuSample) {
-        self.with_gpu(index, |gpu| gpu.sample(sample));
+        self.gpu_with_throttling(index, sample, sample.throttle_reasons.map(Throttling::from_nvml));
+    }
+
+    /// The same, with `throttling` in place of the sample's `throttle_reasons`.
+    #[inline]
+    pub fn gpu_with_throttling(
+        &mut self,
+        index: u32,
+        sample: &GpuSample,
+        throttling: Option<Throttling>,
+    ) {
+        self.with_gpu(index, |gpu| gpu.sample(sample, throttling));
     }
 
     /// Takes a GPU's slow readings.

@@ -5,8 +5,9 @@ use super::numbering::{self, MAX_OVERTAKEN};
 use super::rows::{Lane, Rows};
 use super::step::StepCall;
 use super::stream::{Finished, Stream};
+use super::untimed::UntimedCalls;
 use super::{marker, partners};
-use crate::report::{Position, Rank};
+use crate::report::{Position, Rank, Untimed};
 use crate::sample::{Call, Op, ProcessId, Timing};
 use crate::wire::MAX_STREAMS;
 
@@ -15,6 +16,8 @@ const MAX_PENDING: usize = 4096;
 /// The most calls in one step, or in the first three: a thousand a second in a step of two minutes.
 const MAX_STEP_CALLS: usize = 1 << 17;
 const MAX_OPEN: usize = 64;
+/// Sends and receives leave this share of the streams and open calls to collectives.
+const FOR_COLLECTIVES: f64 = 0.25;
 /// A rank that has finished no call for this long says where it is.
 const QUIET_S: f64 = 10.0;
 /// A stream that has been unused for this long is forgotten, and so is a loss.
@@ -50,6 +53,14 @@ pub struct RankState {
     lost_s: Option<f64>,
     durations: DurationSampler,
     last_seen_s: Option<f64>,
+    /// A `last_seen_s` that lay ahead of the clock, and the first cut that found it.
+    ahead: Option<(f64, f64)>,
+    untimed: Option<UntimedCalls>,
+}
+
+/// How many of `most` places sends and receives may take.
+fn for_peers(most: usize) -> usize {
+    most - (FOR_COLLECTIVES * most as f64) as usize
 }
 
 impl RankState {
@@ -61,8 +72,11 @@ impl RankState {
         if !known_at_s.is_finite() {
             return false;
         }
+        if self.untimed.is_some_and(|untimed| untimed.holds_at(known_at_s)) {
+            return true;
+        }
         match call.timing {
-            Timing::Entered { start_s } => return self.enter(self.as_exchange(call), start_s),
+            Timing::Entered { start_s } => return self.enter(call, start_s),
             Timing::Finished { start_s, duration_s } if sound(duration_s) => {
                 self.hold(Pending { call, start_s, end_s: known_at_s, step });
             }
@@ -73,6 +87,25 @@ impl RankState {
         }
         self.last_seen_s = Some(self.last_seen_s.map_or(known_at_s, |s| s.max(known_at_s)));
         true
+    }
+
+    /// Whether the time is sound, as for [`Self::break_off`].
+    pub fn lose_time(&mut self, why: Untimed, now_s: f64) -> bool {
+        if now_s.is_finite() && why != Untimed::No {
+            let untimed = Some(UntimedCalls::extend(self.untimed, why, now_s));
+            *self = RankState { untimed, ended: self.ended, ..RankState::default() };
+        }
+        now_s.is_finite()
+    }
+
+    /// Forgets the times so far, so that no step is made of two clocks. Whether `now_s` is sound.
+    pub fn break_off(&mut self, now_s: f64) -> bool {
+        if now_s.is_finite() {
+            self.start_again();
+            (self.pending, self.open) = Default::default();
+            self.last_seen_s = Some(now_s);
+        }
+        now_s.is_finite()
     }
 
     fn as_exchange(&self, call: Call) -> Call {
@@ -114,11 +147,17 @@ impl RankState {
         if let Some(index) = self.streams.iter().position(|stream| stream.holds(call)) {
             return Some(index);
         }
-        if self.streams.len() < MAX_STREAMS {
+        let with_peers = self.streams.iter().filter(|stream| stream.op.is_point_to_point());
+        let is_crowded =
+            call.op.is_point_to_point() && with_peers.count() >= for_peers(MAX_STREAMS);
+        if self.streams.len() < MAX_STREAMS && !is_crowded {
             self.streams.push(Stream::new(call));
             return Some(self.streams.len() - 1);
         }
-        let index = self.streams.iter().position(|stream| self.is_forgotten(stream))?;
+        let can_go = |stream: &Stream| {
+            self.is_forgotten(stream) && (!is_crowded || stream.op.is_point_to_point())
+        };
+        let index = self.streams.iter().position(can_go)?;
         self.streams[index] = Stream::new(call);
         self.rows.lanes.iter_mut().skip(index).take(1).for_each(|lane| *lane = Lane::default());
         Some(index)
@@ -130,10 +169,12 @@ impl RankState {
     }
 
     fn enter(&mut self, call: Call, start_s: f64) -> bool {
-        if self.open.len() >= MAX_OPEN {
+        let most = if call.op.is_point_to_point() { for_peers(MAX_OPEN) } else { MAX_OPEN };
+        if self.open.len() >= most {
             self.settle();
         }
-        let Some(index) = self.stream(&call).filter(|_| self.open.len() < MAX_OPEN) else {
+        let call = self.as_exchange(call);
+        let Some(index) = self.stream(&call).filter(|_| self.open.len() < most) else {
             return false;
         };
         self.streams[index].reached = self.streams[index].reached.max(call.seq);
@@ -297,7 +338,20 @@ impl RankState {
         self.streams.iter().map(|stream| stream.group)
     }
 
+    /// For how long no call has finished. One from the future finished by the time it was given.
+    fn quiet_s(&mut self, now_s: f64) -> f64 {
+        let Some(last_s) = self.last_seen_s else { return 0.0 };
+        let known = self.ahead.filter(|&(ahead_s, _)| ahead_s == last_s);
+        self.ahead = known.or((last_s > now_s).then_some((last_s, now_s)));
+        (now_s - self.ahead.map_or(last_s, |(_, found_s)| found_s)).clamp(0.0, 1e9)
+    }
+
     pub fn cut(&mut self, id: ProcessId, gpu: Option<u32>, now_s: f64) -> Rank {
+        let (ProcessId::Rank(number) | ProcessId::Pid(number)) = id;
+        let is_pid = matches!(id, ProcessId::Pid(_));
+        if let Some(untimed) = self.untimed.filter(|untimed| untimed.holds_at(now_s)) {
+            return Rank { number, is_pid, gpu, untimed: untimed.why.into(), ..Rank::default() };
+        }
         self.settle();
         let in_use = self.in_use();
         let used = || in_use.iter().map(|&at| &self.streams[at]);
@@ -318,14 +372,14 @@ impl RankState {
         }
         self.end_steps(marker);
 
-        let quiet_s = self.last_seen_s.map_or(0.0, |last_s| (now_s - last_s).clamp(0.0, 1e9));
+        let quiet_s = self.quiet_s(now_s);
         let quiet = quiet_s >= QUIET_S && !self.ended;
         let oldest_open = self.open.iter().min_by(|a, b| a.2.total_cmp(&b.2));
         let known = self.streams.iter().filter(|stream| quiet && !self.is_forgotten(stream));
-        let (ProcessId::Rank(number) | ProcessId::Pid(number)) = id;
         Rank {
             number,
-            is_pid: matches!(id, ProcessId::Pid(_)),
+            is_pid,
+            untimed: Untimed::No.into(),
             gpu,
             neighbours,
             all_to_all_groups,

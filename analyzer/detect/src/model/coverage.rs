@@ -5,8 +5,9 @@ use crate::result::Signal;
 use crate::window::MemberWindow;
 
 pub fn signals(snapshot: &Snapshot) -> Vec<Signal> {
+    let is_timed = !snapshot.job.has_untimed_ranks();
     let has = |signal: &Signal, host: &MemberWindow| match signal {
-        Signal::Timings => !host.ranks.is_empty(),
+        Signal::Timings => is_timed && !host.ranks.is_empty(),
         Signal::Gpu => !host.gpus.is_empty(),
         Signal::Nic => !host.ports.is_empty(),
         Signal::Cpu => !host.cpu.is_empty(),

@@ -47,6 +47,8 @@ const LOADED: f32 = 0.5;
 const MAX_REPORT_S: f64 = 60.0;
 /// A host that has left a job names it in one more report, which comes within this time.
 const LAST_REPORT_S: f64 = 10.0;
+/// A rank's word that it is untimed stands for three of the slowest reports.
+const UNTIMED_S: f64 = 3.0 * LAST_REPORT_S;
 
 /// Grows a queue by a little rather than doubling it: windows are most of the analyzer's memory.
 fn make_room<T>(queue: &mut VecDeque<T>, extra: usize) {
@@ -327,6 +329,13 @@ impl JobWindow {
         self.members.len() - 1
     }
 
+    /// Whether a rank that is still running has calls whose time is not known.
+    pub fn has_untimed_ranks(&self) -> bool {
+        let is_current = |rank: &RankWindow| rank.reported_s >= self.last_data_s - UNTIMED_S;
+        let mut ranks = self.members.iter().flat_map(|member| &member.ranks);
+        ranks.any(|rank| rank.is_untimed() && is_current(rank))
+    }
+
     /// Drops what is older than `time_s` or than a restart. A silent host stays for as long as its
     /// job runs, unless the job has restarted without it.
     pub fn drop_before(&mut self, time_s: f64) {
@@ -339,6 +348,11 @@ impl JobWindow {
             for rank in self.members.iter_mut().flat_map(|member| &mut member.ranks) {
                 rank.tracks.retain(|track| track.end_s > restarted_s);
             }
+        }
+        // The others wait for an untimed rank, or it for them, so their times prove nothing alone.
+        if self.has_untimed_ranks() {
+            let ranks = self.members.iter_mut().flat_map(|member| &mut member.ranks);
+            ranks.for_each(RankWindow::forget_calls);
         }
         let time_s = time_s.max(self.restarted_s.unwrap_or(time_s));
         if self.members.len() != count || !self.members.is_sorted_by_key(|member| &member.host.name)

@@ -5,7 +5,7 @@ use super::series::bucket_at;
 use super::track::{MIN_ROWS, TrackWindow};
 use super::transfers::TransferWindow;
 use crate::stats;
-use laggard_telemetry::report::{Durations, Neighbour, Position, Rank, Transfer};
+use laggard_telemetry::report::{Durations, Neighbour, Position, Rank, Transfer, Untimed};
 use laggard_telemetry::sample::ProcessId;
 use laggard_telemetry::wire::MAX_STREAMS;
 use std::collections::VecDeque;
@@ -40,6 +40,8 @@ pub struct RankWindow {
     pub stuck_in_group: Box<str>,
     pub reached: Vec<Position>,
     pub lossy: bool,
+    /// An [`Untimed`], or a reason of a later release.
+    pub untimed: i32,
     pub pattern: u32,
     pub tracks: Vec<TrackWindow>,
     pub transfers: Vec<TransferWindow>,
@@ -59,6 +61,7 @@ impl RankWindow {
             stuck_in_group: Box::default(),
             reached: Vec::new(),
             lossy: false,
+            untimed: Untimed::No.into(),
             pattern: 0,
             tracks: Vec::new(),
             transfers: Vec::new(),
@@ -80,6 +83,16 @@ impl RankWindow {
         number
     }
 
+    pub fn is_untimed(&self) -> bool {
+        self.untimed != i32::from(Untimed::No)
+    }
+
+    /// Keeps who it is, and drops all that it has said of its calls.
+    pub fn forget_calls(&mut self) {
+        let RankWindow { id, gpu, reported_s, untimed, .. } = *self;
+        *self = RankWindow { gpu, reported_s, untimed, ..RankWindow::new(id) };
+    }
+
     /// The share of its latest steps that it has spent outside any call.
     pub fn own_share(&self) -> Option<f32> {
         let rows = &self.tracks.iter().max_by(|a, b| a.end_s.total_cmp(&b.end_s))?.rows;
@@ -92,6 +105,7 @@ impl RankWindow {
             (self.gpu, self.reported_s, self.quiet_s) =
                 (rank.gpu.or(self.gpu), end_s, rank.quiet_s);
             (self.stuck_in, self.lossy, self.pattern) = (rank.stuck_in, rank.lossy, rank.pattern);
+            self.untimed = rank.untimed;
             self.neighbours.clone_from(&rank.neighbours);
             self.all_to_all_groups.clone_from(&rank.all_to_all_groups);
             self.reached.clone_from(&rank.reached);
@@ -170,6 +184,7 @@ impl RankWindow {
             stuck_in_group: self.stuck_in_group.to_string(),
             reached: self.reached.clone(),
             lossy: self.lossy,
+            untimed: self.untimed,
             pattern: self.pattern,
             ..Rank::default()
         }

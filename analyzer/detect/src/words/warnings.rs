@@ -7,6 +7,7 @@ use crate::model::peers::Work;
 use crate::result::JobResult;
 use crate::window::MemberWindow;
 use crate::window::rank::RankWindow;
+use laggard_telemetry::report::Untimed;
 
 pub fn list(
     snapshot: &Snapshot,
@@ -19,7 +20,21 @@ pub fn list(
         some_of(snapshot.members().filter(passes).map(|(_, host)| host.host.name.clone()))
     };
     let lacks_places = |rank: &RankWindow| rank.tracks.iter().any(|track| track.layout == 0);
+    let is_untimed = snapshot.job.has_untimed_ranks();
+    let untimed = |why: Option<Untimed>| {
+        hosts_with(&|rank| is_untimed && Untimed::try_from(rank.untimed).ok() == why)
+    };
+    let by_counters = "so timings are left out, this rests on GPU and network counters alone, \
+                       and a hang would not show";
     let by_hosts = [
+        (untimed(Some(Untimed::StaleTimes)), "NCCL gives untrusted, stale times on", by_counters),
+        (untimed(Some(Untimed::UnseenCalls)), "Some collectives run unseen on", by_counters),
+        (
+            untimed(Some(Untimed::SourceOff)),
+            "The NCCL plugin has turned itself off on",
+            by_counters,
+        ),
+        (untimed(None), "Calls cannot be timed on", by_counters),
         (
             some_of(job.hosts_without_data.iter().cloned()),
             "No data has come lately from",
