@@ -25,6 +25,7 @@ metrics! {
     MISSING "missing" [source device signal reason] "1 for each value that is absent, with why."
     DROPPED "dropped_total" [source reason] "Samples, lines, records and reports that were not used."
     CALLS "calls_total" [source] "Communication calls taken."
+    CLOCK_STEPS "clock_steps_total" [source] "Times that a rank's clock stepped, and was anchored anew."
     PROCESSES "processes" [job_id attempt] "Live processes that give timings."
     PUSHES "pushes_total" [analyzer outcome] "Pushes, by outcome: accepted, retried or refused."
     PUSHED_BYTES "pushed_bytes_total" [analyzer] "Bytes in the bodies of accepted pushes."

@@ -17,6 +17,8 @@ pub enum Reason {
     Saturated,
     Unreachable,
     Refused,
+    PluginOff,
+    Untimed,
     Starting,
     Failed,
 }
@@ -39,6 +41,10 @@ impl Reason {
             Saturated => ("saturated", "The counter is at its maximum. Reset it with perfquery."),
             Unreachable => ("unreachable", "Check the address, the network and the certificates."),
             Refused => ("refused", "Check the token and what it is allowed to do."),
+            PluginOff => {
+                ("plugin_off", "The plugin spares the job. Use another source of timings.")
+            }
+            Untimed => ("untimed", "The job is judged by counters. Use another source of timings."),
             Starting => ("starting", "Wait for the first reading."),
             Failed => ("failed", "The read failed, and is being tried again. See dmesg."),
         }

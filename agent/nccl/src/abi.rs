@@ -1,6 +1,6 @@
 //! Versions 4 and 5 of NCCL's profiler interface, on 64-bit Linux.
 
-use std::ffi::{CString, c_char, c_int, c_ulong};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
 
 pub const SUCCESS: c_int = 0;
@@ -19,9 +19,8 @@ pub const KERNEL_CHANNEL_STOP: c_int = 22;
 /// A `void *` that NCCL only stores and hands back. Zero is null.
 pub type Handle = u64;
 
-/// Takes a level, flags, a file, a line and a format.
-pub type Log =
-    Option<unsafe extern "C" fn(c_int, c_ulong, *const c_char, c_int, *const c_char, ...)>;
+/// NCCL's logger, which prints nothing unless `NCCL_DEBUG` is set.
+pub type Log = *const c_void;
 
 pub type InitV4 = unsafe extern "C" fn(
     *mut Handle,
@@ -71,6 +70,7 @@ pub union Body {
     pub collective: Collective,
     pub point_to_point: PointToPoint,
     pub kernel_channel: KernelChannel,
+    pub collective_api: CollectiveApi,
 }
 
 #[repr(C)]
@@ -102,6 +102,18 @@ pub struct KernelChannel {
     pub timer_ns: u64,
 }
 
+/// From version 5.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CollectiveApi {
+    function: *const c_char,
+    count: usize,
+    datatype: *const c_char,
+    root: c_int,
+    stream: usize,
+    pub graph_captured: u8,
+}
+
 #[repr(C)]
 pub struct StateArguments {
     pub timer_ns: u64,
@@ -121,13 +133,5 @@ const _: () = {
     assert!(offset_of!(Descriptor, body.point_to_point.count) == 48);
     assert!(offset_of!(Descriptor, body.point_to_point.peer) == 56);
     assert!(offset_of!(Descriptor, body.kernel_channel.timer_ns) == 32);
+    assert!(offset_of!(Descriptor, body.collective_api.graph_captured) == 64);
 };
-
-/// Writes to NCCL's log, where `NCCL_DEBUG=WARN` shows it.
-pub fn warn(log: Log, message: &str) {
-    const WARN: c_int = 2;
-    if let (Some(log), Ok(message)) = (log, CString::new(message)) {
-        // SAFETY: the format takes one C string, and all the strings outlive the call.
-        unsafe { log(WARN, c_ulong::MAX, c"laggard".as_ptr(), 0, c"%s".as_ptr(), message.as_ptr()) }
-    }
-}

@@ -1,6 +1,7 @@
-//! Makes the ring, and offers it to whichever agent is listening, now or later.
+//! Offers each ring to whichever agent is listening, now or later.
 
-use laggard_ring::{DEFAULT_SOCKET, HELLO, SOCKET_VARIABLE, Writer};
+use crate::{LANES, say};
+use laggard_ring::{DEFAULT_SOCKET, Gap, HELLO, Lane, SOCKET_VARIABLE, Writer};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
 use std::error::Error;
 use std::io::IoSlice;
@@ -11,24 +12,43 @@ use std::time::Duration;
 
 const PERIOD: Duration = Duration::from_secs(2);
 
-pub fn start() -> Result<&'static Writer, Box<dyn Error>> {
-    let path = std::env::var_os(SOCKET_VARIABLE).unwrap_or(DEFAULT_SOCKET.into());
-    let (address, socket) = (SocketAddrUnix::new(path)?, UnixDatagram::unbound()?);
-    let ring: &Writer = Box::leak(Box::new(Writer::create()?));
-    offer(&socket, &address, ring);
-    let thread = std::thread::Builder::new().name("laggard".into());
-    with_signals_blocked(|| {
-        thread.spawn(move || {
-            loop {
-                std::thread::sleep(PERIOD);
-                offer(&socket, &address, ring);
-            }
-        })
-    })?;
-    Ok(ring)
+/// One GPU's ring, and the way to the agent.
+pub struct Outlet {
+    pub ring: Writer,
+    pub lane: Lane,
+    socket: UnixDatagram,
+    address: SocketAddrUnix,
 }
 
-fn offer(socket: &UnixDatagram, address: &SocketAddrUnix, ring: &Writer) {
+impl Outlet {
+    /// Makes a ring and offers it. The first also starts the thread that repeats all offers.
+    pub fn open(lane: Lane) -> Result<Self, Box<dyn Error>> {
+        let path = std::env::var_os(SOCKET_VARIABLE).unwrap_or(DEFAULT_SOCKET.into());
+        let (address, socket) = (SocketAddrUnix::new(path)?, UnixDatagram::unbound()?);
+        let outlet = Outlet { ring: Writer::create()?, lane, socket, address };
+        outlet.ring.set_lane(lane);
+        offer(&outlet);
+        if lane.number == 0 {
+            let thread = std::thread::Builder::new().name("laggard".into());
+            with_signals_blocked(|| thread.spawn(repeat_offers))?;
+        }
+        Ok(outlet)
+    }
+}
+
+/// It also logs the first gap of each kind, which a callback must not stop to do.
+fn repeat_offers() {
+    let mut untold = Gap::ALL.to_vec();
+    loop {
+        std::thread::sleep(PERIOD);
+        LANES.all().for_each(offer);
+        for gap in untold.extract_if(.., |gap| LANES.all().any(|it| it.ring.gaps(*gap) > 0)) {
+            say(&format!("cannot time some calls, which does the job no harm: {}", gap.explain()));
+        }
+    }
+}
+
+fn offer(Outlet { ring, socket, address, .. }: &Outlet) {
     // Unread descriptors count against a limit that the job's own data loaders need.
     let mut unread: libc::c_int = 0;
     // SAFETY: this request writes one int.

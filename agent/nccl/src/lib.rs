@@ -7,23 +7,29 @@
 mod abi;
 mod announce;
 mod communicators;
+mod events;
+mod exchange;
+mod hazards;
+mod lanes;
+mod timers;
 mod tracker;
 
 use abi::{Descriptor, Handle, Log, Profiler, StateArguments};
-use communicators::Communicators;
-use laggard_ring::{Function, Record, Writer};
-use std::ffi::{CStr, c_char, c_int};
+use communicators::{Communicators, Membership};
+use lanes::Lanes;
+use std::ffi::{c_char, c_int};
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Mutex, PoisonError};
 use tracker::Tracker;
 
-static RING: OnceLock<Option<&'static Writer>> = OnceLock::new();
+static LANES: Lanes = Lanes::new();
 static COMMUNICATORS: Communicators = Communicators::new();
 static TRACKER: Tracker = Tracker::new();
-
-/// The handle of an event that must have one and is not followed.
-const UNFOLLOWED: Handle = 3;
+/// Whether the plugin has turned itself off, which is for good. It is held while a communicator
+/// is opened, and never in an event's callback.
+static IS_OFF: Mutex<bool> = Mutex::new(false);
 
 #[unsafe(export_name = "ncclProfiler_v4")]
 static V4: Profiler<abi::InitV4> = Profiler {
@@ -52,25 +58,23 @@ fn guarded(work: impl FnOnce()) -> c_int {
     abi::SUCCESS
 }
 
-#[inline]
-fn emit(record: Option<Record>) {
-    if let (Some(record), Some(Some(ring))) = (record, RING.get()) {
-        ring.push(&record);
-    }
+/// Writes one line to the job's log.
+fn say(message: &str) {
+    let _ = std::io::stderr().write_all(format!("Laggard's NCCL plugin {message}.\n").as_bytes());
 }
 
 unsafe extern "C" fn init_v4(
     context: *mut Handle,
     mask: *mut c_int,
-    name: *const c_char,
+    _name: *const c_char,
     id: u64,
-    nodes: c_int,
+    _nodes: c_int,
     size: c_int,
     rank: c_int,
-    log: Log,
+    _log: Log,
 ) -> c_int {
-    // SAFETY: these are the same arguments in another order.
-    unsafe { init_v5(context, id, mask, name, nodes, size, rank, log) }
+    // SAFETY: both pointers are NCCL's.
+    unsafe { init(4, context, mask, Membership::new(id, rank, size)) }
 }
 
 unsafe extern "C" fn init_v5(
@@ -81,23 +85,53 @@ unsafe extern "C" fn init_v5(
     _nodes: c_int,
     size: c_int,
     rank: c_int,
-    log: Log,
+    _log: Log,
+) -> c_int {
+    // SAFETY: both pointers are NCCL's.
+    unsafe { init(5, context, mask, Membership::new(id, rank, size)) }
+}
+
+/// It always succeeds, since NCCL unloads a plugin that fails while other threads may be in it.
+///
+/// # Safety
+/// `context` is null or a place that only this call uses. `mask` is null or the process-wide int
+/// that NCCL's threads load atomically.
+unsafe fn init(
+    version: u8,
+    context: *mut Handle,
+    mask: *mut c_int,
+    member: Option<Membership>,
 ) -> c_int {
     guarded(|| {
-        // SAFETY: NCCL passes a place for the context, which only this call uses.
+        // SAFETY: by the contract above.
         let Some(context) = (unsafe { context.as_mut() }) else { return };
         *context = 0;
-        let ring = RING.get_or_init(|| {
-            announce::start()
-                .map_err(|error| abi::warn(log, &format!("Laggard is off: {error}")))
-                .ok()
-        });
-        if ring.is_some() && !mask.is_null() {
-            *context = COMMUNICATORS.open(id, rank, size).unwrap_or(0);
-            // SAFETY: the mask is a process-wide int, which NCCL's threads load atomically.
-            unsafe { AtomicI32::from_ptr(mask) }.store(abi::EVENT_MASK, Ordering::Relaxed);
+        let Some(member) = member.filter(|_| !mask.is_null()) else { return };
+        let mut is_off = IS_OFF.lock().unwrap_or_else(PoisonError::into_inner);
+        if !*is_off {
+            match open(version, member) {
+                Ok(opened) => *context = opened,
+                Err(why) => {
+                    *is_off = true;
+                    say(&format!("is off, and the job runs on without it: {why}"));
+                }
+            }
         }
+        let events = if *is_off { 0 } else { abi::EVENT_MASK };
+        // SAFETY: by the contract above.
+        unsafe { AtomicI32::from_ptr(mask) }.store(events, Ordering::Relaxed);
     })
+}
+
+/// Gives a communicator's context, which is null past the limits, or the reason to turn off.
+fn open(version: u8, member: Membership) -> Result<Handle, Box<dyn std::error::Error>> {
+    let Some(lane) = LANES.find(COMMUNICATORS.siblings(member))? else { return Ok(0) };
+    let unused = COMMUNICATORS.unused(lane) + usize::from(member.size > 1);
+    if let Some(off) = hazards::find(version, unused) {
+        LANES.all().for_each(|outlet| outlet.ring.turn_off(off));
+        return Err(off.explain().into());
+    }
+    Ok(COMMUNICATORS.open(member, lane).unwrap_or(0))
 }
 
 unsafe extern "C" fn start_event<const VERSION: u8>(
@@ -111,59 +145,9 @@ unsafe extern "C" fn start_event<const VERSION: u8>(
         *handle = 0;
         if !descriptor.is_null() {
             // SAFETY: NCCL has filled in a descriptor of this version.
-            *handle = unsafe { start::<VERSION>(context, descriptor) }.unwrap_or(0);
+            *handle = unsafe { events::start::<VERSION>(context, descriptor) }.unwrap_or(0);
         }
     })
-}
-
-/// # Safety
-/// `event` is a descriptor of `VERSION`, in which the member that its type names is filled in.
-#[inline(always)]
-unsafe fn start<const VERSION: u8>(context: Handle, event: *const Descriptor) -> Option<Handle> {
-    // SAFETY: by the contract above. Fields are read one at a time, since NCCL leaves the others
-    // uninitialised, and its strings are static.
-    unsafe {
-        let kind = if VERSION == 4 { event.cast::<u8>().read().into() } else { (*event).kind };
-        match kind {
-            abi::COLLECTIVE => {
-                let call = &raw const (*event).body.collective;
-                let record = Record {
-                    function: Function::named(text((*call).function)),
-                    seq: (*call).seq,
-                    bytes: bytes((*call).count, text((*call).datatype)),
-                    ..COMMUNICATORS.get(context)?.record()
-                };
-                Some(TRACKER.enqueue(&record, Some((*call).channels)))
-            }
-            abi::POINT_TO_POINT => {
-                let call = &raw const (*event).body.point_to_point;
-                let (communicator, name) = (COMMUNICATORS.get(context)?, text((*call).function));
-                let peer = u32::try_from((*call).peer).ok()?;
-                let record = Record {
-                    function: Function::named(name),
-                    seq: communicator.count_exchange(peer, name == b"Send")?,
-                    bytes: bytes((*call).count, text((*call).datatype)),
-                    peer,
-                    ..communicator.record()
-                };
-                // Its count of channels is too high in some releases, and garbage in others.
-                Some(TRACKER.enqueue(&record, None))
-            }
-            abi::KERNEL_CHANNEL => {
-                let channel = &raw const (*event).body.kernel_channel;
-                let (handle, entered) =
-                    TRACKER.start_channel((*event).parent, (*channel).id, (*channel).timer_ns)?;
-                emit(entered);
-                Some(handle)
-            }
-            // Without a handle for these, replays of a CUDA graph do not advance `seq`.
-            abi::GROUP | abi::GROUP_API | abi::COLLECTIVE_API | abi::POINT_TO_POINT_API => {
-                Some(UNFOLLOWED)
-            }
-            // A proxy's event may carry another process's context.
-            _ => None,
-        }
-    }
 }
 
 /// For a call, this means only that it has been enqueued.
@@ -180,33 +164,13 @@ unsafe extern "C" fn record_event_state(
         if state == abi::KERNEL_CHANNEL_STOP {
             // SAFETY: with this state, the arguments are null or hold the timer.
             let timer_ns = unsafe { arguments.as_ref() }.map_or(0, |arguments| arguments.timer_ns);
-            emit(TRACKER.stop_channel(handle, timer_ns));
+            events::stop_channel(handle, timer_ns);
         }
     })
 }
 
 extern "C" fn finalize(context: Handle) -> c_int {
     guarded(|| COMMUNICATORS.close(context))
-}
-
-/// # Safety
-/// `pointer` is null or a C string that lasts for `'a`.
-#[inline]
-unsafe fn text<'a>(pointer: *const c_char) -> &'a [u8] {
-    // SAFETY: by the contract above.
-    if pointer.is_null() { &[] } else { unsafe { CStr::from_ptr(pointer) }.to_bytes() }
-}
-
-/// The types that NCCL leaves unnamed are one byte wide, like its 8-bit ones.
-#[inline]
-fn bytes(count: usize, datatype: &[u8]) -> u64 {
-    let width = match datatype {
-        [.., b'6', b'4'] => 8,
-        [.., b'3', b'2'] => 4,
-        [.., b'1', b'6'] => 2,
-        _ => 1,
-    };
-    (count as u64).saturating_mul(width)
 }
 
 #[cfg(test)]

@@ -10,11 +10,13 @@
 
 mod memory;
 mod record;
+mod status;
 #[cfg(test)]
 mod tests;
 
 use memory::Memory;
 pub use record::{Function, Record};
+pub use status::{Gap, Lane, MAX_LANES, Off};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,7 +31,8 @@ pub const DEFAULT_SOCKET: &str = "/run/laggard/timings.sock";
 pub const CAPACITY: u64 = 8192;
 
 const RECORD_WORDS: usize = 8;
-/// The header is the size of a record. Its first word counts the records ever begun.
+/// The header is the size of a record. Its first word counts the records ever begun, and
+/// `status` has the others.
 const WORDS: usize = RECORD_WORDS * (1 + CAPACITY as usize);
 
 /// Why a ring cannot be made or read.
@@ -63,6 +66,27 @@ impl Writer {
         Ok(Writer { memory, file })
     }
 
+    /// Says which GPU the ring is for. A reader looks once, so this comes before the first offer.
+    pub fn set_lane(&self, lane: Lane) {
+        lane.write(self.memory.words());
+    }
+
+    /// Says that no more records will come, and why.
+    pub fn turn_off(&self, off: Off) {
+        status::write_off(self.memory.words(), off);
+    }
+
+    /// Counts a call for which no record will come.
+    #[inline]
+    pub fn count_gap(&self, gap: Gap) {
+        self.memory.words()[gap.word()].fetch_add(1, Relaxed);
+    }
+
+    /// How many such calls there have been.
+    pub fn gaps(&self, gap: Gap) -> u64 {
+        self.memory.words()[gap.word()].load(Relaxed)
+    }
+
     /// Takes no lock, allocates nothing and makes no system call.
     #[inline]
     pub fn push(&self, record: &Record) {
@@ -94,6 +118,19 @@ impl Reader {
     /// Starts at the oldest record that the ring still holds.
     pub fn open(file: impl AsFd) -> Result<Self, RingError> {
         Ok(Reader { memory: Memory::open(file.as_fd())?, next: 0, overdue: 0 })
+    }
+
+    pub fn lane(&self) -> Lane {
+        Lane::read(self.memory.words())
+    }
+
+    pub fn off(&self) -> Option<Off> {
+        status::read_off(self.memory.words())
+    }
+
+    /// How many calls of this kind have had no record.
+    pub fn gaps(&self, gap: Gap) -> u64 {
+        self.memory.words()[gap.word()].load(Relaxed)
     }
 
     /// Appends at most [`CAPACITY`] new records, and returns how many were lost.

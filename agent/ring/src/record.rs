@@ -20,6 +20,8 @@ const FUNCTIONS: [&str; 11] = [
 pub struct Function(pub u8);
 
 impl Function {
+    pub const ALL_TO_ALL: Function = Function(8);
+
     #[inline]
     pub fn named(name: &[u8]) -> Self {
         Function(FUNCTIONS.iter().position(|known| known.as_bytes() == name).unwrap_or(0) as u8)

@@ -10,6 +10,7 @@ use crate::board::{Board, Panel};
 use crate::reason::{Fault, Reason};
 use crate::timings::Anchor;
 use crate::{lock, metrics};
+use laggard_ring::Lane;
 use laggard_telemetry::sample::{JobRef, Process, ProcessId};
 use laggard_telemetry::wire::MAX_PROCESSES;
 pub use process::Identity;
@@ -29,6 +30,8 @@ const GRACE_S: f64 = 3.0;
 const UNSEEN_S: f64 = 60.0;
 /// How long a job stays its user's after the last sign of it.
 const OWNED_S: f64 = 30.0;
+/// Linux's PIDs have this many bits. Those above number a process's further GPUs.
+const PID_BITS: u32 = 22;
 
 /// Who sent something, by the kernel's word.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,6 +47,8 @@ pub struct Claim {
     pub job: Option<String>,
     pub attempt: Option<u32>,
     pub id: Option<ProcessId>,
+    /// Which of its GPUs it speaks for. Each is a rank of its own.
+    pub lane: Lane,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,8 +72,8 @@ impl Refusal {
 
 struct Known {
     identity: Arc<Identity>,
-    /// The rank that it last gave timings for.
-    writes: Option<Process>,
+    /// The rank that it last gave timings for, by lane, with that lane's GPU.
+    writes: BTreeMap<u8, (Process, Option<u128>)>,
     /// When it was found to have gone. It is kept a little longer, for its last calls.
     gone_s: Option<f64>,
 }
@@ -134,7 +139,8 @@ impl Jobs {
         };
         let known = &mut lock(&self.roster).known;
         if known.get(&pid).map_or(known.len() < MAX_KNOWN, |known| known.gone_s.is_some()) {
-            known.insert(pid, Known { identity: identity.clone(), writes: None, gone_s: None });
+            let writes = BTreeMap::new();
+            known.insert(pid, Known { identity: identity.clone(), writes, gone_s: None });
         }
         Some(identity)
     }
@@ -155,16 +161,39 @@ impl Jobs {
         Ok(of_pod.map(|job| (job, Proof::Kernel)).or_else(|| identity.job.clone()))
     }
 
-    /// The job and rank of a process that uses a GPU.
-    pub fn gpu_user(&self, pid: u32, now_s: f64) -> Option<Process> {
+    /// The job of a process that uses the GPU with this UUID, and its rank there if that is clear.
+    pub fn gpu_user(
+        &self,
+        pid: u32,
+        gpu: Option<u128>,
+        now_s: f64,
+    ) -> Option<(JobRef, Option<ProcessId>)> {
         let identity = self.identity(pid)?;
         let mut roster = lock(&self.roster);
         let found = self.job_of(&identity).ok()?;
         let proof = found.as_ref().map_or(Proof::Stated, |(_, proof)| *proof);
-        let id = identity.rank.map_or(ProcessId::Pid(pid), ProcessId::Rank);
-        let writes = roster.known.get(&pid).and_then(|known| known.writes.clone());
-        let process = writes.or(found.map(|(job, _)| Process { job, id }))?;
-        roster.own(&process.job, proof, identity.uid, now_s).ok().map(|()| process)
+        let lanes: Vec<_> =
+            roster.known.get(&pid).iter().flat_map(|it| it.writes.values()).collect();
+        let (job, id) = match lanes[..] {
+            [] => (found?.0, Some(identity.rank.map_or(ProcessId::Pid(pid), ProcessId::Rank))),
+            [(only, _)] => (only.job.clone(), Some(only.id)),
+            [(first, _), ..] => {
+                let here = lanes.iter().find(|(_, own)| own.is_some() && *own == gpu);
+                (first.job.clone(), here.map(|(process, _)| process.id))
+            }
+        };
+        roster.own(&job, proof, identity.uid, now_s).ok().map(|()| (job, id))
+    }
+
+    /// Of the running processes that use a GPU or give timings, the lowest PID in each pod.
+    pub fn one_process_of_each_pod(&self) -> Vec<u32> {
+        let roster = lock(&self.roster);
+        let running = roster.known.iter().filter(|(_, known)| known.gone_s.is_none());
+        let mut in_pods: Vec<_> =
+            running.filter_map(|(&pid, known)| Some((known.identity.pod.as_ref()?, pid))).collect();
+        in_pods.sort_unstable();
+        in_pods.dedup_by_key(|(pod, _)| *pod);
+        in_pods.into_iter().map(|(_, pid)| pid).collect()
     }
 
     /// Decides which rank a sender speaks for, and lends `with_clock` that rank's clock.
@@ -178,7 +207,10 @@ impl Jobs {
         let identity = self.identity(sender.pid).unwrap_or_default();
         let (job, proof) = choose_job(self.job_of(&identity)?, identity.hidden, claim)?;
         let roster = &mut *lock(&self.roster);
-        let id = claim.id.unwrap_or_else(|| self.unstated_id(roster, sender.pid, &identity, &job));
+        let id = claim.id.unwrap_or_else(|| match claim.lane.number {
+            0 => self.unstated_id(roster, sender.pid, &identity, &job),
+            lane => ProcessId::Pid(sender.pid | u32::from(lane) << PID_BITS),
+        });
         let process = Process { job, id };
         if !roster.writers.contains_key(&process) {
             let own = roster.writers.values().filter(|writer| writer.sender.uid == sender.uid);
@@ -192,14 +224,14 @@ impl Jobs {
         (writer.sender, writer.heard_s) = (sender, now_s);
         with_clock(&mut writer.anchor);
         if let Some(known) = roster.known.get_mut(&sender.pid) {
-            known.writes = Some(process.clone());
+            known.writes.insert(claim.lane.number, (process.clone(), claim.lane.gpu));
         }
         Ok(process)
     }
 
     /// The rank in the environment, unless a sibling that inherited the same has taken it.
     fn unstated_id(&self, roster: &Roster, pid: u32, of: &Identity, job: &JobRef) -> ProcessId {
-        if let Some(process) = roster.known.get(&pid).and_then(|known| known.writes.as_ref()) {
+        if let Some((process, _)) = roster.known.get(&pid).and_then(|known| known.writes.get(&0)) {
             return process.id;
         }
         let taken = |&id: &ProcessId| {
@@ -226,9 +258,9 @@ impl Jobs {
         known.retain(|_, known| known.gone_s.is_none_or(|gone_s| now_s - gone_s < GRACE_S));
         let ended = writers.extract_if(|process, Writer { sender, heard_s, .. }| {
             let alive = known.get(&sender.pid).filter(|known| known.gone_s.is_none());
-            let writes = alive.and_then(|known| known.writes.as_ref());
+            let mut writes = alive.into_iter().flat_map(|known| known.writes.values());
             let owner = owners.get(&process.job.id).map(|&(owner, _)| owner);
-            let still_in_job = writes.is_some_and(|writes| writes.job == process.job)
+            let still_in_job = writes.any(|(writes, _)| writes.job == process.job)
                 && (sender.uid == 0 || owner == Some(sender.uid));
             !still_in_job && now_s - *heard_s > if sender.pid == 0 { UNSEEN_S } else { GRACE_S }
         });

@@ -18,7 +18,7 @@ fn found(cgroup: &str, environment: &str) -> Option<(String, Proof)> {
 
 /// The job that a process's timings go to when they name `job`.
 fn admit(agent: &Agent, pid: u32, uid: u32, job: Option<&str>) -> Result<String, Refusal> {
-    let claim = Claim { job: job.map(Into::into), attempt: Some(9), id: None };
+    let claim = Claim { job: job.map(Into::into), attempt: Some(9), ..Claim::default() };
     agent.jobs.admit(Sender { pid, uid }, &claim, 0.0, |_| {}).map(|process| named(&process.job))
 }
 
@@ -142,10 +142,10 @@ fn one_user_cannot_write_into_anothers_job_or_squat_on_it() {
     procfs.process(3, 2000, "", "");
     let agent = procfs.agent(&[]);
     assert!(admit(&agent, 2, 2000, None).is_ok());
-    assert!(agent.jobs.gpu_user(1, 0.0).is_some());
+    assert!(agent.jobs.gpu_user(1, None, 0.0).is_some());
     assert_eq!(admit(&agent, 2, 2000, None), Err(Refusal::AnotherUsersJob));
     assert_eq!(admit(&agent, 3, 2000, Some("7")), Err(Refusal::AnotherUsersJob));
-    assert_eq!(agent.jobs.gpu_user(2, 0.0), None);
+    assert_eq!(agent.jobs.gpu_user(2, None, 0.0), None);
     assert_eq!(agent.jobs.sweep(GRACE_S + 1.0).len(), 1, "the squatter's rank ends");
 }
 
@@ -166,7 +166,7 @@ fn siblings_that_inherit_one_rank_are_kept_apart_and_a_successor_takes_it_over()
         agent.jobs.admit(Sender { pid, uid: 1000 }, &Claim::default(), 0.0, |_| {}).unwrap().id
     };
     assert_eq!([id(1), id(2), id(1)], [ProcessId::Rank(5), ProcessId::Pid(2), ProcessId::Rank(5)]);
-    assert_eq!(agent.jobs.gpu_user(2, 0.0).unwrap().id, ProcessId::Pid(2));
+    assert_eq!(agent.jobs.gpu_user(2, None, 0.0).unwrap().1, Some(ProcessId::Pid(2)));
     procfs.end_process(1);
     assert_eq!([id(3), id(2)], [ProcessId::Rank(5), ProcessId::Pid(2)]);
 }

@@ -1,7 +1,8 @@
 //! Moves a sender's times onto the agent's clock.
 //!
 //! A sender may use any clock, and a GPU's timer drifts. The offset stays as still as it can,
-//! since each change of it shows as time spent computing.
+//! since each change of it shows as time spent computing. It changes at once only when the
+//! sender's clock has stepped.
 
 use super::Received;
 use laggard_telemetry::sample::Timing;
@@ -13,53 +14,92 @@ const WINDOW_S: f64 = 5.0;
 /// A drift of under a second is left alone, and a larger one is followed at 200 parts a million.
 const DRIFT_ALLOWED_S: f64 = 1.0;
 const SLEW_S: f64 = WINDOW_S * 200e-6;
+/// The least change that counts as a step. A smaller one can neither make a hang nor hide one.
+const STEP_S: f64 = 5.0;
+/// A recording that is played faster than it was made gets ahead of the clock within this time.
+const LIVE_AFTER_S: f64 = 2.0;
 
 #[derive(Default)]
 pub struct Anchor {
-    offset_s: Option<f64>,
+    /// What is added to the sender's times, and since when there has been one.
+    offset: Option<(f64, f64)>,
+    /// Whether it has given a call from the present, after time enough to get ahead.
+    is_live: bool,
+    /// The latest time that it has given, on the agent's clock.
+    latest_s: f64,
+    /// Since when all its calls have been wrong or far behind, and its own time then.
+    astray: Option<(f64, f64)>,
     window_from_s: f64,
     /// The age of the freshest call in this window.
     least_age_s: Option<f64>,
-    /// Since when every call has been refused.
-    refusing_since_s: Option<f64>,
 }
 
 impl Anchor {
     /// Shifts `calls`, and removes those whose age on arrival is not in `plausible_age_s`.
+    /// If the sender's clock has stepped, it gives by how much, and removes what came before.
     pub fn apply(
         &mut self,
         calls: &mut Vec<Received>,
         now_s: f64,
         plausible_age_s: RangeInclusive<f64>,
-    ) {
-        let Some(latest) = calls.last() else { return };
-        let age_s = now_s - latest.call.timing.known_at_s();
-        let lost = self.refusing_since_s.is_some_and(|since_s| now_s - since_s > WINDOW_S);
-        let kept_s = self.offset_s.filter(|offset_s| {
-            // The first call's time was wrong, or the sender's clock has jumped.
-            !lost || plausible_age_s.contains(&(age_s - offset_s))
-        });
-        let mut offset_s =
-            kept_s.unwrap_or(if SAME_CLOCK_S.contains(&age_s) { 0.0 } else { age_s });
+    ) -> Option<f64> {
+        let last = calls.last()?.call.timing;
+        let lag_s = now_s - last.known_at_s();
+        let fresh_offset_s = if SAME_CLOCK_S.contains(&lag_s) { 0.0 } else { lag_s };
+        let (mut offset_s, since_s) = *self.offset.get_or_insert((fresh_offset_s, now_s));
+        let age_s = lag_s - offset_s;
+        let step_s = self.has_stepped(last, age_s, now_s, &plausible_age_s).then_some(-age_s);
+        if step_s.is_some() {
+            (offset_s, self.latest_s, self.astray, self.least_age_s) = (lag_s, now_s, None, None);
+        }
+        self.is_live |= now_s - since_s >= LIVE_AFTER_S && age_s.abs() <= DRIFT_ALLOWED_S;
+
         calls.retain_mut(|Received { call, .. }| {
             let (Timing::Entered { start_s: time_s }
             | Timing::Finished { start_s: time_s, .. }
             | Timing::DurationOnly { seen_s: time_s, .. }) = &mut call.timing;
             *time_s += offset_s;
-            let age_s = now_s - call.timing.known_at_s();
-            let plausible = plausible_age_s.contains(&age_s);
-            if plausible {
+            let is_from_before = step_s.is_some() && (now_s - *time_s).abs() > STEP_S;
+            let known_at_s = call.timing.known_at_s();
+            let age_s = now_s - known_at_s;
+            let is_kept = plausible_age_s.contains(&age_s) && !is_from_before;
+            if is_kept {
+                self.latest_s = self.latest_s.max(known_at_s);
                 self.least_age_s = Some(self.least_age_s.map_or(age_s, |least| least.min(age_s)));
             }
-            plausible
+            is_kept
         });
-        self.refusing_since_s = calls.is_empty().then(|| self.refusing_since_s.unwrap_or(now_s));
         if now_s - self.window_from_s >= WINDOW_S {
             self.window_from_s = now_s;
             let drift_s = self.least_age_s.take().filter(|age_s| age_s.abs() > DRIFT_ALLOWED_S);
             offset_s += drift_s.map_or(0.0, |drift_s| SLEW_S.copysign(drift_s));
         }
-        self.offset_s = Some(offset_s);
+        self.offset = Some((offset_s, since_s));
+        step_s
+    }
+
+    /// A live sender cannot tell of the future, so a step forward shows at once. An old call may
+    /// only be late, and a wild time a slip, so those must last while the sender's clock runs on.
+    fn has_stepped(
+        &mut self,
+        last: Timing,
+        age_s: f64,
+        now_s: f64,
+        plausible_age_s: &RangeInclusive<f64>,
+    ) -> bool {
+        let is_wild = !plausible_age_s.contains(&age_s);
+        if !is_wild && age_s < -STEP_S {
+            return self.is_live;
+        }
+        // A call that a rank is stuck in may be told of long after it began.
+        if !is_wild && age_s > STEP_S && matches!(last, Timing::Entered { .. }) {
+            return false;
+        }
+        let went_back = self.astray.is_some() || now_s - age_s < self.latest_s - STEP_S;
+        let is_behind = age_s > if went_back { STEP_S } else { SAME_CLOCK_S.end() + STEP_S };
+        let own_s = last.known_at_s();
+        self.astray = (is_wild || is_behind).then(|| self.astray.unwrap_or((now_s, own_s)));
+        self.astray.is_some_and(|(since_s, then_s)| now_s - since_s > WINDOW_S && own_s != then_s)
     }
 }
 

@@ -72,12 +72,22 @@ impl Source {
         if given == 0 {
             return;
         }
-        let shift = |anchor: &mut Anchor| anchor.apply(calls, now_s, self.plausible_age_s.clone());
+        let mut step_s = None;
+        let shift = |anchor: &mut Anchor| {
+            step_s = anchor.apply(calls, now_s, self.plausible_age_s.clone());
+        };
         match agent.jobs.admit(sender, claim, now_s, shift) {
             Ok(process) => {
                 let mut summariser = lock(&agent.summariser);
+                if step_s.is_some() {
+                    summariser.clock_stepped(&process, now_s);
+                }
                 calls.iter().for_each(|call| call.feed(&mut summariser, &process));
                 drop(summariser);
+                if let Some(step_s) = step_s {
+                    agent.board.add(&metrics::CLOCK_STEPS, &[self.name], 1);
+                    tracing::debug!(pid = sender.pid, step_s, "a job's clock has stepped");
+                }
                 agent.board.add(&metrics::CALLS, &[self.name], calls.len());
                 agent.board.count_dropped(self.name, "implausible_time", given - calls.len());
             }
@@ -187,7 +197,8 @@ fn take_records(
 ) {
     let (mut claim, mut calls) = (Claim::default(), Vec::new());
     for Annotated { record, step, group_name, .. } in records {
-        let next = Claim { id: record.process_id(), attempt: record.attempt, job: record.job };
+        let (id, attempt) = (record.process_id(), record.attempt);
+        let next = Claim { id, attempt, job: record.job, ..Claim::default() };
         if next != claim {
             source.take(agent, sender, &std::mem::replace(&mut claim, next), &mut calls, now_s);
         }

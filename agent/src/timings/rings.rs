@@ -1,10 +1,13 @@
 //! Reads the rings that the NCCL plugin offers on the socket.
 
 use super::{Received, Source};
-use crate::Agent;
+use crate::board::Panel;
 use crate::clock::{self, Every, Schedule};
 use crate::job::{Claim, Identity, Sender};
-use laggard_ring::{Reader, Record};
+use crate::reason::{Fault, Reason};
+use crate::{Agent, lock};
+use laggard_ring::{Gap, Reader, Record};
+use laggard_telemetry::report::Untimed;
 use laggard_telemetry::sample::{Call, Op, Timing};
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
@@ -15,6 +18,8 @@ pub const SOURCE: Source = Source { name: "nccl", plausible_age_s: -5.0..=60.0 }
 const PERIOD_S: f64 = 0.1;
 pub const MAX_RINGS: usize = 128;
 const MAX_RINGS_FOR_USER: usize = 96;
+/// A call with no time stays on the board for this long, so that a scrape sees it.
+const SHOWN_S: f64 = 60.0;
 /// NCCL's watchdogs end a call long before this.
 const MAX_DURATION_NS: u64 = 6 * 3600 * 1_000_000_000;
 
@@ -25,6 +30,36 @@ struct Ring {
     reader: Reader,
     sender: Sender,
     identity: Arc<Identity>,
+    claim: Claim,
+    has_had_records: bool,
+    /// The counts of [`Gap::ALL`] at the last look.
+    gaps: [u64; Gap::ALL.len()],
+    /// The latest thing that was wrong, and when.
+    fault: Option<(Fault, f64)>,
+}
+
+impl Ring {
+    /// Why some of the calls since the last look have no time, if any have none.
+    fn untimed(&mut self, agent: &Agent, now_s: f64) -> Option<Untimed> {
+        let mut why = None;
+        for (gap, before) in Gap::ALL.into_iter().zip(&mut self.gaps).rev() {
+            let count = self.reader.gaps(gap);
+            let new = count.saturating_sub(std::mem::replace(before, count));
+            let (label, untimed) = match gap {
+                Gap::Untrusted => ("untrusted", Untimed::StaleTimes),
+                Gap::Unseen => ("unseen", Untimed::UnseenCalls),
+            };
+            if new > 0 {
+                agent.board.count_dropped(SOURCE.name, label, new as usize);
+                self.fault = Some((Fault::new(Reason::Untimed, gap.explain()), now_s));
+                why = Some(untimed);
+            }
+        }
+        let Some(off) = self.reader.off() else { return why };
+        self.fault = Some((Fault::new(Reason::PluginOff, off.explain()), now_s));
+        // A rank that stops giving calls would look hung. One that gave none may have another source.
+        self.has_had_records.then_some(Untimed::SourceOff)
+    }
 }
 
 /// The rings being read, by inode.
@@ -34,6 +69,8 @@ pub struct Rings {
     records: Vec<Record>,
     seen: HashSet<(u64, u8, u32, u64)>,
     calls: Vec<Received>,
+    /// On the board from the first ring on, for as long as there is one.
+    panel: Option<Panel>,
 }
 
 pub fn run(agent: &Agent, offers: &Receiver<Offer>) {
@@ -52,6 +89,7 @@ pub fn run(agent: &Agent, offers: &Receiver<Offer>) {
         let ended = if review.is_due(now_s) { rings.ended(agent) } else { Vec::new() };
         rings.drain(agent, now_s);
         rings.rings.retain(|inode, _| !ended.contains(inode));
+        rings.show(agent, now_s);
         schedule.wait();
     }
 }
@@ -71,7 +109,10 @@ impl Rings {
         }
         let reader = Reader::open(&file).map_err(|_| "not_a_ring")?;
         let identity = agent.jobs.identity(sender.pid).ok_or("process_not_seen")?;
-        self.rings.insert(inode, Ring { reader, sender, identity });
+        let claim = Claim { lane: reader.lane(), ..Claim::default() };
+        let (has_had_records, gaps, fault) = Default::default();
+        let ring = Ring { reader, sender, identity, claim, has_had_records, gaps, fault };
+        self.rings.insert(inode, ring);
         Ok(())
     }
 
@@ -84,6 +125,13 @@ impl Rings {
         for ring in self.rings.values_mut() {
             let lost = ring.reader.drain(&mut self.records);
             agent.board.count_dropped(SOURCE.name, "overwritten", lost as usize);
+            ring.has_had_records |= !self.records.is_empty();
+            // This comes after the drain, so that no record passes before the gap that it follows.
+            if let Some(why) = ring.untimed(agent, now_s)
+                && let Ok(process) = agent.jobs.admit(ring.sender, &ring.claim, now_s, |_| ())
+            {
+                lock(&agent.summariser).untimed_call(&process, why, now_s);
+            }
             self.seen.clear();
             let mut implausible = 0;
             // Only the last word on each call counts.
@@ -96,7 +144,21 @@ impl Rings {
             }
             self.calls.reverse();
             agent.board.count_dropped(SOURCE.name, "implausible_time", implausible);
-            SOURCE.take(agent, ring.sender, &Claim::default(), &mut self.calls, now_s);
+            SOURCE.take(agent, ring.sender, &ring.claim, &mut self.calls, now_s);
+        }
+    }
+
+    fn show(&mut self, agent: &Agent, now_s: f64) {
+        if self.rings.is_empty() {
+            return self.panel = None;
+        }
+        let panel =
+            self.panel.get_or_insert_with(|| agent.board.panel(SOURCE.name, "", f64::INFINITY));
+        let faults = self.rings.values().filter_map(|ring| ring.fault.as_ref());
+        let recent = faults.filter(|(_, seen_s)| now_s - seen_s < SHOWN_S);
+        match recent.min_by_key(|(fault, _)| fault.reason) {
+            Some((fault, _)) => panel.fail(fault.clone()),
+            None => panel.show([]),
         }
     }
 }

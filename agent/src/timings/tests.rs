@@ -277,7 +277,7 @@ fn comma_is_tied_to_the_process_that_has_its_file_open() {
     writeln!(file, "{line}").unwrap();
     assert_eq!(calls(), 1.0);
     assert_eq!(
-        agent.jobs.gpu_user(std::process::id(), 100.0).unwrap().id,
+        agent.jobs.gpu_user(std::process::id(), None, 100.0).unwrap().1.unwrap(),
         ranks(&agent, 100.0)[0].id()
     );
 }

@@ -45,7 +45,7 @@ fn a_throttled_gpu_is_reported_with_its_job_and_exported_in_base_units() {
 
 #[test]
 fn time_throttled_is_found_on_drivers_before_and_after_the_renumbering() {
-    for driver in ["570.148.08", "580.82.07"] {
+    for driver in ["575.57.08", "580.65.06", "580.82.07"] {
         let host = Host::new(&format!("* driver {driver}; * throttle 0x80"));
         let agent = host.start(&[]);
         let seconds = |reason: &str| {
@@ -54,6 +54,41 @@ fn time_throttled_is_found_on_drivers_before_and_after_the_renumbering() {
         wait_for("time under the brake", || (seconds("power_brake") > 0.0).then_some(()));
         assert_eq!(seconds("hw_thermal"), 0.0);
     }
+}
+
+#[test]
+fn drivers_before_575_give_thermal_time_alone_and_their_power_smoothing_is_no_throttling() {
+    for driver in ["550.127.05", "570.148.08"] {
+        let script = format!("* count 2; * driver {driver}; 1 throttle 0x20");
+        let (host, analyzer) = (Host::new(&script), Analyzer::start(None));
+        let agent = host.start(&["--analyzer", &analyzer.url]);
+        let heat = || agent.await_value("gpu_throttled_seconds_total gpu=1 reason=sw_thermal");
+        wait_for("time under heat", || (heat() > 1.0).then_some(()));
+        assert_eq!(agent.values("gpu_throttled_seconds_total gpu=0"), [0.0, 0.0]);
+        let gpu = analyzer.await_report("a GPU", |report| report.gpus.into_iter().next());
+        assert_eq!((gpu.thermal_throttle, gpu.power_brake), (Some(0.0), Some(0.0)));
+    }
+}
+
+#[test]
+fn nvlink_errors_are_summed_over_the_links_of_hopper_and_blackwell() {
+    let hopper = "0 field_163.3 5; 0 field_163.17 7; 0 field_161.9 rate 100; 0 field_162.1 2";
+    let absent = [38, 45, 52, 59, 161, 162, 163].map(|id| format!("1 field_{id} error 3"));
+    let blackwell = "1 field_213.4 3; 1 field_214.4 1; 1 field_215.4 4; 1 field_219.11 rate 100";
+    let script = format!("* count 2; {hopper}; {}; {blackwell}", absent.join("; "));
+    let (host, analyzer) = (Host::new(&script), Analyzer::start(None));
+    let agent = host.start(&["--analyzer", &analyzer.url]);
+    let errors = |labels: &str| agent.await_value(&format!("gpu_nvlink_errors_total {labels}"));
+    let counts = ["gpu=0 kind=crc_flit", "gpu=0 kind=recovery", "gpu=1 kind=recovery"].map(errors);
+    assert_eq!(counts, [12.0, 2.0, 4.0]);
+    analyzer.await_report("both rates", |report| {
+        let rates = report.gpus.iter().filter_map(|gpu| gpu.nvlink_errors_per_s);
+        (rates.filter(|&rate| rate > 50.0).count() == 2).then_some(())
+    });
+
+    // A link that stops answering keeps its count.
+    host.script(&format!("{script}; 0 field_163.17 error 999; 0 field_163.3 6"));
+    wait_for("one more", || (errors("gpu=0 kind=crc_flit") == 13.0).then_some(()));
 }
 
 #[test]

@@ -1,9 +1,13 @@
 //! Runs agents on a made-up host.
 
+use laggard_ring::Reader;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use std::ffi::OsStr;
-use std::io::{Read, Write};
+use std::io::{IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
@@ -13,6 +17,9 @@ use tempfile::TempDir;
 pub static FAKE_NVML: LazyLock<PathBuf> =
     LazyLock::new(|| compile("fake_nvml", &["-shared", "-fPIC"]));
 pub static FAKE_NCCL: LazyLock<PathBuf> = LazyLock::new(|| compile("fake_nccl", &["-ldl"]));
+pub static NCCL_TRAPS: LazyLock<PathBuf> = LazyLock::new(|| compile("nccl_traps", &["-ldl"]));
+pub static FAKE_CUDA: LazyLock<PathBuf> =
+    LazyLock::new(|| compile("fake_cuda", &["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]));
 
 fn compile(name: &str, flags: &[&str]) -> PathBuf {
     let source = format!("{}/tests/c/{name}.c", env!("CARGO_MANIFEST_DIR"));
@@ -53,6 +60,15 @@ pub fn cannot_run(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "{why}");
     // Unlike `eprintln!`, this is not hidden when the test passes.
     std::io::stderr().write_all(format!("NOT RUN: {why}\n").as_bytes()).unwrap();
+}
+
+/// Gives what the command wrote to its standard error.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{}: {log}", output.status);
+    log.into()
 }
 
 /// A process that ends when this is dropped.
@@ -149,6 +165,26 @@ impl Host {
         command.env("NCCL_PROFILER_PLUGIN", plugin());
         command.env("LAGGARD_TIMINGS_SOCKET", self.path("run/socket"));
         command
+    }
+
+    /// Runs a stand-in while nobody reads the socket. Gives the rings that it offered, and its log.
+    #[track_caller]
+    pub fn rings_of(&self, stand_in: &mut Command) -> (Vec<Reader>, String) {
+        std::fs::create_dir_all(self.path("run")).unwrap();
+        let socket = UnixDatagram::bind(self.path("run/socket")).unwrap();
+        let log = succeed(stand_in);
+        let next = || {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let (mut control, mut text) = (RecvAncillaryBuffer::new(&mut space), [0; 64]);
+            let parts = &mut [IoSliceMut::new(&mut text)];
+            rustix::net::recvmsg(&socket, parts, &mut control, RecvFlags::DONTWAIT).ok()?;
+            assert!(text.starts_with(laggard_ring::HELLO));
+            let RecvAncillaryMessage::ScmRights(mut files) = control.drain().next()? else {
+                panic!()
+            };
+            Some(Reader::open(files.next()?).unwrap())
+        };
+        (std::iter::from_fn(next).collect(), log)
     }
 }
 

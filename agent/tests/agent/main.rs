@@ -5,5 +5,6 @@ mod gpu;
 mod harness;
 mod lookups;
 mod nccl;
+mod nccl_traps;
 mod program;
 mod push;

@@ -1,42 +1,20 @@
 //! The plugin through its C interface, alone and behind real agents.
 
 use crate::analyzer::Analyzer;
-use crate::harness::{FAKE_NCCL, Host, Process, cannot_run, now_s, plugin, wait_for};
-use laggard_ring::{Reader, Record};
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use crate::harness::{FAKE_NCCL, Host, Process, cannot_run, now_s, plugin, succeed, wait_for};
+use laggard_ring::Record;
 use std::collections::BTreeMap;
-use std::io::IoSliceMut;
-use std::mem::MaybeUninit;
-use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
-#[track_caller]
-fn succeed(command: &mut Command) {
-    let output = command.output().unwrap();
-    assert!(
-        output.status.success(),
-        "{}: {}",
-        output.status,
-        String::from_utf8_lossy(&output.stderr)
-    );
-}
+const INSIST: &str = "LAGGARD_NCCL_KERNEL_EVENTS";
 
-/// Runs the stand-in while nobody reads its socket, then takes what it left in its ring.
+/// What the stand-in leaves in its ring, and how much was lost.
 fn play(arguments: &str) -> (Vec<Record>, u64) {
     let host = Host::new("");
-    std::fs::create_dir(host.path("run")).unwrap();
-    let socket = UnixDatagram::bind(host.path("run/socket")).unwrap();
-    succeed(&mut host.nccl(&*FAKE_NCCL, arguments));
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let mut text = [0; 64];
-    net::recvmsg(&socket, &mut [IoSliceMut::new(&mut text)], &mut control, RecvFlags::DONTWAIT)
-        .unwrap();
-    assert!(text.starts_with(laggard_ring::HELLO));
-    assert!(net::recv(&socket, &mut text, RecvFlags::DONTWAIT).is_err(), "it offered twice");
-    let Some(RecvAncillaryMessage::ScmRights(mut files)) = control.drain().next() else { panic!() };
+    let (mut rings, _) = host.rings_of(host.nccl(&*FAKE_NCCL, arguments).env(INSIST, "1"));
+    assert_eq!(rings.len(), 1, "it must offer once");
     let mut records = Vec::new();
-    let lost = Reader::open(files.next().unwrap()).unwrap().drain(&mut records);
+    let lost = rings[0].drain(&mut records);
     (records, lost)
 }
 
@@ -98,7 +76,8 @@ fn valgrind_finds_no_fault() {
     let host = Host::new("");
     for arguments in ["4 orders", "5 threads 200"] {
         let options = "-q --error-exitcode=9 --leak-check=full --errors-for-leak-kinds=definite";
-        succeed(host.nccl("valgrind", options).arg(&*FAKE_NCCL).args(arguments.split(' ')));
+        let mut valgrind = host.nccl("valgrind", options);
+        succeed(valgrind.env(INSIST, "1").arg(&*FAKE_NCCL).args(arguments.split(' ')));
     }
 }
 

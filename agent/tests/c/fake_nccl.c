@@ -1,5 +1,5 @@
-/* A stand-in for NCCL, written from the profiler interface's documented layouts. It loads the
- * library named by NCCL_PROFILER_PLUGIN, and plays NCCL's orders of calls.
+/* A stand-in for NCCL. It loads the library named by NCCL_PROFILER_PLUGIN, and plays NCCL's
+ * orders of calls. Version 4 needs LAGGARD_NCCL_KERNEL_EVENTS=1.
  *
  *   fake_nccl VERSION orders            sound and unsound orders, each in a group of its own
  *   fake_nccl VERSION threads CALLS     four application threads and their proxies
@@ -9,64 +9,18 @@
  *   fake_nccl VERSION load RANK PER_S SECONDS
  *   fake_nccl VERSION bench CHANNELS    prints processor nanoseconds for each callback
  */
-#define _GNU_SOURCE
-#include <assert.h>
-#include <dlfcn.h>
+#include "nccl_calls.h"
+
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
-enum { GROUP = 0x1, COLL = 0x2, P2P = 0x4, PROXY_OP = 0x8, KERNEL_CH = 0x40, COLL_API = 0x200 };
-enum { KERNEL_CH_STOP = 22, POOL = 32768, THREADS = 4 };
-
-struct event {
-    union { uint8_t type_v4; uint64_t type; };
-    void *parent;
-    int rank;
-    union {
-        struct {
-            uint64_t seq;
-            const char *func;
-            void *send, *recv;
-            size_t count;
-            int root;
-            const char *datatype;
-            uint8_t channels, warps;
-            const char *algo, *proto;
-            void *group_v5;
-        } coll;
-        struct { const char *func; void *buffer; const char *datatype; size_t count; int peer; uint8_t channels; } p2p;
-        struct { uint8_t channel; uint64_t timer; } kernel;
-    };
-};
-_Static_assert(sizeof(struct event) == 112 && offsetof(struct event, coll.channels) == 80, "coll");
-_Static_assert(offsetof(struct event, p2p.channels) == 60 && offsetof(struct event, kernel.timer) == 32, "p2p");
-
-static struct {
-    const char *name;
-    union {
-        int (*init_v4)(void **, int *, const char *, uint64_t, int, int, int, void *);
-        int (*init_v5)(void **, uint64_t, int *, const char *, int, int, int, void *);
-    };
-    int (*start)(void *, void **, struct event *);
-    int (*stop)(void *);
-    int (*state)(void *, int, uint64_t *);
-    int (*finalize)(void *);
-} *plugin;
-static void *library;
-static int version, mask;
+enum { POOL = 32768, THREADS = 4 };
 
 static _Thread_local int sealed;
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
@@ -87,82 +41,6 @@ static void seal(void) {
     sealed = 1;
 }
 
-static double now_s(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return now.tv_sec + now.tv_nsec / 1e9;
-}
-
-static void sleep_until(double time_s) {
-    double left_s = time_s - now_s();
-    if (left_s > 0) usleep(left_s * 1e6);
-}
-
-static void load(void) {
-    assert((library = dlopen(getenv("NCCL_PROFILER_PLUGIN"), RTLD_NOW | RTLD_LOCAL)));
-    assert((plugin = dlsym(library, version == 4 ? "ncclProfiler_v4" : "ncclProfiler_v5")));
-    assert(!strcmp(plugin->name, "Laggard"));
-}
-
-static void *init(uint64_t id, int rank, int size) {
-    void *context;
-    assert(!(version == 4 ? plugin->init_v4(&context, &mask, NULL, id, 1, size, rank, NULL)
-                          : plugin->init_v5(&context, id, &mask, NULL, 1, size, rank, NULL)));
-    assert(mask == 70);
-    return context;
-}
-
-/* As in NCCL, whatever an event does not use is left uninitialised. */
-static void *start(void *context, int type, void *parent, struct event *event) {
-    void *handle = &handle;
-    if (version == 4) event->type_v4 = type;
-    else event->type = type;
-    event->parent = parent;
-    assert(!plugin->start(context, &handle, event) && handle != &handle);
-    return handle;
-}
-
-static void stop(void *handle) { assert(!handle || !plugin->stop(handle)); }
-
-static void *coll(void *context, const char *func, uint64_t seq, const char *datatype, int channels) {
-    struct event event;
-    event.coll.seq = seq, event.coll.func = func, event.coll.count = 1 << 20;
-    event.coll.datatype = datatype, event.coll.channels = channels;
-    void *handle = start(context, COLL, NULL, &event);
-    stop(handle);
-    return handle;
-}
-
-static void *all_reduce(void *context, uint64_t seq, int channels) {
-    return coll(context, "AllReduce", seq, "ncclFloat32", channels);
-}
-
-static void *p2p(void *context, const char *func, int peer) {
-    struct event event;
-    event.p2p.func = func, event.p2p.count = 100, event.p2p.datatype = "ncclBfloat16", event.p2p.peer = peer;
-    if (version != 4) event.p2p.channels = 8;
-    void *handle = start(context, P2P, NULL, &event);
-    stop(handle);
-    return handle;
-}
-
-static void *begin(void *context, void *call, int channel, uint64_t timer) {
-    struct event event;
-    event.kernel.channel = channel, event.kernel.timer = timer;
-    return start(context, KERNEL_CH, call, &event);
-}
-
-static void end(void *channel, uint64_t timer) {
-    assert(!channel || !plugin->state(channel, KERNEL_CH_STOP, &timer));
-    stop(channel);
-}
-
-static void run(void *context, void *call, int channels, uint64_t from, uint64_t to) {
-    void *running[64];
-    for (int i = 0; i < channels; i++) running[i] = begin(context, call, i, from + i);
-    for (int i = 0; i < channels; i++) end(running[i], to - i);
-}
-
 static void orders(void) {
     struct event event;
     void *context, *call, *channel;
@@ -170,6 +48,7 @@ static void orders(void) {
     /* 1: the usual order, under ancestors that were not asked for. */
     context = init(1, 2, 4);
     assert(start(context, GROUP, NULL, &event));
+    event.api.captured = 1;
     assert(version == 4 || start(context, COLL_API, NULL, &event));
     run(context, coll(context, "ReduceScatter", 7, "ncclFloat64", 4), 4, 100, 200);
     run(context, coll(context, NULL, 8, NULL, 1), 1, 300, 400);
@@ -180,9 +59,8 @@ static void orders(void) {
 
     /* 3: sends and receives with fewer channels than announced, and peers that cannot be. */
     context = init(3, 2, 4);
-    for (int i = 0; i < 2; i++) run(context, p2p(context, "Send", 3), 2, 100, 200);
-    run(context, p2p(context, "Recv", 3), 1, 100, 200);
-    run(context, p2p(context, "Send", 1), 1, 100, 200);
+    void *parts[] = {p2p(context, "Send", 3), p2p(context, "Send", 3), p2p(context, "Recv", 3), p2p(context, "Send", 1)};
+    for (int i = 0; i < 4; i++) run(context, parts[i], i < 2 ? 2 : 1, 100, 200);
     assert(!p2p(context, "Send", -1) && !p2p(context, "Send", 4));
 
     /* 4: children that never come, come in part, or never end. */
@@ -225,7 +103,7 @@ static void orders(void) {
     assert(!dlclose(library));
     load();
     void *again = init(9, 2, 4);
-    assert(!all_reduce(context, 1, 1) && !init(9, 3, 4));
+    assert(!all_reduce(context, 1, 1));
     run(again, all_reduce(again, 0, 1), 1, 100, 200);
 
     /* Communicators come and go without using anything up. */
@@ -240,7 +118,7 @@ static void *application(void *argument) {
     struct lane *lane = argument;
     if (seals) seal();
     for (int seq = 0; seq < calls; seq++)
-        lane->calls[seq] = seq % 2 ? p2p(lane->context, "Send", 1) : all_reduce(lane->context, seq / 2, 2);
+        lane->calls[seq] = seq % 2 ? (kernel(lane->context), p2p(lane->context, "Send", 1)) : eager_all_reduce(lane->context, seq / 2, 2);
     if (seals) syscall(SYS_exit, 0);
     return NULL;
 }
@@ -305,8 +183,13 @@ static void bench(int channels) {
     void *context = init(1, 0, 8);
     clock_t from = clock();
     enum { ROUNDS = 2000000 };
-    for (uint64_t seq = 0; seq < ROUNDS; seq++) run(context, all_reduce(context, seq, channels), channels, seq + 1, seq + 900);
-    printf("%.1f\n", (clock() - from) * 1e9 / CLOCKS_PER_SEC / ROUNDS / (1 + 2 * channels));
+    for (uint64_t seq = 0; seq < ROUNDS; seq++) {
+        void *call = eager_all_reduce(context, seq, channels);
+        assert(call);
+        run(context, call, channels, 1000 * seq + 1, 1000 * seq + 900);
+    }
+    int callbacks = (version == 4 ? 2 : 4) + 2 * channels;
+    printf("%.1f\n", (clock() - from) * 1e9 / CLOCKS_PER_SEC / ROUNDS / callbacks);
 }
 
 int main(int count, char **words) {

@@ -9,12 +9,13 @@
  *   KEY    library: count, driver, init
  *          GPU:     handle, uuid, name, power (mW), mean_power, utilization, clock, throttle,
  *                   temperature, pcie_generation, pcie_width, gpm (0 or 1), sm, tensor,
- *                   field_N (as this driver numbers it), pids, xids (to add one, append it),
+ *                   field_N (as this driver numbers it), field_N.L (on NVLink L alone), pids, xids (to add one, append it),
  *                   and `all`, for every call about the GPU
  *   VALUE  a number or text, or: `error CODE`; `hang` (until the script changes); `rate N` (rises
  *          by N a second); `wave HIGH LOW PERIOD_S DUTY`
  *
- * A GPU's UUID is its `uuid`, a dash and its index. The time-throttled fields follow `throttle`.
+ * A GPU's UUID is its `uuid`, a dash and its index. The time-throttled fields follow `throttle`, on
+ * the drivers that have them. It is a Hopper: the old totals of NVLink errors succeed, with zero.
  */
 #define _GNU_SOURCE
 #include <limits.h>
@@ -41,7 +42,8 @@ static const char *DEFAULTS[] = {
     "* field_38 0",       "* field_45 0",        "* field_52 0",
     "* field_59 0",       "* field_94 0",        "* field_138 rate 1000",
     "* field_139 rate 1000", "* field_142 0",    "* field_143 0",
-    "* field_144 0",      "* field_145 0",
+    "* field_144 0",      "* field_145 0",      "* field_91 18",
+    "* field_161 0",      "* field_162 0",       "* field_163 0",
 };
 static const uint64_t THROTTLE_BITS[] = {0x4, 0x20, 0x40, 0x80};
 
@@ -186,14 +188,20 @@ struct field {
 };
 _Static_assert(sizeof(struct field) == 40, "nvmlFieldValue_t");
 
-/* Which of THROTTLE_BITS a field times, or -1. Drivers from 580.82 moved three of them. */
-static int throttle_field(unsigned id) {
+static int driver_is_from(const char *version) {
     char driver[TEXT];
-    if (id < 251) return id == 74 ? 0 : -1;
     text(NULL, "driver", driver);
-    unsigned first = strverscmp(driver, "580.82") >= 0 ? 269 : 251;
-    return id >= first && id < first + 3 ? (int)(id - first + 1) : -1;
+    return strverscmp(driver, version) >= 0;
 }
+
+/* Which of THROTTLE_BITS a field times, or -1. Three came in driver 575, and moved in 580.82. */
+static int throttle_field(unsigned id) {
+    if (id < 251) return id == 74 ? 0 : id == 75 ? 1 : -1;
+    unsigned first = driver_is_from("580.82") ? 269 : 251;
+    return driver_is_from("575") && id >= first && id < first + 3 ? (int)(id - first + 1) : -1;
+}
+
+static int is_of_one_link(unsigned id) { return (id >= 161 && id <= 163) || (id >= 213 && id <= 219); }
 
 int nvmlDeviceGetFieldValues(struct gpu *gpu, int count, struct field *fields) {
     for (struct field *field = fields; field < fields + count; field++) {
@@ -205,9 +213,15 @@ int nvmlDeviceGetFieldValues(struct gpu *gpu, int count, struct field *fields) {
         char key[32];
         double value;
         int reason = throttle_field(field->id);
-        snprintf(key, sizeof key, "field_%u", field->id);
         field->type = 3;
-        field->status = number(gpu, key, &value);
+        snprintf(key, sizeof key, "field_%u.%u", field->id, field->scope);
+        field->status = is_of_one_link(field->id) ? number(gpu, key, &value) : UNSUPPORTED;
+        snprintf(key, sizeof key, "field_%u", field->id);
+        if (field->status == UNSUPPORTED) field->status = number(gpu, key, &value);
+        if (is_of_one_link(field->id) && field->scope >= 18) field->status = INVALID;
+        /* In driver 570 these are settings of power smoothing, which rise when someone raises them. */
+        if (field->id >= 251 && field->id <= 253 && driver_is_from("570") && !driver_is_from("575"))
+            field->status = SUCCESS, value = 1e9 * (now_s() - started_s);
         if (field->status == UNSUPPORTED && reason >= 0) field->status = SUCCESS, value = gpu->throttled_ns[reason];
         /* Traffic is counted for each of 18 links, unless all are asked for. */
         if ((field->id == 138 || field->id == 139) && field->scope != UINT_MAX) value /= 18;

@@ -42,6 +42,7 @@ class Nccl(ServiceTest):
                 "SLURM_JOB_ID": job,
                 "RANK": str(rank),
                 "NCCL_PROFILER_PLUGIN": str(BIN / "libnccl_profiler_laggard.so"),
+                "LAGGARD_NCCL_KERNEL_EVENTS": "1",
                 "LAGGARD_TIMINGS_SOCKET": str(self.dir / f"{rank}/socket"),
             }
             ranks.append(self.start(f"{job}-{rank}", *command(rank), env=environment))

@@ -1,10 +1,12 @@
-//! NVIDIA GPUs, through NVML.
+//! The host's GPUs, through their vendor's library.
 //!
 //! One thread reads all the GPUs in turn. A call that hangs cannot be cancelled, so that thread is
 //! left holding its GPU and another takes over the rest: there is at most one for each GPU.
 
 mod device;
-mod query;
+mod nvml;
+mod slow;
+mod vendor;
 
 use crate::board::{Panel, Reading};
 use crate::clock::{self, Schedule};
@@ -12,10 +14,10 @@ use crate::reason::{Fault, Reason};
 use crate::{Agent, lock, metrics};
 use device::Gpu;
 use laggard_telemetry::wire::MAX_GPUS;
-use nvml_wrapper::Nvml;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
+use vendor::Library;
 
 /// GPM needs over 100 ms between samples, which these always leave.
 const PERIOD_S: f64 = 0.12;
@@ -25,14 +27,22 @@ const WATCH: Duration = Duration::from_secs(1);
 const START_S: f64 = 10.0;
 
 pub fn run(agent: &Agent) {
+    follow(agent, "nvml", || nvml::start(agent.args.nvml_library.as_ref()));
+}
+
+/// Samples the GPUs of one vendor, whose driver may come, go and come again.
+fn follow(
+    agent: &Agent,
+    source: &'static str,
+    start: impl Fn() -> Result<Box<dyn Library>, Fault>,
+) {
     let retry_s = agent.args.report_interval * 2.0;
-    let panel = agent.board.panel("nvml", "", retry_s + START_S);
+    let panel = agent.board.panel(source, "", retry_s + START_S);
     loop {
-        let nvml = Nvml::builder().lib_path(agent.args.nvml_library.as_os_str()).init();
-        match nvml.and_then(|nvml| Ok((nvml.device_count()?, nvml))) {
+        match start().and_then(|library| Ok((library.gpu_count()?, library))) {
             Ok((0, _)) => panel.fail(Fault::new(Reason::NoDevice, "the driver lists no GPU")),
-            Ok((count, nvml)) => panel.fail(supervise(agent, &nvml, count, &panel)),
-            Err(error) => panel.fail(query::fault(error)),
+            Ok((count, library)) => panel.fail(supervise(agent, &*library, count, &panel)),
+            Err(fault) => panel.fail(fault),
         }
         std::thread::sleep(Duration::from_secs_f64(retry_s));
     }
@@ -70,10 +80,9 @@ impl Crew<'_> {
     }
 }
 
-/// Keeps the GPUs sampled until all have failed, when only a fresh start of NVML can help.
-fn supervise(agent: &Agent, nvml: &Nvml, count: u32, panel: &Panel) -> Fault {
-    let driver = nvml.sys_driver_version().unwrap_or_default();
-    let gpus = (0..count.min(MAX_GPUS as u32)).map(|i| Gpu::new(agent, nvml, i, &driver).into());
+/// Keeps the GPUs sampled until all have failed, when only a fresh start can help.
+fn supervise(agent: &Agent, library: &dyn Library, count: u32, panel: &Panel) -> Fault {
+    let gpus = (0..count.min(MAX_GPUS as u32)).map(|index| Gpu::new(agent, library, index).into());
     let crew = &Crew { gpus: gpus.collect(), shift: 0.into(), progress: 0.into() };
     let fault = std::thread::scope(|scope| {
         let mut progress = 0;

@@ -1,9 +1,12 @@
 //! Which ports there are, and where each kind keeps its counters.
 
-use super::counter::Spec;
+use super::counter::{Spec, attribute};
 use crate::reason::Reason;
-use std::fs::{read_dir, read_to_string};
+use std::fs::read_dir;
 use std::path::{Path, PathBuf};
+
+/// The most devices that are looked at in a folder. A full Kubernetes node has a few hundred.
+const MAX_ENTRIES: usize = 4096;
 
 const fn standard(name: &'static str, bits: u32) -> Spec {
     Spec { folder: "counters", name, bits, scale: 1 }
@@ -90,13 +93,20 @@ impl Layout {
         if self.kind == Kind::Ethernet { &[] } else { RDMA_TRANSMIT_WAIT }
     }
 
+    /// Whether it is an interface that nobody has brought up, as one is when it comes back from a pod.
+    pub fn is_switched_off(&self) -> bool {
+        let flags = attribute(&self.folder, "flags").ok();
+        let flags = flags.and_then(|text| i32::from_str_radix(text.strip_prefix("0x")?, 16).ok());
+        flags.is_some_and(|flags| flags & libc::IFF_UP == 0)
+    }
+
     /// Zero for a port that is down.
     pub fn link_rate_bps(&self) -> Result<f64, Reason> {
         let (state, up, rate, unit) = match self.kind {
             Kind::Ethernet => ("operstate", ["up", "unknown"], "speed", 1e6),
             Kind::Rdma | Kind::Efa => ("state", ["4:", "5:"], "rate", 1e9),
         };
-        let read = |name| read_to_string(self.folder.join(name));
+        let read = |name| attribute(&self.folder, name);
         if read(state).is_ok_and(|state| !up.iter().any(|up| state.starts_with(up))) {
             return Ok(0.0);
         }
@@ -108,7 +118,7 @@ impl Layout {
 }
 
 fn entries(folder: PathBuf) -> Vec<(String, PathBuf)> {
-    let entries = read_dir(folder).into_iter().flatten().flatten();
+    let entries = read_dir(folder).into_iter().flatten().flatten().take(MAX_ENTRIES);
     let mut named: Vec<_> =
         entries.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path())).collect();
     named.sort();
@@ -131,7 +141,7 @@ pub fn find(sysfs: &Path, wanted: &[String]) -> Vec<Layout> {
         // IP over InfiniBand, type 32, is counted by its port already.
         let physical = || {
             folder.join("device").exists()
-                && !read_to_string(folder.join("type")).is_ok_and(|kind| kind.trim() == "32")
+                && !attribute(&folder, "type").is_ok_and(|kind| kind == "32")
         };
         if wanted.contains(&name) || wanted.is_empty() && physical() {
             found.push(Layout { name, folder, kind: Kind::Ethernet });

@@ -27,7 +27,9 @@ pub fn run(agent: &Agent) {
     let mut schedule = Schedule::new(PERIOD_S, JITTER_S, clock::now_s());
     loop {
         let now_s = clock::now_s();
-        if search.is_due(now_s) {
+        let slow = slow.is_due(now_s);
+        let has_lost_one = || ports.iter().any(|(port, _)| !port.layout.folder.exists());
+        if search.is_due(now_s) || (slow && has_lost_one()) {
             refresh(agent, &mut ports);
             if ports.is_empty() {
                 let detail = format!("no port under {}/class", agent.args.sysfs.display());
@@ -36,7 +38,6 @@ pub fn run(agent: &Agent) {
                 panel.show([]);
             }
         }
-        let slow = slow.is_due(now_s);
         for (port, panel) in &mut ports {
             let sample = port.sample(slow);
             port.feed(&mut lock(&agent.summariser), &sample);
@@ -46,8 +47,20 @@ pub fn run(agent: &Agent) {
     }
 }
 
-fn refresh(agent: &Agent, ports: &mut Vec<(Port, Panel)>) {
+/// The host's ports, then those that have moved into the pod of a job, as TCPX's do on GKE.
+fn find(agent: &Agent) -> Vec<Layout> {
     let mut found = layout::find(&agent.args.sysfs, &agent.args.ports);
+    for pid in agent.jobs.one_process_of_each_pod() {
+        let sysfs = agent.args.procfs.join(format!("{pid}/root/sys"));
+        let mut moved = layout::find(&sysfs, &agent.args.ports);
+        moved.retain(|port| found.iter().all(|known| known.name != port.name));
+        found.extend(moved.into_iter().take(MAX_PORTS));
+    }
+    found
+}
+
+fn refresh(agent: &Agent, ports: &mut Vec<(Port, Panel)>) {
+    let mut found = find(agent);
     agent.board.count_dropped("port", "over_limit", found.len().saturating_sub(MAX_PORTS));
     found.truncate(MAX_PORTS);
     ports.retain(|(port, _)| found.contains(&port.layout));
@@ -89,7 +102,8 @@ impl Port {
     }
 
     fn sample(&mut self, slow: bool) -> PortSample {
-        let [tx, rx] = self.bytes.each_mut().map(Counter::read_often);
+        let from_s = clock::now_s();
+        let [tx, rx] = self.bytes.each_mut().map(|counter| counter.read_often(from_s));
         let time_s = clock::now_s();
         let mut sample =
             PortSample { time_s, tx_bytes: tx.ok(), rx_bytes: rx.ok(), ..PortSample::default() };
@@ -100,16 +114,18 @@ impl Port {
         if slow {
             self.readings.truncate(2);
             let rate = self.layout.link_rate_bps();
-            self.was_up |= rate.is_ok_and(|rate| rate > 0.0) || tx.is_ok_and(|bytes| bytes > 0);
+            self.was_up = self.was_up
+                || rate.is_ok_and(|rate| rate > 0.0)
+                || (tx.is_ok_and(|bytes| bytes > 0) && !self.layout.is_switched_off());
             // A port that was never used is down by design, not by fault.
             let rate = rate.and_then(|rate| self.was_up.then_some(rate).ok_or(Reason::NoDevice));
             self.readings.push(Reading::new(&metrics::PORT_RATE, "", rate.map(|bits| bits / 8.0)));
             sample.link_rate_bps = rate.ok();
-            sample.errors = self.errors.read(&metrics::PORT_ERRORS, &mut self.readings);
+            sample.errors = self.errors.read(&metrics::PORT_ERRORS, &mut self.readings, time_s);
             sample.congestion_events =
-                self.congestion.read(&metrics::PORT_CONGESTION, &mut self.readings);
+                self.congestion.read(&metrics::PORT_CONGESTION, &mut self.readings, time_s);
             self.transmit_wait_ticks =
-                self.transmit_wait.read(&metrics::PORT_CONGESTION, &mut self.readings);
+                self.transmit_wait.read(&metrics::PORT_CONGESTION, &mut self.readings, time_s);
         }
         sample
     }
