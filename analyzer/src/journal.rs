@@ -26,6 +26,7 @@ impl Journal {
         let accused = |job: &JobResult| {
             (job.verdict, job.suspects.iter().map(|it| it.host.clone()).collect::<BTreeSet<_>>())
         };
+        warn_of_shared_names(before, now);
         let mut entries = Vec::new();
         for job in &now.document.jobs {
             let earlier = before.job(&job.key);
@@ -43,6 +44,22 @@ impl Journal {
             entries.push(detection(now));
         }
         entries.into_iter().map(|entry| indexed(entry, now_s)).collect()
+    }
+}
+
+fn warn_of_shared_names(before: &Snapshot, now: &Snapshot) {
+    for state in &now.hosts {
+        if let Some(given) = laggard_detect::shared_name(&state.host)
+            && before.host(&state.cluster, &state.host).is_none()
+        {
+            tracing::warn!(
+                cluster = state.cluster,
+                host = given,
+                kept_as = state.host,
+                instance_id = state.instance_id,
+                "agents on several machines give the same host name; give each its own --host"
+            );
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use crate::evidence::{Evidence, Memory};
 use crate::hosts::{HostRecord, cluster_of};
 use crate::job::Job;
 use crate::model::Snapshot;
+use crate::namesakes::{Namesakes, Naming};
 use crate::result::{Document, JobKey, JobResult};
 use crate::view::{Comparison, HeatMap, HostInfo, Member, Step};
 use crate::window::{Commons, Refusal};
@@ -21,6 +22,7 @@ pub struct Engine {
     /// By cluster, then by name.
     hosts: HashMap<String, HashMap<String, HostRecord>>,
     host_count: usize,
+    namesakes: Namesakes,
     pub(crate) jobs: BTreeMap<JobKey, Job>,
     /// By cluster and job id: when it last had suspects, and its `slow_ranks` for later attempts.
     slow_ranks: HashMap<(String, String), (f64, BTreeMap<u32, String>)>,
@@ -35,6 +37,7 @@ impl Engine {
             config,
             hosts: HashMap::default(),
             host_count: 0,
+            namesakes: Namesakes::default(),
             jobs: BTreeMap::new(),
             slow_ranks: HashMap::default(),
             commons,
@@ -47,6 +50,30 @@ impl Engine {
 
     /// Takes a checked batch that arrived at `now_s`. Repeated, late and reordered ones are harmless.
     pub fn ingest(&mut self, batch: &Batch, now_s: f64) -> Result<(), Refusal> {
+        let cluster = cluster_of(&batch.host);
+        match self.namesakes.name(cluster, batch, now_s, &self.config) {
+            Naming::AsGiven => self.take(batch, now_s),
+            Naming::Unknown => Ok(()),
+            Naming::Apart { name, is_news } => {
+                if is_news {
+                    self.forget_host(cluster, &batch.host.name);
+                }
+                let mut batch = batch.clone();
+                batch.host.name = name;
+                self.take(&batch, now_s)
+            }
+        }
+    }
+
+    fn forget_host(&mut self, cluster: &str, name: &str) {
+        let known = self.hosts.get_mut(cluster).and_then(|hosts| hosts.remove(name));
+        self.host_count -= usize::from(known.is_some());
+        for (_, job) in self.jobs.iter_mut().filter(|(key, _)| key.cluster == cluster) {
+            job.forget_host(name);
+        }
+    }
+
+    fn take(&mut self, batch: &Batch, now_s: f64) -> Result<(), Refusal> {
         let (cluster, name) = (cluster_of(&batch.host), &batch.host.name);
         if self.host(cluster, name).is_none() {
             if self.host_count >= self.config.max_hosts {
@@ -102,6 +129,9 @@ impl Engine {
 
     /// Drops what has left the window and judges every job that is running, in order of key.
     pub fn evaluate(&mut self, now_s: f64) -> Document {
+        for (cluster, name) in self.namesakes.expire(now_s, &self.config) {
+            self.forget_host(&cluster, &name);
+        }
         let config = &self.config;
         self.hosts
             .values_mut()

@@ -41,6 +41,12 @@ impl Job {
         runs || may_run || self.judged.is_none_or(|(_, data_s)| data_s < self.window.last_data_s)
     }
 
+    /// Drops a name that has turned out to be no single machine's, and any suspicion of it.
+    pub fn forget_host(&mut self, name: &str) {
+        self.window.remove(name);
+        self.memory.suspicions.remove(name);
+    }
+
     pub fn evaluate(&mut self, config: &Config, now_s: f64) -> JobResult {
         if self.window.restarted_s > self.memory.restarted_s {
             // Other processes do other work, maybe on other hosts.

@@ -313,6 +313,19 @@ impl JobWindow {
         member.add_counters(report, job, bucket_at(end_s), commons)
     }
 
+    pub fn remove(&mut self, host: &str) {
+        if let Some(index) = self.member(host) {
+            self.members.remove(index);
+            self.sort();
+        }
+    }
+
+    fn sort(&mut self) {
+        self.members.sort_by(|a, b| a.host.name.cmp(&b.host.name));
+        let names = self.members.iter().map(|member| member.host.name.clone());
+        self.by_name = names.zip(0..).collect();
+    }
+
     fn join(&mut self, host: &Arc<Host>) -> usize {
         self.by_name.insert(host.name.clone(), self.members.len());
         self.members.push(MemberWindow {
@@ -357,11 +370,7 @@ impl JobWindow {
         let time_s = time_s.max(self.restarted_s.unwrap_or(time_s));
         if self.members.len() != count || !self.members.is_sorted_by_key(|member| &member.host.name)
         {
-            self.members.sort_by(|a, b| a.host.name.cmp(&b.host.name));
-            self.by_name = (0..)
-                .zip(&self.members)
-                .map(|(index, member)| (member.host.name.clone(), index))
-                .collect();
+            self.sort();
         }
         for (index, member) in self.members.iter_mut().enumerate() {
             member.drop_before(time_s);

@@ -4,6 +4,7 @@ use super::{count, some_of};
 use crate::measure::ranks::Timings;
 use crate::model::Snapshot;
 use crate::model::peers::Work;
+use crate::namesakes::shared_name;
 use crate::result::JobResult;
 use crate::window::MemberWindow;
 use crate::window::rank::RankWindow;
@@ -26,9 +27,16 @@ pub fn list(
     };
     let by_counters = "so timings are left out, this rests on GPU and network counters alone, \
                        and a hang would not show";
+    let names = snapshot.members().map(|(_, host)| &host.host.name);
     let by_hosts = [
+        (
+            some_of(names.filter(|name| shared_name(name).is_some()).cloned()),
+            "Other machines' agents give the same host name as",
+            "so they are kept apart by their hardware, under names that no scheduler knows: \
+             give each agent its own --host",
+        ),
         (untimed(Some(Untimed::StaleTimes)), "NCCL gives untrusted, stale times on", by_counters),
-        (untimed(Some(Untimed::UnseenCalls)), "Some collectives run unseen on", by_counters),
+        (untimed(Some(Untimed::UnseenCalls)), "Some calls run unseen on", by_counters),
         (
             untimed(Some(Untimed::SourceOff)),
             "The NCCL plugin has turned itself off on",

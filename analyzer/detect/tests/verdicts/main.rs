@@ -10,6 +10,7 @@ mod honesty;
 mod links;
 mod overlap;
 mod restarts;
+mod sources;
 mod steps;
 mod timings;
 
