@@ -78,6 +78,12 @@ pub struct Args {
     #[arg(long, global = true, env = "LAGGARD_NVML_LIBRARY", value_name = "PATH")]
     #[arg(default_value = "libnvidia-ml.so.1")]
     pub nvml_library: PathBuf,
+    /// A root under which NVIDIA's driver is installed, for when --nvml-library is not found. May be repeated
+    #[arg(long, global = true, env = "LAGGARD_DRIVER_ROOT", value_name = "DIR")]
+    pub driver_root: Vec<PathBuf>,
+    /// Exits 1 if no GPU has been found this long after the driver loaded, so that a container is made again
+    #[arg(long, global = true, env = "LAGGARD_EXIT_WITHOUT_GPUS", value_name = "SECONDS")]
+    pub exit_without_gpus: Option<u32>,
     /// Where sysfs is mounted
     #[arg(long, global = true, env = "LAGGARD_SYSFS", value_name = "DIR", default_value = "/sys")]
     pub sysfs: PathBuf,

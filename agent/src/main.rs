@@ -22,7 +22,7 @@ mod reason;
 mod sampler;
 mod timings;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use args::{Args, Command};
 use clap::Parser;
 use laggard_telemetry::report::Host;
@@ -164,12 +164,18 @@ async fn run(agent: Arc<Agent>) -> anyhow::Result<()> {
     let first = tokio::time::Instant::now() + interval.mul_f64(rand::random_range(0.2..1.2));
     let mut ticks = tokio::time::interval_at(first, interval);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+    let patience_s = args.exit_without_gpus.map_or(f64::INFINITY, f64::from);
+    let mut out_of_reach =
+        std::pin::pin!(sampler::late_driver::is_out_of_reach(&agent, patience_s));
     let mut running = true;
     while running {
         running = tokio::select! {
             _ = ticks.tick() => true,
             _ = terminate.recv() => false,
             _ = interrupt.recv() => false,
+            () = &mut out_of_reach, if patience_s.is_finite() => {
+                bail!("the driver is loaded and no GPU is in reach, so --exit-without-gpus applies")
+            }
         };
         agent.cut(clock::now_s());
         cuts.send_replace(());

@@ -1,15 +1,18 @@
-# GKE has no NVIDIA container runtime: the driver is a folder on the host, and only a privileged
-# container sees GPUs that it does not hold.
+# On GKE the driver is a folder on the host, and the metadata service gives the VM's instance id.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: laggard-agent, namespace: laggard}
 spec:
   template:
     spec:
+      # Under Workload Identity, only the host's network reaches the service that knows the VM.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: agent
-          env: [{name: LAGGARD_NVML_LIBRARY, value: /usr/local/nvidia/lib64/libnvidia-ml.so.1}]
-          securityContext: {privileged: true}
+          env:
+            - {name: LAGGARD_NVML_LIBRARY, value: /usr/local/nvidia/lib64/libnvidia-ml.so.1}
+            - {name: LAGGARD_GOOGLE_METADATA, value: "http://metadata.google.internal"}
           volumeMounts: [{name: driver, mountPath: /usr/local/nvidia, readOnly: true}]
       volumes:
         - name: driver

@@ -20,8 +20,18 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
-              - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+              # An open NVML blocks an upgrade of the driver, and the GPU Operator evicts no
+              # DaemonSet. It pauses these labels meanwhile, which takes the agent off the node.
+              - matchExpressions:
+                  - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+                  - &validator {key: nvidia.com/gpu.deploy.operator-validator, operator: NotIn, values: [paused-for-driver-upgrade]}
+                  - &exporter {key: nvidia.com/gpu.deploy.dcgm-exporter, operator: NotIn, values: [paused-for-driver-upgrade]}
+                  - &client {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade]}
+              - matchExpressions:
+                  - {key: cloud.google.com/gke-accelerator, operator: Exists}
+                  - *validator
+                  - *exporter
+                  - *client
       containers:
         - name: agent
           image: laggard
@@ -33,10 +43,14 @@ spec:
             - --kubernetes
             - --listen=0.0.0.0:9471
             - --sysfs=/host/sys
+            # Where no runtime adds NVML: the GPU Operator's driver, then the host's own.
+            - --driver-root=/run/nvidia/driver
+            - --driver-root=/host
+            - --exit-without-gpus=120
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            # NVIDIA's container runtime then shows it every GPU, and it holds none.
+            # Under NVIDIA's container runtime this adds NVML. The agent holds no GPU.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           ports: [{name: metrics, containerPort: 9471}]
@@ -50,18 +64,22 @@ spec:
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
-            # To read the environment of other users' processes.
-            capabilities: {drop: [ALL], add: [SYS_PTRACE, DAC_READ_SEARCH]}
-            appArmorProfile: {type: Unconfined}
-            seccompProfile: {type: RuntimeDefault}
+            # Only such a container sees every GPU under any runtime, without holding one.
+            privileged: true
           volumeMounts:
             - {name: socket, mountPath: /run/laggard}
             - {name: sysfs, mountPath: /host/sys, readOnly: true}
+            - {name: operator, mountPath: /run/nvidia, readOnly: true, mountPropagation: HostToContainer}
+            - {name: libraries, mountPath: /host/usr, readOnly: true}
             - {name: token, mountPath: /run/secrets/laggard, readOnly: true}
       volumes:
         - name: socket
           hostPath: {path: /run/laggard, type: DirectoryOrCreate}
         - name: sysfs
           hostPath: {path: /sys, type: Directory}
+        - name: operator
+          hostPath: {path: /run/nvidia, type: DirectoryOrCreate}
+        - name: libraries
+          hostPath: {path: /usr, type: Directory}
         - name: token
           secret: {secretName: laggard-tokens, items: [{key: agent, path: agent}]}

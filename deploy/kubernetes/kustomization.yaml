@@ -11,7 +11,7 @@ resources:
 configMapGenerator:
   - name: laggard
     files: [laggard.toml]
-# On GKE:
+# On GKE. Elsewhere, agent-runtime-class.yaml in its place takes away the agent's privileges.
 # patches: [{path: agent-gke.yaml}]
 images:
   # Build it from deploy/Dockerfile, and name it here as your nodes can pull it.

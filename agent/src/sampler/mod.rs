@@ -5,6 +5,7 @@ mod gpu;
 mod port;
 
 use crate::Agent;
+pub use gpu::late_driver;
 use std::sync::Arc;
 
 /// A fast sampler that has been silent for this long is hung, and its values are withdrawn.

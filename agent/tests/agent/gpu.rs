@@ -1,7 +1,7 @@
 //! The real nvml-wrapper path, on the fake library.
 
 use crate::analyzer::Analyzer;
-use crate::harness::{Host, Process, wait_for};
+use crate::harness::{FAKE_NVML, Host, Process, wait_for};
 use std::process::Command;
 
 #[test]
@@ -178,6 +178,35 @@ fn a_driver_that_comes_goes_and_hangs_is_followed_and_never_holds_up_an_exit() {
     assert_eq!(agent.await_value("port_bytes_total direction=tx"), 100.0);
     assert_eq!(agent.values("source_up source=nvml"), [0.0]);
     assert!(agent.terminate().success());
+}
+
+#[test]
+fn a_library_that_comes_late_under_a_driver_root_is_found() {
+    let host = Host::new("");
+    let root = host.path("driver");
+    let agent =
+        host.start(&["--nvml-library", "absent.so", "--driver-root", root.to_str().unwrap()]);
+    agent.await_value("missing source=nvml reason=no_library");
+    std::fs::create_dir_all(root.join("usr/lib64")).unwrap();
+    std::os::unix::fs::symlink(&*FAKE_NVML, root.join("usr/lib64/libnvidia-ml.so.1")).unwrap();
+    agent.await_value("gpu_power_watts");
+}
+
+#[test]
+fn an_agent_that_cannot_reach_a_loaded_driver_exits_to_be_made_again_and_no_other_does() {
+    let [blind, seeing] = ["* init error 9", ""].map(Host::new);
+    let start = |host: &Host| {
+        let procfs = host.path("proc");
+        host.start(&["--exit-without-gpus", "1", "--procfs", procfs.to_str().unwrap()])
+    };
+    seeing.write("proc/driver/nvidia/version", "");
+    let (mut agent, mut other) = (start(&blind), start(&seeing));
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    assert_eq!(agent.process.0.try_wait().unwrap(), None, "there is no driver yet");
+    blind.write("proc/driver/nvidia/version", "");
+    assert_eq!(wait_for("an exit", || agent.process.0.try_wait().unwrap()).code(), Some(1));
+    assert!(blind.log().contains("--exit-without-gpus"));
+    assert_eq!(other.process.0.try_wait().unwrap(), None);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-"""A real control plane: etcd, kube-apiserver, the scheduler and the Job and disruption controllers."""
+"""A real control plane: etcd, kube-apiserver, the scheduler and the Job, DaemonSet and disruption controllers."""
 
 import json
 import secrets
@@ -51,7 +51,8 @@ class Cluster(ServiceTest):
         (self.dir / "kubeconfig").write_text(json.dumps(config))
         common = [f"--kubeconfig={self.dir}/kubeconfig", "--secure-port=0", "--leader-elect=false"]
         self.start("scheduler", PROGRAMS / "kube-scheduler", *common)
-        self.start("controllers", PROGRAMS / "kube-controller-manager", *common, "--controllers=job,disruption")
+        controllers = "--controllers=job,daemonset,disruption"
+        self.start("controllers", PROGRAMS / "kube-controller-manager", *common, controllers)
 
     def _connect(self):
         tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.ca))

@@ -163,6 +163,46 @@ class Kubernetes(SchedulerTest):
         analyzer = {("laggard", "list", "pods"), ("laggard", "list", "nodes"), ("laggard", "patch", "nodes")}
         self.assertEqual(rights, analyzer | {("laggard-agent", "list", "pods")})
 
+    def test_the_agent_leaves_a_node_while_the_gpu_operator_upgrades_its_driver(self):
+        pods, node = "/api/v1/namespaces/laggard/pods", "/api/v1/nodes/upgraded"
+        agents = f"{pods}?labelSelector=app.kubernetes.io/name%3Dlaggard-agent"
+
+        def running():
+            return [pod for pod in self.cluster.get(agents)["items"] if "deletionTimestamp" not in pod["metadata"]]
+
+        # The operator's driver manager pauses these, whichever its release has.
+        labels = [f"nvidia.com/gpu.deploy.{name}" for name in ["operator-validator", "dcgm-exporter", "client"]]
+        self.cluster.create("/api/v1/nodes", {"metadata": {"name": "upgraded"}})
+        self.addCleanup(self.cluster.delete, f"{agents}&gracePeriodSeconds=0")
+        self.addCleanup(self.cluster.delete, node)
+        self.cluster.patch(node, {"metadata": {"labels": {"nvidia.com/gpu.present": "true"}}})
+        for label in labels:
+            self.wait_for("the agent's pod", running)
+            self.cluster.patch(node, {"metadata": {"labels": {label: "paused-for-driver-upgrade"}}})
+            self.wait_for(f"{label} to take the agent away", lambda: not running())
+            self.cluster.delete(f"{agents}&gracePeriodSeconds=0")
+            self.cluster.patch(node, {"metadata": {"labels": {label: "true"}}})
+
+    def test_a_runtime_class_takes_away_the_agents_privileges(self):
+        copy = shutil.copytree(MANIFESTS, self.dir / "manifests")
+        with (copy / "kustomization.yaml").open("a") as choices:
+            choices.write("patches: [{path: agent-runtime-class.yaml}]\n")
+        applied = self.cluster.kubectl("apply", "-k", copy, "--dry-run=server", "--validate=strict", "-o", "json")
+        (pod,) = (it["spec"]["template"]["spec"] for it in json.loads(applied)["items"] if it["kind"] == "DaemonSet")
+        self.assertEqual((pod["runtimeClassName"], pod["containers"][0]["securityContext"]["privileged"]), ("nvidia", False))
+
+    def test_the_example_job_loads_the_plugin_from_where_it_is_copied(self):
+        example = MANIFESTS / "training-job.yaml"
+        applied = self.cluster.kubectl("apply", "-f", example, "--dry-run=server", "--validate=strict", "-o", "json")
+        pod = json.loads(applied)["spec"]["template"]["spec"]
+        (copier,), (trainer,) = pod["initContainers"], pod["containers"]
+        _, source, folder = copier["command"]
+        self.assertIn(source.removeprefix("/").rsplit("/", 1)[0], (ROOT / "deploy/debian/build").read_text())
+        self.assertEqual(trainer["env"][0]["value"], folder + source.rsplit("/", 1)[1])
+        mounts = [{it["mountPath"]: it["name"] for it in container["volumeMounts"]} for container in [copier, trainer]]
+        self.assertLess(mounts[0].items(), mounts[1].items())
+        self.assertEqual(mounts[1].keys(), {folder.rstrip("/"), "/run/laggard", "/dev/shm"})
+
     def test_the_programs_take_what_the_manifests_give_them(self):
         copy = shutil.copytree(MANIFESTS, self.dir / "manifests")
         choices = (copy / "kustomization.yaml").read_text()
@@ -174,6 +214,7 @@ class Kubernetes(SchedulerTest):
             objects[kind]["spec"]["template"]["spec"]["containers"][0] for kind in ["DaemonSet", "StatefulSet"]
         )
         self.assertTrue(agent["securityContext"]["privileged"])
+        self.assertIn("LAGGARD_GOOGLE_METADATA", [variable["name"] for variable in agent["env"]])
         for container in [agent, analyzer]:
             command = [BIN / container["command"][0], *container["args"], "--help"]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

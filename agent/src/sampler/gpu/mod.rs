@@ -4,6 +4,7 @@
 //! left holding its GPU and another takes over the rest: there is at most one for each GPU.
 
 mod device;
+pub mod late_driver;
 mod nvml;
 mod slow;
 mod vendor;
@@ -27,7 +28,7 @@ const WATCH: Duration = Duration::from_secs(1);
 const START_S: f64 = 10.0;
 
 pub fn run(agent: &Agent) {
-    follow(agent, "nvml", || nvml::start(agent.args.nvml_library.as_ref()));
+    follow(agent, "nvml", || nvml::start(&agent.args.nvml_library, &agent.args.driver_root));
 }
 
 /// Samples the GPUs of one vendor, whose driver may come, go and come again.

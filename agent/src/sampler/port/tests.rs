@@ -115,3 +115,56 @@ fn a_stuck_count_of_ticks_is_unknown_and_leaves_the_packets_known() {
     let mut port = first_port(&tree);
     assert_eq!((port.sample(true).congestion_events, port.transmit_wait_ticks), (Some(0), None));
 }
+
+#[test]
+fn a_counter_that_refuses_is_asked_ever_more_rarely_until_it_answers() {
+    let tree = Tree::new();
+    let spec = counter::Spec { folder: "counters", name: "port_xmit_data", bits: 64, scale: 1 };
+    let (mut counter, path) = (Counter::new(tree.path(), spec), "counters/port_xmit_data");
+    // This opens, and like a restricted adapter's counter it fails each read with EINVAL.
+    std::fs::create_dir(tree.path().join("counters")).unwrap();
+    let refuse =
+        || std::os::unix::fs::symlink("/proc/self/ns/pid", tree.path().join(path)).unwrap();
+    let remove = || std::fs::remove_file(tree.path().join(path)).unwrap();
+    let mut now_s = 0.0;
+    for rest_s in [10.0, 100.0, 1000.0, 10_000.0, 21_600.0, 21_600.0] {
+        refuse();
+        assert!(counter.read_often(now_s).is_err());
+        remove();
+        tree.write(path, "7");
+        assert!(counter.read_often(now_s + rest_s - 1.0).is_err(), "it was read within {rest_s} s");
+        remove();
+        now_s += rest_s;
+    }
+    tree.write(path, "7");
+    assert_eq!(counter.read_often(now_s), Ok(7));
+}
+
+#[test]
+fn an_interface_is_followed_into_a_pod_and_is_not_faulty_when_it_comes_back_switched_off() {
+    let (sysfs, procfs) = (Tree::new(), Tree::new());
+    let agent = procfs.agent(&["--sysfs", sysfs.path().to_str().unwrap()]);
+    let add = |tree: &Tree, folder: &str, state: &str, flags: &str| {
+        let files = [("device", ""), ("statistics/tx_bytes", "12"), ("speed", "200000")];
+        for (file, text) in files.into_iter().chain([("operstate", state), ("flags", flags)]) {
+            tree.write(format!("{folder}/{file}"), text);
+        }
+    };
+    let mut ports = Vec::new();
+    let mut rates = || {
+        refresh(&agent, &mut ports);
+        let rate = |(port, _): &mut (Port, Panel)| {
+            (port.layout.name.clone(), port.sample(true).link_rate_bps)
+        };
+        Vec::from_iter(ports.iter_mut().map(rate))
+    };
+    procfs.process(7, 1000, "0::/kubepods/pod11111111-2222-3333-4444-555555555555/abc", "");
+    agent.jobs.identity(7).unwrap();
+    add(&procfs, "7/root/sys/class/net/eth1", "up", "0x1003");
+    procfs.write("7/root/sys/class/net/eth0/statistics/tx_bytes", "a veth");
+    assert_eq!(rates(), [("eth1".into(), Some(2e11))]);
+
+    procfs.end_process(7);
+    add(&sysfs, "class/net/eth1", "down", "0x1002");
+    assert_eq!(rates(), [("eth1".into(), None)]);
+}

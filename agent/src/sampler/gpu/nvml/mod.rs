@@ -15,7 +15,7 @@ use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, EventSet, GpmSample, Nvml, gpm};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// GPM refuses two samples that are closer than this.
 const MIN_GPM_GAP_S: f64 = 0.1;
@@ -33,8 +33,16 @@ struct Nvidia {
     branch: u32,
 }
 
-pub fn start(path: &Path) -> Result<Box<dyn Library>, Fault> {
-    let nvml = Nvml::builder().lib_path(path.as_os_str()).init().map_err(fault)?;
+/// Where distributions keep the library, under a root.
+fn installed_under(root: &Path) -> [PathBuf; 3] {
+    let multiarch = format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+    [&multiarch, "usr/lib64", "usr/lib"].map(|folder| root.join(folder).join("libnvidia-ml.so.1"))
+}
+
+pub fn start(path: &Path, roots: &[PathBuf]) -> Result<Box<dyn Library>, Fault> {
+    let load = |path: &Path| Nvml::builder().lib_path(path.as_os_str()).init().map_err(fault);
+    let others = roots.iter().flat_map(|root| installed_under(root)).filter(|path| path.exists());
+    let nvml = others.fold(load(path), |loaded, other| loaded.or_else(|_| load(&other)))?;
     let driver = nvml.sys_driver_version().unwrap_or_default();
     let branch = driver.split('.').next().and_then(|major| major.parse().ok()).unwrap_or(0);
     Ok(Box::new(Nvidia { nvml, driver, branch }))
