@@ -16,6 +16,7 @@ pub use anchor::Anchor;
 use anyhow::Context;
 use laggard_telemetry::Summariser;
 use laggard_telemetry::lines::{self, Annotated};
+use laggard_telemetry::report::Untimed;
 use laggard_telemetry::sample::{Call, Process, Timing};
 use std::ops::RangeInclusive;
 use std::os::unix::net::UnixDatagram;
@@ -94,6 +95,13 @@ impl Source {
             Err(refusal) => agent.board.count_dropped(self.name, refusal.label(), given),
         }
         calls.clear();
+    }
+}
+
+/// Tells the summariser that a rank has made a call whose time is not known.
+fn take_untimed(agent: &Agent, sender: Sender, claim: &Claim, why: Untimed, now_s: f64) {
+    if let Ok(process) = agent.jobs.admit(sender, claim, now_s, |_| ()) {
+        lock(&agent.summariser).untimed_call(&process, why, now_s);
     }
 }
 

@@ -1,11 +1,11 @@
 //! Reads the rings that the NCCL plugin offers on the socket.
 
-use super::{Received, Source};
+use super::{Received, Source, take_untimed};
+use crate::Agent;
 use crate::board::Panel;
 use crate::clock::{self, Every, Schedule};
 use crate::job::{Claim, Identity, Sender};
 use crate::reason::{Fault, Reason};
-use crate::{Agent, lock};
 use laggard_ring::{Gap, Reader, Record};
 use laggard_telemetry::report::Untimed;
 use laggard_telemetry::sample::{Call, Op, Timing};
@@ -127,10 +127,8 @@ impl Rings {
             agent.board.count_dropped(SOURCE.name, "overwritten", lost as usize);
             ring.has_had_records |= !self.records.is_empty();
             // This comes after the drain, so that no record passes before the gap that it follows.
-            if let Some(why) = ring.untimed(agent, now_s)
-                && let Ok(process) = agent.jobs.admit(ring.sender, &ring.claim, now_s, |_| ())
-            {
-                lock(&agent.summariser).untimed_call(&process, why, now_s);
+            if let Some(why) = ring.untimed(agent, now_s) {
+                take_untimed(agent, ring.sender, &ring.claim, why, now_s);
             }
             self.seen.clear();
             let mut implausible = 0;

@@ -75,6 +75,82 @@ fn a_rank_that_is_stuck_is_reported_with_the_name_of_its_group() {
     assert_eq!(ranks(&agent, 30.0)[0].stuck_in_group, "tp-3");
 }
 
+/// A rank with one-second steps, whose clock steps at 100 s. Gives its report at each fifth second.
+fn with_a_clock_step(step_s: f64, hangs_s: f64) -> Vec<(f64, Rank)> {
+    let (_procfs, agent) = host("");
+    let mut reports = Vec::new();
+    for seq in 0..400 {
+        let now_s = seq as f64 + 0.2;
+        let start_s = seq as f64 + if seq >= 100 { step_s } else { 0.0 };
+        if now_s < hangs_s {
+            take_lines(&agent, SENDER, line("j", seq, start_s).as_bytes(), now_s).unwrap();
+        }
+        reports.extend((seq % 5 == 4).then(|| (now_s, ranks(&agent, now_s).remove(0))));
+    }
+    assert_eq!(agent.total("clock_steps_total"), 1.0, "a step of {step_s} s");
+    reports
+}
+
+#[test]
+fn a_step_of_the_jobs_clock_makes_no_silence_and_no_long_step() {
+    for step_s in [-7200.0, -150.0, -20.0, 20.0, 300.0, 7200.0] {
+        let reports = with_a_clock_step(step_s, f64::INFINITY);
+        for (now_s, rank) in &reports {
+            assert!(rank.quiet_s < 10.0, "{step_s}: quiet for {} s at {now_s}", rank.quiet_s);
+            let mut own_us = rank.tracks.iter().flat_map(|track| &track.own_us);
+            assert!(own_us.all(|&us| us < 1_000_000), "{step_s}: {rank:?}");
+        }
+        assert!(reports[25..].iter().all(|(_, rank)| !rank.tracks.is_empty()), "{step_s}");
+    }
+}
+
+#[test]
+fn a_hang_soon_after_a_step_of_the_clock_shows_on_time() {
+    for (step_s, hangs_s) in [(300.0, 101.0), (300.0, 130.0), (-150.0, 130.0)] {
+        for (now_s, rank) in with_a_clock_step(step_s, hangs_s) {
+            let error_s = f64::from(rank.quiet_s) - (now_s - hangs_s);
+            assert!(now_s < hangs_s || error_s.abs() < 2.0, "{step_s}: {error_s} at {now_s}");
+        }
+    }
+}
+
+#[test]
+fn a_recording_that_is_played_fast_or_sent_in_batches_has_no_clock_step() {
+    let fast: fn(u64) -> f64 = |seq| seq as f64 / 100.0;
+    for arrives_s in [fast, |seq| (seq / 20 * 20 + 19) as f64 + 0.2] {
+        let (_procfs, agent) = host("");
+        for seq in 0..400 {
+            let text = line("j", seq, seq as f64);
+            take_lines(&agent, SENDER, text.as_bytes(), arrives_s(seq)).unwrap();
+        }
+        assert_eq!((agent.total("calls_total"), agent.total("clock_steps_total")), (400.0, 0.0));
+    }
+}
+
+#[test]
+fn collectives_have_room_however_many_peers_there_are() {
+    for (ops, peers) in [(&["send", "recv"][..], 64), (&["send", "recv"], 500), (&["recv"], 500)] {
+        let (_procfs, agent) = host("");
+        let mut last = Vec::new();
+        for seq in 0..30 {
+            let start_s = seq as f64;
+            let part = |op, peer| {
+                let text = line("j", seq, start_s).replace("all_reduce", op);
+                text.replace(r#""peer":1"#, &format!(r#""peer":{peer}"#))
+            };
+            let parts = (0..peers).flat_map(|peer| ops.iter().map(move |op| part(op, peer)));
+            let gradients =
+                line("j", seq, start_s + 0.5).replace(r#""group":"j""#, r#""group":"dp""#);
+            let text = String::from_iter(parts) + &gradients;
+            let entered = text.replace(r#","duration_s":0.1"#, "");
+            take_lines(&agent, SENDER, (entered + &text).as_bytes(), start_s + 0.7).unwrap();
+            last = ranks(&agent, start_s + 0.8);
+        }
+        let group = laggard_telemetry::sample::group_id("dp");
+        assert!(last[0].tracks.iter().any(|track| track.group == group), "{ops:?} {peers}");
+    }
+}
+
 #[test]
 fn mutated_datagrams_never_spoil_a_report() {
     let extremes = [
@@ -280,6 +356,25 @@ fn comma_is_tied_to_the_process_that_has_its_file_open() {
         agent.jobs.gpu_user(std::process::id(), None, 100.0).unwrap().1.unwrap(),
         ranks(&agent, 100.0)[0].id()
     );
+}
+
+#[test]
+fn a_rank_is_untimed_when_comma_keeps_a_tenth_of_its_receives() {
+    for (every, untimed) in [(1, Untimed::No), (10, Untimed::UnseenCalls)] {
+        let folder = Tree::new();
+        let (agent, mut calls) = following(&folder, Path::new("/proc"));
+        calls();
+        let mut file = File::create(folder.path().join("latency.txt")).unwrap();
+        for step in 0..200 {
+            for name in ["Send"].into_iter().chain((step % every == 0).then_some("Recv")) {
+                let rest = r#""cat":"P2P","ph":"X","dur":900,"comm_hash":"0x1f","rank":0,"peer":1"#;
+                writeln!(file, r#"{{"name":"{name}","ts":{},{rest}}}"#, 99_000_000 + 1000 * step)
+                    .unwrap();
+            }
+        }
+        calls();
+        assert_eq!(ranks(&agent, 100.0)[0].untimed(), untimed);
+    }
 }
 
 #[test]

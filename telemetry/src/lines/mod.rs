@@ -125,6 +125,8 @@ pub struct Parser {
     format: Option<Format>,
     dump: inspector::Dump,
     exchanges: foldhash::HashMap<Exchange, u64>,
+    sends: u64,
+    receives: u64,
 }
 
 /// A PID, group, the caller's rank in it, a direction and a peer.
@@ -134,6 +136,14 @@ impl Parser {
     /// The format, once a line has shown it.
     pub fn format(&self) -> Option<Format> {
         self.format
+    }
+
+    /// Whether most receives have no line. CoMMA keeps a tenth unless it is told otherwise, and the
+    /// others' waiting would pass for compute.
+    pub fn misses_receives(&self) -> bool {
+        /// A pipeline's first stage sends once for each stage before it receives anything.
+        const WARM_UP_SENDS: u64 = 64;
+        self.format == Some(Format::Comma) && self.sends > 2 * self.receives + WARM_UP_SENDS
     }
 
     /// Gives `None` for a sound line that times no call, such as a blank one or a proxy event.
@@ -158,6 +168,8 @@ impl Parser {
 
     fn numbered(&mut self, mut record: Record) -> Option<Record> {
         let call = &mut record.call;
+        self.sends += u64::from(call.op == Op::Send);
+        self.receives += u64::from(call.op == Op::Recv);
         if call.op.is_point_to_point() {
             let key = (record.pid, call.group, call.group_rank, call.op, call.peer);
             if self.exchanges.len() >= MAX_EXCHANGES && !self.exchanges.contains_key(&key) {

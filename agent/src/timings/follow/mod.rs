@@ -3,13 +3,14 @@
 mod search;
 mod tail;
 
-use super::{Source, take_records};
+use super::{Source, take_records, take_untimed};
 use crate::Agent;
 use crate::board::Panel;
 use crate::clock::{self, Every, Schedule};
-use crate::job::{Identity, Sender};
+use crate::job::{Claim, Identity, Sender};
 use crate::reason::{Fault, Reason};
 use laggard_telemetry::lines::Parser;
+use laggard_telemetry::report::Untimed;
 use search::{FileId, Files};
 use std::collections::HashMap;
 use std::fs::File;
@@ -127,7 +128,13 @@ impl Follower {
             // The PID in a line is the container's, not the host's.
             records.iter_mut().for_each(|line| line.record.pid = None);
             agent.board.count_dropped(SOURCE.name, "bad_line", bad);
-            take_records(&SOURCE, agent, Sender { pid, uid: identity.uid }, records, now_s);
+            let sender = Sender { pid, uid: identity.uid };
+            if parser.misses_receives() && !records.is_empty() {
+                agent.board.count_dropped(SOURCE.name, "sampled_receives", records.len());
+                take_untimed(agent, sender, &Claim::default(), Untimed::UnseenCalls, now_s);
+            } else {
+                take_records(&SOURCE, agent, sender, records, now_s);
+            }
             alive
         });
     }

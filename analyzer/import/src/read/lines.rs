@@ -31,6 +31,11 @@ pub fn read(mut reader: impl BufRead, file: &mut File) -> Result<u64, Fault> {
                 record.job = record.job.take().or_else(|| folder_job.clone());
                 store(&parsed, file).map_err(|cause| Fault::at(number, cause))?;
                 calls += 1;
+                if parser.misses_receives() {
+                    let why = "CoMMA has left out most receives, whose waiting would pass for \
+                               compute; record with NCCL_PROFILER_P2P_RECV_SAMPLE_RATE=1";
+                    return Err(Fault::at(number, why));
+                }
             }
             Ok(None) => {}
             Err(_) if !line.ends_with(b"\n") => file.skip_half_written(number),

@@ -79,6 +79,19 @@ fn comma_files_take_host_and_pid_from_their_paths() {
 }
 
 #[test]
+fn a_comma_file_with_a_tenth_of_its_receives_is_refused_with_the_setting_to_change() {
+    let line = |step: u64| {
+        let line = serde_json::json!({
+            "ph": "X", "cat": "P2P", "name": if step % 11 == 0 { "Recv" } else { "Send" },
+            "comm_hash": "0x1f", "ts": step * 1000, "dur": 900, "rank": 0, "peer": 1,
+        });
+        format!("{line}\n")
+    };
+    let fault = Folder::of(String::from_iter((0..200).map(line))).fault();
+    assert!(fault.contains("NCCL_PROFILER_P2P_RECV_SAMPLE_RATE=1"), "{fault}");
+}
+
+#[test]
 fn only_the_first_and_last_lines_may_be_half_written() {
     let file = inspector(&job(4, None), 0, true, Row::end_s);
     let recording = Folder::of(&file[9..file.len() - 9]).load();
