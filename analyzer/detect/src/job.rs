@@ -45,6 +45,8 @@ impl Job {
     pub fn forget_host(&mut self, name: &str) {
         self.window.remove(name);
         self.memory.suspicions.remove(name);
+        // Its ranks come back under another name, which is not a move to another host.
+        self.memory.slow_ranks.retain(|_, host| host != name);
     }
 
     pub fn evaluate(&mut self, config: &Config, now_s: f64) -> JobResult {

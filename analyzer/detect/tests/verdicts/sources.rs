@@ -85,5 +85,6 @@ fn a_machine_that_replaces_another_keeps_the_name_and_so_does_the_last_of_two() 
     assert_eq!(replaced.accused(), ["gpu"]);
     let outlasted = namesakes(|job, now_s| job == "b" || now_s < 100.0, 900);
     let last = outlasted.last();
-    assert_eq!((&*last.suspects[0].host, last.host_count), ("gpu", 5), "{last:#?}");
+    let suspects = Vec::from_iter(last.suspects.iter().map(|suspect| &*suspect.host));
+    assert_eq!((suspects, last.host_count), (vec!["gpu"], 5), "{last:#?}");
 }
