@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from harness import BIN, ROOT, ServiceTest, fetch, fetch_json
+from harness import BIN, ROOT, SERVICES, ServiceTest, fetch, fetch_json
 
 ANALYZER = "http://127.0.0.1:9470"
 HOSTS = 4
@@ -93,6 +93,19 @@ class Nccl(ServiceTest):
             rank.send_signal(signal.SIGSTOP)
         self.start_analyzer()
         self.wait_for_suspects(slow, 30)
+
+    def test_the_plugin_works_under_the_oldest_glibc_that_nccl_runs_on(self):
+        prefix = SERVICES / "old-glibc"
+        (root,) = prefix.glob("*-conda-linux-gnu/sysroot")
+        (loader,) = root.glob("lib64/ld-2.17.so")
+        build = [f"--sysroot={root}", f"-B{root}/usr/lib64", f"-L{root}/usr/lib64", f"-L{root}/lib64"]
+        build += [f"-Wl,--dynamic-linker={loader}", f"-Wl,--disable-new-dtags,-rpath={root}/lib64:{prefix}/lib"]
+        source = ROOT / "agent/tests/c/fake_nccl.c"
+        subprocess.run(["cc", "-O1", "-pthread", *build, source, "-o", self.dir / "nccl", "-ldl"], check=True)
+        self.start_analyzer()
+        ranks = self.start_plugin_job(2, time.time() - 20, 600, -1)
+        self.wait_for_suspects({"plugin": 2}, 60)
+        self.assertIn("libc-2.17.so", Path(f"/proc/{ranks[0].pid}/maps").read_text())
 
     def test_the_rank_that_never_arrives_is_named_and_no_host_is_accused(self):
         self.start_analyzer("hang_after_s = 10")
