@@ -1,7 +1,7 @@
 # An example, which kustomization.yaml does not apply. Copy the marked parts into your own pods.
 apiVersion: batch/v1
 kind: Job
-metadata: {name: train}
+metadata: {name: example}
 spec:
   template:
     spec:

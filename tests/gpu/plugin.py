@@ -56,7 +56,9 @@ def check_scenario(rig, report, scenario):
     for rank, (listener, (size, events_s)) in enumerate(zip(listeners, answers)):
         title, seen, times_s = f"plugin {scenario} rank {rank}", ring.read(listener), []
         if seen is None:
-            report.not_run(title, f"{report.machine['backend']} did not load the plugin, which needs NCCL 2.27 or later")
+            report.not_run(
+                title, f"{report.machine['backend']} did not load the plugin, which needs NCCL 2.27 or later"
+            )
         elif seen.off:
             report.not_run(title, f"the job ran well, with the plugin off because {seen.off}")
         else:

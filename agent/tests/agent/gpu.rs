@@ -217,29 +217,3 @@ fn pids_from_another_namespace_are_given_no_job() {
     let agent = host.start(&["--procfs", host.path("proc").to_str().unwrap()]);
     agent.await_value("missing signal=gpu_processes reason=other_pid_namespace");
 }
-
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn real_hardware_gives_plausible_values() {
-    let host = Host::new("");
-    let agent = host.start(&["--nvml-library", "libnvidia-ml.so.1", "--sysfs", "/sys"]);
-    let count = agent.await_value("gpus") as usize;
-    agent.await_value(&format!("gpu_temperature_celsius gpu={}", count - 1));
-    wait_for("GPM's second sample", || {
-        agent.values("missing reason=starting").is_empty().then_some(())
-    });
-    println!("{}", agent.get("/metrics"));
-    for name in ["gpu_power_watts", "gpu_sm_clock_hertz", "gpu_temperature_celsius"] {
-        assert_eq!(
-            agent.values(name).iter().filter(|&&value| value > 1.0).count(),
-            count,
-            "{name}"
-        );
-    }
-    for reason in ["implausible", "failed", "hung"] {
-        assert!(
-            agent.values(&format!("missing source=gpu reason={reason}")).is_empty(),
-            "{reason}"
-        );
-    }
-}

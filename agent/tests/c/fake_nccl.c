@@ -20,6 +20,11 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
+/* The headers that come with glibc 2.17 lack it. */
+#ifndef SECCOMP_RET_KILL_PROCESS
+#define SECCOMP_RET_KILL_PROCESS 0x80000000U
+#endif
+
 enum { POOL = 32768, THREADS = 4 };
 
 static _Thread_local int sealed;

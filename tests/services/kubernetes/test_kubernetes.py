@@ -168,7 +168,9 @@ class Kubernetes(SchedulerTest):
         agents = f"{pods}?labelSelector=app.kubernetes.io/name%3Dlaggard-agent"
 
         def running():
-            return [pod for pod in self.cluster.get(agents)["items"] if "deletionTimestamp" not in pod["metadata"]]
+            # The controller writes a pod's node into its affinity.
+            here = (pod for pod in self.cluster.get(agents)["items"] if '"upgraded"' in json.dumps(pod["spec"]))
+            return [pod for pod in here if "deletionTimestamp" not in pod["metadata"]]
 
         # The operator's driver manager pauses these, whichever its release has.
         labels = [f"nvidia.com/gpu.deploy.{name}" for name in ["operator-validator", "dcgm-exporter", "client"]]
@@ -189,7 +191,9 @@ class Kubernetes(SchedulerTest):
             choices.write("patches: [{path: agent-runtime-class.yaml}]\n")
         applied = self.cluster.kubectl("apply", "-k", copy, "--dry-run=server", "--validate=strict", "-o", "json")
         (pod,) = (it["spec"]["template"]["spec"] for it in json.loads(applied)["items"] if it["kind"] == "DaemonSet")
-        self.assertEqual((pod["runtimeClassName"], pod["containers"][0]["securityContext"]["privileged"]), ("nvidia", False))
+        self.assertEqual(
+            (pod["runtimeClassName"], pod["containers"][0]["securityContext"]["privileged"]), ("nvidia", False)
+        )
 
     def test_the_example_job_loads_the_plugin_from_where_it_is_copied(self):
         example = MANIFESTS / "training-job.yaml"

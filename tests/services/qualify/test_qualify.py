@@ -21,6 +21,7 @@ GPU = """
 * power wave 650000 150000 0.9 0.66
 * utilization wave 100 0 0.9 0.66
 * sm wave 80 0 0.9 0.66
+* tensor wave 50 0 0.9 0.66
 * throttle 4
 * field_3 7
 * field_161 2
