@@ -43,7 +43,7 @@ class Rig(contextlib.ExitStack):
         self.args, self.report = args, report
         self.began_s = self.deadline_s = time.monotonic()
         self.scratch = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="laggard-")))
-        self.log = self.enter_context(open(report.folder / "log.txt", "w", buffering=1))
+        self.log = self.enter_context((report.folder / "log.txt").open("w", buffering=1))
         self.numbers = itertools.count()
         self.cleanups = self
         # Two, until they have been tried and have failed.

@@ -168,13 +168,13 @@ class Kubernetes(SchedulerTest):
         agents = f"{pods}?labelSelector=app.kubernetes.io/name%3Dlaggard-agent"
 
         def running():
-            # The controller writes a pod's node into its affinity.
-            here = (pod for pod in self.cluster.get(agents)["items"] if '"upgraded"' in json.dumps(pod["spec"]))
+            here = self.cluster.get(f"{agents}&fieldSelector=spec.nodeName%3Dupgraded")["items"]
             return [pod for pod in here if "deletionTimestamp" not in pod["metadata"]]
 
         # The operator's driver manager pauses these, whichever its release has.
         labels = [f"nvidia.com/gpu.deploy.{name}" for name in ["operator-validator", "dcgm-exporter", "client"]]
-        self.cluster.create("/api/v1/nodes", {"metadata": {"name": "upgraded"}})
+        room = {"cpu": "8", "memory": "8Gi", "pods": "20"}
+        self.cluster.create("/api/v1/nodes", {"metadata": {"name": "upgraded"}, "status": {"allocatable": room}})
         self.addCleanup(self.cluster.delete, f"{agents}&gracePeriodSeconds=0")
         self.addCleanup(self.cluster.delete, node)
         self.cluster.patch(node, {"metadata": {"labels": {"nvidia.com/gpu.present": "true"}}})

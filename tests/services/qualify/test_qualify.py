@@ -12,10 +12,10 @@ from harness import BIN, ROOT, SERVICES, ServiceTest
 
 sys.path.append(str(ROOT / "tests/gpu"))
 
-import overhead  # noqa: E402
-import plugin  # noqa: E402
-import ring  # noqa: E402
-from report import Report  # noqa: E402
+import overhead
+import plugin
+import ring
+from report import Report
 
 GPU = """
 * power wave 650000 150000 0.9 0.66
@@ -35,7 +35,7 @@ class Qualify(ServiceTest):
 
     def qualify(self, *options, env=None):
         command = [ROOT / "tests/gpu/run", self.dir / "out", *options]
-        code = subprocess.run(command, env={**os.environ, **(env or {})}).returncode
+        code = subprocess.call(command, env={**os.environ, **(env or {})})
         checks = json.loads((self.dir / "out/report.json").read_text())["checks"]
         return code, {check["name"]: check for check in checks}
 
