@@ -325,7 +325,14 @@ fn falls_behind(places: &[Place], is_same_work: bool) -> f32 {
         let Place { excess, stride, stride_excess, .. } = singles[at];
         let doubt = excess.error.max(stride_excess.error)
             + CARRIED_DOUBT * singles[at - 1].excess.mean.max(0.0);
-        let sure = (excess.mean.min(stride_excess.mean) - doubt) / stride;
+        // A call that its stream holds back starts together on all ranks, however late one was
+        // before it. That delay shows again here, as if it were new.
+        let held_back = singles[..at].iter().rev().take_while(|it| it.held_back >= MAX_HELD_BACK);
+        let hidden = match held_back.count() {
+            0 => 0.0,
+            held => singles[..at - held].last().map_or(0.0, |it| it.excess.mean.max(0.0)),
+        };
+        let sure = (excess.mean.min(stride_excess.mean) - hidden - doubt) / stride;
         // A slow GPU is late again at the next calls, and a single delay is not.
         let later = singles[at + 1..].iter().filter(|place| place.gap >= MIN_GAP).map(Place::ratio);
         let again = later.reduce(f32::max).unwrap_or(f32::INFINITY);

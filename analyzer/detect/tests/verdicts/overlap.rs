@@ -156,6 +156,23 @@ fn rank_0_that_logs_every_tenth_step_among_noise_is_not_named() {
 }
 
 #[test]
+fn a_pause_every_fifth_step_does_not_add_to_a_gpu_that_is_barely_slow() {
+    let pausing = |size, onset_s, seed| Spec {
+        shape: Shape::Ddp { buckets: 11, equal_buckets: false, accumulation: 1 },
+        look_alikes: vec![LookAlike::Logging { every: 5, with_gradients: false, pause_s: 1.0 }],
+        step_s: 17.0,
+        transfer_share: 0.23,
+        seed,
+        gpus_per_host: 8,
+        ..job(16, &[Fault { gpu: Some(0), ..slow_gpu(0, size, onset_s) }])
+    };
+    for seed in 0..12 {
+        assert_eq!(timings_only(pausing(0.01, 0.0, seed), 1200).accused(), [""; 0], "seed {seed}");
+    }
+    assert_eq!(timings_only(pausing(0.15, 400.0, 0), 1000).accused(), ["node-0"]);
+}
+
+#[test]
 fn passes_over_one_uneven_batch_are_one_observation() {
     let shape = Shape::Fsdp(Sharding { layers: 8, accumulation: 4, clips_gradients: false });
     let look_alikes = vec![LookAlike::UnevenBatches(0.35)];
