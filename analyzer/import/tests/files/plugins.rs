@@ -82,7 +82,7 @@ fn comma_files_take_host_and_pid_from_their_paths() {
 fn a_comma_file_with_a_tenth_of_its_receives_is_refused_with_the_setting_to_change() {
     let line = |step: u64| {
         let line = serde_json::json!({
-            "ph": "X", "cat": "P2P", "name": if step % 11 == 0 { "Recv" } else { "Send" },
+            "ph": "X", "cat": "P2P", "name": if step.is_multiple_of(11) { "Recv" } else { "Send" },
             "comm_hash": "0x1f", "ts": step * 1000, "dur": 900, "rank": 0, "peer": 1,
         });
         format!("{line}\n")
