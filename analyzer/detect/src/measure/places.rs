@@ -325,14 +325,8 @@ fn falls_behind(places: &[Place], is_same_work: bool) -> f32 {
         let Place { excess, stride, stride_excess, .. } = singles[at];
         let doubt = excess.error.max(stride_excess.error)
             + CARRIED_DOUBT * singles[at - 1].excess.mean.max(0.0);
-        // A call that its stream holds back starts together on all ranks, however late one was
-        // before it. That delay shows again here, as if it were new.
-        let held_back = singles[..at].iter().rev().take_while(|it| it.held_back >= MAX_HELD_BACK);
-        let hidden = match held_back.count() {
-            0 => 0.0,
-            held => singles[..at - held].last().map_or(0.0, |it| it.excess.mean.max(0.0)),
-        };
-        let sure = (excess.mean.min(stride_excess.mean) - hidden - doubt) / stride;
+        let sure =
+            (excess.mean.min(stride_excess.mean) - carried_into(singles, at) - doubt) / stride;
         // A slow GPU is late again at the next calls, and a single delay is not.
         let later = singles[at + 1..].iter().filter(|place| place.gap >= MIN_GAP).map(Place::ratio);
         let again = later.reduce(f32::max).unwrap_or(f32::INFINITY);
@@ -346,6 +340,21 @@ fn falls_behind(places: &[Place], is_same_work: bool) -> f32 {
             .then_some(sure.min(again))
     };
     (1..Places::SINGLE).filter_map(bound).filter(|x| x.is_finite()).fold(f32::MIN, f32::max)
+}
+
+/// The earlier delay that may show again at place `at`, as if it were new.
+///
+/// A call that its stream holds back starts together on all ranks, however late one was before it.
+/// Where compute does not wait for that call, as in DDP, the rank is still as late at the next: its
+/// gap there is longer by the whole delay, or its peers are held back again. Where neither is so,
+/// as after FSDP's all-gather, the ranks went on together.
+fn carried_into(singles: &[Place], at: usize) -> f32 {
+    let is_held_back = |place: &Place| place.held_back >= MAX_HELD_BACK;
+    let before = singles[..at].iter().rposition(|place| !is_held_back(place));
+    let delay = before.filter(|before| before + 1 < at).map_or(0.0, |it| singles[it].excess.mean);
+    let is_still_late =
+        is_held_back(&singles[at]) || singles[at].excess.mean >= (1.0 - CARRIED_DOUBT) * delay;
+    if is_still_late { delay.max(0.0) } else { 0.0 }
 }
 
 /// Whether the rank's delay at place `first` is all that there is, and comes as the step begins.

@@ -173,6 +173,20 @@ fn a_pause_every_fifth_step_does_not_add_to_a_gpu_that_is_barely_slow() {
 }
 
 #[test]
+fn a_slow_gpu_among_rollouts_is_named_by_the_training_that_follows_them() {
+    for seed in 0..6 {
+        let spec = Spec {
+            shape: Shape::Rollouts { tail: 0.35 },
+            step_s: 9.0,
+            transfer_share: 0.1,
+            seed,
+            ..job(8, &[slow_gpu(5, 0.3, 100.0)])
+        };
+        assert_eq!(timings_only(spec, 600).accused(), ["node-5"], "seed {seed}");
+    }
+}
+
+#[test]
 fn passes_over_one_uneven_batch_are_one_observation() {
     let shape = Shape::Fsdp(Sharding { layers: 8, accumulation: 4, clips_gradients: false });
     let look_alikes = vec![LookAlike::UnevenBatches(0.35)];
