@@ -37,13 +37,23 @@ impl JobMemory {
     /// Notes the kind of the job's pace. Steps of other work are nothing to compare with.
     pub fn follow_pace(&mut self, kind: u64) {
         if kind != 0 && ![0, kind].contains(&std::mem::replace(&mut self.pace_kind, kind)) {
-            self.steps_before.clear();
-            self.work_before.clear();
+            self.forget_steps();
             self.late_by_design.clear();
-            for Suspicion { before, .. } in self.suspicions.values_mut() {
-                (before.step, before.own_s) = (None, BTreeMap::new());
-            }
+            self.suspicions.values_mut().for_each(|it| it.before.own_s.clear());
         }
+    }
+
+    /// Notes whether the job's pace comes from timings. Counters give steps in another unit.
+    pub fn follow_unit(&mut self, in_seconds: bool) {
+        if std::mem::replace(&mut self.in_seconds, in_seconds) != in_seconds {
+            self.forget_steps();
+        }
+    }
+
+    fn forget_steps(&mut self) {
+        self.steps_before.clear();
+        self.work_before.clear();
+        self.suspicions.values_mut().for_each(|it| it.before.step = None);
     }
 }
 

@@ -54,6 +54,9 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
         };
         if pace.points.is_empty() {
             pace = activity.pace.clone();
+        } else {
+            // Steps are remembered in the unit of the job's pace, and theirs are not in seconds.
+            candidates.iter_mut().for_each(|candidate| candidate.before.step = None);
         }
     }
     let seen = (compared, step_s.is_some());
@@ -136,7 +139,7 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
         baseline: job.baseline,
         longest_pause_s,
         rhythm: activity.map(|activity| activity.rhythm),
-        in_seconds: job.pace.in_seconds,
+        in_seconds: known.in_seconds,
         steps_before: decisions.hosts.iter().filter_map(step_before).take(MAX_LISTED).collect(),
         hang: hang.filter(|hang| !hang.calls.is_empty()).cloned(),
         slow_ranks: hysteresis::slow_ranks(snapshot, &suspects),
@@ -146,5 +149,8 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
         suspicions,
     };
     memory.follow_pace(job.pace.kind);
+    if !job.pace.points.is_empty() {
+        memory.follow_unit(job.pace.in_seconds);
+    }
     Judgement { result, memory, steps, needed_tracks: peers::needed_tracks(&groups) }
 }

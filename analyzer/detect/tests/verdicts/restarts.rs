@@ -2,7 +2,7 @@
 
 use crate::{job, judge, play, slow_gpu};
 use laggard_detect::result::Verdict;
-use laggard_simulator::{Fault, Job, LookAlike, Shape, Spec};
+use laggard_simulator::{Fault, FaultKind, Job, LookAlike, Shape, Spec};
 
 #[test]
 fn the_survivors_of_an_elastic_restart_are_not_compared_with_the_departed() {
@@ -59,6 +59,26 @@ fn a_first_long_step_of_sends_is_no_restart() {
             let run = play(Spec { shape, step_s, ..job(4, &[]) }, 150);
             let warnings = run.last().warnings.concat();
             assert!(!warnings.contains("restarted"), "{shape:?} {step_s}: {warnings}");
+        }
+    }
+}
+
+#[test]
+fn a_step_read_from_counters_is_not_taken_for_seconds_when_timings_return() {
+    for seed in 0..6 {
+        let throttled = Fault { gpu: Some(1), ..Fault::new(0, FaultKind::Thermal, 0.26, 680.0) };
+        let restart = LookAlike::ElasticRestart { at_s: 2570.0, hosts: 8, keeps_batch: true };
+        let spec = Spec {
+            shape: Shape::Overlap,
+            step_s: 69.0,
+            transfer_share: 0.16,
+            look_alikes: vec![restart],
+            seed,
+            ..job(16, &[throttled])
+        };
+        for (time_s, job) in play(spec, 3450).results {
+            let most = job.suspects.iter().filter_map(|it| it.job_slowdown).fold(0.0, f64::max);
+            assert!(most < 1.0, "seed {seed}: {most} at {time_s} s");
         }
     }
 }
