@@ -17,8 +17,8 @@ pub enum Rule {
     FirstRankLogs,
     /// The same rank was slow on another host.
     FollowsRank,
-    /// Another stage of its pipeline has a worse fault, which changes how much of its compute runs
-    /// behind its sends.
+    /// Another stage of its pipeline has a fault as bad or worse, which changes how much of its
+    /// compute runs behind its sends.
     BesideSlowStage,
     /// Its delay may fit in time for which it would wait anyway, such as a pipeline's bubble.
     MayBeHidden,

@@ -8,22 +8,34 @@ use crate::measure::symptoms::Symptom;
 use crate::model::Snapshot;
 use crate::result::Cause;
 use foldhash::HashMap;
+use std::cmp::Ordering;
 
 /// For each pipeline's communicator, its worst fault.
 pub struct FaultyStages(HashMap<u64, Fault>);
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy)]
 struct Fault {
     /// How much longer the stage computes. A symptom outweighs any such measurement.
     slower: f32,
-    member: usize,
+    /// `None` where several hosts have one as bad, such as a symptom each.
+    member: Option<usize>,
+}
+
+impl Fault {
+    fn worse(self, other: Fault) -> Fault {
+        match self.slower.total_cmp(&other.slower) {
+            Ordering::Less => other,
+            Ordering::Equal if self.member != other.member => Fault { member: None, ..self },
+            _ => self,
+        }
+    }
 }
 
 impl FaultyStages {
     pub fn new(snapshot: &Snapshot, candidates: &[Candidate], symptoms: &[Symptom]) -> Self {
         let late = candidates.iter().filter_map(|candidate| match &candidate.basis {
             Basis::LateRank(rank) if rank.is_faulty() => {
-                Some(Fault { slower: rank.lateness.slower.mean, member: candidate.member })
+                Some((candidate.member, rank.lateness.slower.mean))
             }
             _ => None,
         });
@@ -32,31 +44,28 @@ impl FaultyStages {
             !symptom.is_mild
                 && (symptom.history.onset() > 0 || snapshot.suspected(symptom.member).is_some())
         };
-        let shown = symptoms
-            .iter()
-            .filter(is_news)
-            .map(|it| Fault { slower: f32::INFINITY, member: it.member });
+        let shown = symptoms.iter().filter(is_news).map(|it| (it.member, f32::INFINITY));
         // One that comes and goes has changed the stages' times for as long as it is in the window.
         let suspicions = snapshot.memory.suspicions.iter();
         let away = suspicions
             .filter(|(_, it)| it.suspect.physical_evidence || it.suspect.cause == Cause::Network)
             .filter_map(|(host, _)| snapshot.job.member(host))
-            .map(|member| Fault { slower: f32::INFINITY, member });
+            .map(|member| (member, f32::INFINITY));
         let mut worst: HashMap<u64, Fault> = HashMap::default();
-        for fault in late.chain(shown).chain(away) {
-            for group in pipelines(snapshot, fault.member) {
-                let known = worst.entry(group).or_insert(fault);
-                *known = if fault > *known { fault } else { *known };
+        for (member, slower) in late.chain(shown).chain(away) {
+            let fault = Fault { slower, member: Some(member) };
+            for group in pipelines(snapshot, member) {
+                worst.entry(group).and_modify(|known| *known = known.worse(fault)).or_insert(fault);
             }
         }
         FaultyStages(worst)
     }
 
-    /// Whether the worst fault in one of a host's pipelines is another host's.
+    /// Whether another host in one of this host's pipelines has a fault at least as bad.
     pub fn is_outdone(&self, snapshot: &Snapshot, member: usize) -> bool {
         pipelines(snapshot, member)
             .filter_map(|group| self.0.get(&group))
-            .any(|worst| worst.member != member)
+            .any(|worst| worst.member != Some(member))
     }
 }
 

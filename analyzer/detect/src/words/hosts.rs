@@ -38,7 +38,7 @@ fn because(rule: Rule) -> &'static str {
         }
         Rule::FollowsRank => "the same rank was slow on another host, so its work is the cause",
         Rule::BesideSlowStage => {
-            "a worse fault in its pipeline can make a sound stage look that way"
+            "another fault in its pipeline can make a sound stage look that way"
         }
         Rule::MayBeHidden => {
             "that may fit in time for which it would wait anyway, such as a pipeline's bubble"

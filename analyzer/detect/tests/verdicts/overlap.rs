@@ -241,3 +241,19 @@ fn a_port_that_comes_and_goes_makes_no_suspect_of_the_other_stages() {
         assert!(host != 0 || !run.accused().is_empty(), "seed {seed}");
     }
 }
+
+#[test]
+fn of_two_stages_under_a_busy_switch_neither_is_named_for_its_compute() {
+    let shape = Shape::Interleaved { stages: 4, chunks: 2, microbatches: 16 };
+    for seed in 0..8 {
+        let spec = Spec {
+            look_alikes: vec![LookAlike::BusySwitch { onset_s: 170.0, size: 0.3 }],
+            gpus_per_host: 1,
+            hosts_per_switch: 2,
+            step_s: 5.8,
+            transfer_share: 0.13,
+            ..Spec { shape, seed, ..job(4, &[]) }
+        };
+        assert_eq!(play(spec, 750).accused(), [""; 0], "seed {seed}");
+    }
+}
