@@ -34,12 +34,21 @@ pub struct JobMemory {
 }
 
 impl JobMemory {
-    /// Notes the kind of the job's pace. Steps of other work are nothing to compare with.
+    /// Whether the remembered steps are of other work, or read from another counter, than a pace of
+    /// this `kind`. They are then nothing to compare with.
+    pub fn is_other_pace(&self, kind: u64) -> bool {
+        kind != 0 && ![0, kind].contains(&self.pace_kind)
+    }
+
+    /// Notes the kind of the job's pace.
     pub fn follow_pace(&mut self, kind: u64) {
-        if kind != 0 && ![0, kind].contains(&std::mem::replace(&mut self.pace_kind, kind)) {
+        if self.is_other_pace(kind) {
             self.forget_steps();
             self.late_by_design.clear();
             self.suspicions.values_mut().for_each(|it| it.before.own_s.clear());
+        }
+        if kind != 0 {
+            self.pace_kind = kind;
         }
     }
 

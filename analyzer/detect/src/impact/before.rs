@@ -20,7 +20,9 @@ pub fn step_before(
     (member, onset_s): (usize, f64),
     was_well: impl Fn(f64) -> bool,
 ) -> Option<StepBefore> {
-    let remembered = snapshot.step_before(member, pace.in_seconds);
+    let remembered = snapshot
+        .step_before(member, pace.in_seconds)
+        .filter(|_| !snapshot.memory.is_other_pace(pace.kind));
     let remembered =
         remembered.map(|step| StepBefore { step: pace.remembered(step), is_remembered: true });
     let is_leaving = snapshot.age_s() > snapshot.config.window_s

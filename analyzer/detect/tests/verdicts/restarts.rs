@@ -2,7 +2,7 @@
 
 use crate::{job, judge, play, slow_gpu};
 use laggard_detect::result::Verdict;
-use laggard_simulator::{Fault, FaultKind, Job, LookAlike, Shape, Spec};
+use laggard_simulator::{Course, Fault, FaultKind, Job, LookAlike, Shape, Sharding, Spec};
 
 #[test]
 fn the_survivors_of_an_elastic_restart_are_not_compared_with_the_departed() {
@@ -76,9 +76,31 @@ fn a_step_read_from_counters_is_not_taken_for_seconds_when_timings_return() {
             seed,
             ..job(16, &[throttled])
         };
-        for (time_s, job) in play(spec, 3450).results {
-            let most = job.suspects.iter().filter_map(|it| it.job_slowdown).fold(0.0, f64::max);
-            assert!(most < 1.0, "seed {seed}: {most} at {time_s} s");
-        }
+        assert!(highest_cost(&play(spec, 3450)) < 1.0, "seed {seed}");
     }
+}
+
+#[test]
+fn a_step_read_from_one_counter_is_not_compared_with_one_from_another() {
+    let sharding = Sharding { layers: 12, accumulation: 1, clips_gradients: true };
+    for seed in 0..8 {
+        let narrow = Fault::new(5, FaultKind::LinkRate, 0.35, 256.0);
+        let restart = LookAlike::ElasticRestart { at_s: 390.0, hosts: 8, keeps_batch: true };
+        let spec = Spec {
+            shape: Shape::Fsdp(sharding),
+            step_s: 8.8,
+            transfer_share: 0.6,
+            timings: false,
+            gpus_per_host: 8,
+            look_alikes: vec![restart],
+            seed,
+            ..job(17, &[Fault { course: Course::Ramp(207.0), ..narrow }])
+        };
+        assert!(highest_cost(&play(spec, 900)) < 2.0, "seed {seed}");
+    }
+}
+
+fn highest_cost(run: &crate::Run) -> f64 {
+    let suspects = run.results.iter().flat_map(|(_, job)| &job.suspects);
+    suspects.filter_map(|suspect| suspect.job_slowdown).fold(0.0, f64::max)
 }
