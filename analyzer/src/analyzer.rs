@@ -5,7 +5,7 @@ use crate::config::Config;
 use crate::journal::Journal;
 use crate::metrics::Counters;
 use crate::snapshot::Snapshot;
-use laggard_cases::{Cases, Location, LogEntry, Provider, Scheduler, Setup};
+use laggard_cases_core::{Cases, Location, LogEntry, Provider, Scheduler, Setup};
 use laggard_detect::Engine;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,7 +47,10 @@ impl Analyzer {
         let Surroundings { clock, store, scheduler, provider, on_entry, simulated } = surroundings;
         let proposes_reports = provider.as_ref().is_none_or(|it| it.name() == "compute_engine");
         let cases = Cases::new(Setup {
-            config: config.cases.clone(),
+            config: laggard_cases_core::Config {
+                example_report: Some(laggard_integrations::EXAMPLE_REPORT),
+                ..config.cases.clone()
+            },
             detect: config.detect.clone(),
             store,
             clock: clock.clone(),

@@ -1,10 +1,13 @@
 //! The configuration file.
 
 use anyhow::{Context, Result, ensure};
+use laggard_integrations::case_tables::CaseTables;
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
 
 /// Where the analyzer listens, unless told otherwise.
 pub const DEFAULT_ADDRESS: SocketAddr =
@@ -16,8 +19,8 @@ pub struct Config {
     pub server: Server,
     pub access: Access,
     pub detect: laggard_detect::Config,
-    pub cases: laggard_cases::Config,
-    pub schedulers: laggard_schedulers::Config,
+    pub cases: laggard_cases_core::Config,
+    pub schedulers: laggard_integrations::Config,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -71,8 +74,26 @@ impl Config {
         read().with_context(|| format!("cannot use the configuration {}", path.display()))
     }
 
+    /// Some schedulers and providers have their tables under `[cases]`, whose rules know none.
+    fn read(text: &str) -> Result<Config, toml::de::Error> {
+        let mut file = DeTable::parse(text)?;
+        let mut tables = Spanned::new(file.span(), DeTable::new());
+        if let Some(DeValue::Table(cases)) = file.get_mut().get_mut("cases").map(Spanned::get_mut) {
+            tables
+                .get_mut()
+                .extend(CaseTables::KEYS.iter().filter_map(|&key| cases.remove_entry(key)));
+        }
+        let mut config = Config::deserialize(Deserializer::from(file))?;
+        config.schedulers.cases = CaseTables::deserialize(Deserializer::from(tables))?;
+        Ok(config)
+    }
+
     pub fn parse(text: &str) -> Result<Config> {
-        let config: Config = toml::from_str(text)?;
+        let config = Config::read(text).map_err(|mut error| {
+            error.set_input(Some(text));
+            error
+        })?;
+        config.schedulers.cases.check()?;
         config.detect.check()?;
         config.cases.check()?;
         let server = &config.server;
@@ -102,6 +123,9 @@ mod tests {
     fn a_mistake_is_named() {
         for (text, named) in [
             ("[detect]\nwindows_s = 60", "windows_s"),
+            ("[cases.slurm]\nbin = 'x'", "line 2"),
+            ("[cases.slurn]", "slurn"),
+            ("[cases.slurm]\ntimeout_s = 0", "cases.slurm.timeout_s is 0"),
             ("[detekt]", "detekt"),
             ("[access]\ntoken = 'x'", "token"),
             ("[detect]\nwindow_s = 1", "detect.window_s is 1"),

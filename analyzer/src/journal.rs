@@ -2,7 +2,7 @@
 
 use crate::clock;
 use crate::snapshot::Snapshot;
-use laggard_cases::LogEntry;
+use laggard_cases_core::LogEntry;
 use laggard_detect::result::{JobResult, Suspect, Verdict};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,6 +1,6 @@
 //! Results as a person reads them in a terminal. Names are untrusted, and stay text.
 
-pub use laggard_cases::cli::plain;
+pub use laggard::cases::cli::plain;
 use laggard_detect::result::{JobResult, LateRank, NotNamed, Suspect};
 use std::fmt::{self, Write};
 

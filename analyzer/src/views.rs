@@ -37,7 +37,7 @@ pub struct Fleet {
     /// The 2,000 jobs that lose most, worst first.
     pub jobs: Vec<FleetJob>,
     pub hosts_without_data: Vec<UnseenHost>,
-    pub automation: laggard_cases::Status,
+    pub automation: laggard_cases_core::Status,
 }
 
 /// A job's result, and what it costs.

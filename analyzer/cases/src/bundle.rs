@@ -41,14 +41,15 @@ pub(crate) fn write(case: &CaseDetail, window: Option<String>) -> Result<String,
     Ok(serde_json::to_string(&Bundle { laggard_bundle: FORMAT, case, window })?)
 }
 
-pub(crate) fn has_window(bundle: &[u8]) -> serde_json::Result<bool> {
+/// Whether a bundle holds what [`replay`] needs.
+pub fn has_window(bundle: &[u8]) -> serde_json::Result<bool> {
     use serde::de::IgnoredAny;
     Ok(serde_json::from_slice::<Bundle<IgnoredAny, IgnoredAny>>(bundle)?.window.is_some())
 }
 
 /// A bundle's verdict, then and now.
 #[derive(Debug, Serialize)]
-pub(crate) struct Replayed {
+pub struct Replayed {
     pub case: i64,
     /// Whether the verdict and the suspects are the same.
     pub reproduced: bool,
@@ -56,7 +57,8 @@ pub(crate) struct Replayed {
     pub replayed: JobResult,
 }
 
-pub(crate) fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
+/// Runs the detector on a bundle's window.
+pub fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
     let bundle: Bundle<Box<RawValue>, Box<RawValue>> =
         serde_json::from_reader(std::io::BufReader::new(bundle))
             .context("it is not an evidence bundle")?;

@@ -292,24 +292,25 @@ pub struct CaseDetail {
 }
 
 /// Which cases to list. They come newest first.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::IntoParams, clap::Args)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::IntoParams)]
+#[cfg_attr(feature = "clap", derive(clap::Args))]
 #[serde(default, deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct CaseFilter {
     /// Ended cases too
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub all: bool,
     /// Only this cluster's
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub cluster: Option<String>,
     /// Only this host's
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub host: Option<String>,
     /// Only this job's
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub job: Option<String>,
     /// The most to list, up to 10,000 [default: 1,000]
-    #[arg(long)]
+    #[cfg_attr(feature = "clap", arg(long))]
     pub limit: Option<u32>,
 }
 

@@ -1,14 +1,10 @@
 //! The settings of cases, the migration test and filing.
 
 use crate::case::named;
-use crate::compute_engine::ComputeEngine;
-use crate::outside::{Provider, Scheduler};
-use crate::slurm::Slurm;
+use crate::outside::Request;
 use crate::store::Location;
-use crate::webhook::Webhook;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 named! {
     /// What happens to a confirmed case.
@@ -34,8 +30,8 @@ named! {
     }
 }
 
-/// The `[cases]` table of the configuration file.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The `[cases]` table of the configuration file, less the tables of schedulers and providers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub mode: Mode,
@@ -80,9 +76,8 @@ pub struct Config {
     pub database_url_file: Option<PathBuf>,
     /// On PostgreSQL, how long after an analyzer dies another takes over.
     pub lease_s: f64,
-    pub slurm: Option<SlurmConfig>,
-    pub compute_engine: Option<ComputeEngineConfig>,
-    pub webhook: Option<WebhookConfig>,
+    #[serde(skip)]
+    pub example_report: Option<ExampleReport>,
 }
 
 impl Default for Config {
@@ -110,80 +105,30 @@ impl Default for Config {
             log_retention_days: 30.0,
             database_url_file: None,
             lease_s: 15.0,
-            slurm: None,
-            compute_engine: None,
-            webhook: None,
+            example_report: None,
         }
     }
 }
 
-/// `[cases.slurm]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct SlurmConfig {
-    /// Where `scontrol`, `squeue` and `sinfo` are, if not on the `PATH`.
-    pub bin_dir: Option<PathBuf>,
-    /// The time limit of each command.
-    pub timeout_s: f64,
-}
-
-impl Default for SlurmConfig {
-    fn default() -> Self {
-        SlurmConfig { bin_dir: None, timeout_s: 30.0 }
-    }
-}
-
-/// `[cases.compute_engine]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ComputeEngineConfig {
-    pub project: String,
-    /// The zones in which a host's name is looked for.
-    pub zones: Vec<String>,
-    pub credentials: GoogleCredentials,
-    #[serde(default = "compute_endpoint")]
-    pub endpoint: String,
-    #[serde(default = "http_timeout_s")]
-    pub timeout_s: f64,
-}
-
-pub(crate) fn compute_endpoint() -> String {
-    "https://compute.googleapis.com".into()
-}
-
-fn http_timeout_s() -> f64 {
-    30.0
-}
-
-/// Where tokens for Google's API come from.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum GoogleCredentials {
-    /// Application Default Credentials: a key file, gcloud's login, or the metadata server.
-    ApplicationDefault,
-    /// The metadata server at this URL, and nothing else.
-    MetadataServer(String),
-}
-
-/// `[cases.webhook]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct WebhookConfig {
-    pub url: String,
-    /// A file that holds the key with which requests are signed.
-    pub secret_file: PathBuf,
-    /// Whether the receiver ignores a request id that it has had, so that resending is safe.
-    #[serde(default)]
-    pub idempotent: bool,
-    #[serde(default = "http_timeout_s")]
-    pub timeout_s: f64,
+/// The report that a dry run records while no provider is configured.
+#[derive(Clone, Copy, Debug)]
+pub struct ExampleReport {
+    pub provider: &'static str,
+    /// Takes the host's name and the request id.
+    pub write: fn(&str, &str) -> Request,
 }
 
 /// A setting that cannot be used. The text names it.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("cases.{0}")]
 pub struct ConfigError(pub(crate) String);
+
+impl ConfigError {
+    /// `text` starts with the setting's key within `[cases]`.
+    pub fn new(text: impl Into<String>) -> Self {
+        ConfigError(text.into())
+    }
+}
 
 impl Config {
     /// Checks every setting's range.
@@ -203,14 +148,6 @@ impl Config {
             ("retention_days", Some(self.retention_days), 30.0, 36_500.0),
             ("log_retention_days", Some(self.log_retention_days), 0.01, 36_500.0),
             ("lease_s", Some(self.lease_s), 3.0, 600.0),
-            ("slurm.timeout_s", self.slurm.as_ref().map(|c| c.timeout_s), 0.1, 300.0),
-            ("webhook.timeout_s", self.webhook.as_ref().map(|c| c.timeout_s), 0.1, 300.0),
-            (
-                "compute_engine.timeout_s",
-                self.compute_engine.as_ref().map(|c| c.timeout_s),
-                0.1,
-                300.0,
-            ),
         ];
         for (key, value, least, most) in ranges {
             if let Some(value) = value.filter(|value| !(least..=most).contains(value)) {
@@ -219,26 +156,7 @@ impl Config {
                 )));
             }
         }
-        if self.compute_engine.is_some() && self.webhook.is_some() {
-            return Err(ConfigError(
-                "compute_engine and cases.webhook are both set; choose one".into(),
-            ));
-        }
         Ok(())
-    }
-
-    /// The scheduler that these settings name.
-    pub fn scheduler(&self) -> Result<Option<Arc<dyn Scheduler>>, ConfigError> {
-        Ok(self.slurm.clone().map(|config| Arc::new(Slurm::new(config)) as _))
-    }
-
-    /// The provider that these settings name.
-    pub fn provider(&self) -> Result<Option<Arc<dyn Provider>>, ConfigError> {
-        Ok(match (&self.compute_engine, &self.webhook) {
-            (Some(config), _) => Some(Arc::new(ComputeEngine::new(config.clone())?)),
-            (None, Some(config)) => Some(Arc::new(Webhook::new(config)?)),
-            (None, None) => None,
-        })
     }
 
     /// Where the store is.
@@ -257,7 +175,8 @@ impl Config {
     }
 }
 
-pub(crate) fn read_secret(key: &str, path: &Path) -> Result<String, ConfigError> {
+/// The text of the file that the setting `key` names, without the space around it.
+pub fn read_secret(key: &str, path: &Path) -> Result<String, ConfigError> {
     let text = std::fs::read_to_string(path);
     let text = text.map_err(|error| ConfigError(format!("{key}: {}: {error}", path.display())))?;
     Ok(text.trim().into())
@@ -271,18 +190,14 @@ mod tests {
     #[test]
     fn every_setting_is_documented_with_its_default() {
         let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
-        let tables =
-            [("cases.md", json!(Config::default())), ("slurm.md", json!(SlurmConfig::default()))];
-        for (page, table) in tables {
-            let page = std::fs::read_to_string(docs.join(page)).unwrap();
-            for (key, default) in table.as_object().unwrap() {
-                let row =
-                    page.lines().rev().find_map(|line| line.strip_prefix(&format!("| `{key}` |")));
-                let cell = row.and_then(|row| row.split('|').next()).expect(key);
-                let given = cell.trim_matches([' ', '`']).parse().unwrap_or(Value::Null);
-                let same_number = given.is_number() && given.as_f64() == default.as_f64();
-                assert!(given == *default || same_number, "the default of {key} is {default}");
-            }
+        let page = std::fs::read_to_string(docs.join("cases.md")).unwrap();
+        for (key, default) in json!(Config::default()).as_object().unwrap() {
+            let row =
+                page.lines().rev().find_map(|line| line.strip_prefix(&format!("| `{key}` |")));
+            let cell = row.and_then(|row| row.split('|').next()).expect(key);
+            let given = cell.trim_matches([' ', '`']).parse().unwrap_or(Value::Null);
+            let same_number = given.is_number() && given.as_f64() == default.as_f64();
+            assert!(given == *default || same_number, "the default of {key} is {default}");
         }
     }
 }

@@ -27,3 +27,17 @@ impl From<serde_json::Error> for Error {
         Error::Store(format!("a record is damaged: {error}"))
     }
 }
+
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for Error {
+    fn into_response(self) -> axum::response::Response {
+        use axum::http::StatusCode;
+        let status = match self {
+            Error::NotFound(_) => StatusCode::NOT_FOUND,
+            Error::Invalid(_) => StatusCode::BAD_REQUEST,
+            Error::Conflict(_) => StatusCode::CONFLICT,
+            Error::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        (status, axum::Json(serde_json::json!({"error": self.to_string()}))).into_response()
+    }
+}

@@ -23,9 +23,9 @@ const MAX_QUEUED_ENTRIES: usize = 100_000;
 const STORE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// All that [`Cases`] is made from.
-pub struct Setup {
+pub struct Setup<C = Config> {
     /// It must have passed [`Config::check`].
-    pub config: Config,
+    pub config: C,
     pub detect: laggard_detect::Config,
     pub store: Location,
     /// Unix seconds, on the clock that the engine is given.
@@ -73,7 +73,10 @@ pub(crate) struct Volatile {
 
 impl Cases {
     /// Touches nothing yet. The store is opened on first use, and again for as long as that fails.
-    pub fn new(setup: Setup) -> Cases {
+    pub fn new(setup: Setup<impl Into<Config>>) -> Cases {
+        let Setup { config, detect, store, clock, scheduler, provider, on_entry } = setup;
+        let setup: Setup =
+            Setup { config: config.into(), detect, store, clock, scheduler, provider, on_entry };
         let policy = Arc::new(Policy {
             config: setup.config.clone(),
             detect: setup.detect.clone(),

@@ -90,6 +90,6 @@ pub struct LogFilter {
 }
 
 /// A time in RFC 3339, to the second.
-pub(crate) fn timestamp(time_s: f64) -> String {
+pub fn timestamp(time_s: f64) -> String {
     jiff::Timestamp::from_second(time_s as i64).unwrap_or_default().to_string()
 }

@@ -62,6 +62,29 @@ pub struct Migration {
     pub plan: serde_json::Value,
 }
 
+/// What a planned move will do, for the operator who decides on it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct MovePlan {
+    /// What is done to the job and its hosts once the suspects are cordoned, as sentences in order.
+    pub steps: Vec<String>,
+    /// The hosts that will take the suspects' places, or those that the scheduler may choose from.
+    pub spares: Vec<String>,
+    /// What the job loses or risks, as sentences, besides the work since its last checkpoint.
+    pub losses: Vec<String>,
+    /// Why only an operator may start this move, and the policy may not. It follows "because".
+    pub needs_consent: Option<String>,
+}
+
+/// A cordoned host, as its scheduler has it now.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeState {
+    /// Whether the node has been deleted, and its cordon with it.
+    pub is_gone: bool,
+    /// What a person must do before it can work again, such as to start its VM.
+    pub remaining_steps: Vec<String>,
+}
+
 /// A workload manager, such as Slurm.
 #[async_trait]
 pub trait Scheduler: Send + Sync {
@@ -91,7 +114,7 @@ pub trait Scheduler: Send + Sync {
     async fn migrate(&self, migration: &Migration) -> Result<(), ActionError>;
 
     /// Takes back what a migration that failed, or found no spare host, has left on the job, such
-    /// as a hold. It may be called when `migrate` did nothing.
+    /// as a hold. It may be called when `migrate` did nothing, and is called until it succeeds.
     async fn restore(&self, migration: &Migration) -> Result<(), ActionError>;
 
     /// Takes back settings that a migration has left on a job that ran again, where that must wait
@@ -104,6 +127,21 @@ pub trait Scheduler: Send + Sync {
     /// that move has left on the job is not its owner's wish.
     async fn plan_again(&self, migration: &Migration) -> Result<serde_json::Value, ActionError> {
         self.plan(&migration.job, &migration.hosts).await
+    }
+
+    /// Puts `migration.plan`, which has just been made, into words.
+    fn describe(&self, _migration: &Migration) -> MovePlan {
+        MovePlan::default()
+    }
+
+    /// Looks at a host that Laggard keeps cordoned. It is asked about once a minute.
+    async fn inspect(&self, _host: &str) -> Result<NodeState, ActionError> {
+        Ok(NodeState::default())
+    }
+
+    /// The name or id of the node's machine at its cloud, where the scheduler knows one.
+    async fn instance_name(&self, _host: &str) -> Result<Option<String>, ActionError> {
+        Ok(None)
     }
 }
 
@@ -168,4 +206,20 @@ pub trait Provider: Send + Sync {
 
     /// Asks after a report that was [`Progress::Pending`].
     async fn follow(&self, report: &Report, operation: &str) -> Result<Progress, ActionError>;
+
+    /// What a report does to the machine, as a sentence that follows "This files the report."
+    fn consequence(&self) -> &'static str {
+        "That cannot be withdrawn."
+    }
+
+    /// A shell command with which a person can file the same report.
+    fn command(&self, _report: &Report) -> Option<String> {
+        None
+    }
+
+    /// Why a report of this machine may be turned down, as sentences. It is asked after `look_up`,
+    /// in a dry run too, and stops nothing.
+    async fn obstacles(&self, _instance: &Instance) -> Result<Vec<String>, ActionError> {
+        Ok(Vec::new())
+    }
 }

@@ -35,7 +35,7 @@ enum Command {
     /// Show a running analyzer's fleet, worst job first
     Status,
     #[command(flatten)]
-    Cases(laggard_cases::cli::Command),
+    Cases(laggard::cases::cli::Command),
     /// Print a script that completes commands, as in `source <(laggard completions bash)`
     Completions { shell: clap_complete::Shell },
 }

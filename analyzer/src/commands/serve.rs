@@ -5,7 +5,7 @@ use crate::config::Config;
 use crate::server::Server;
 use crate::{clock, journal, logging};
 use anyhow::Result;
-use laggard_cases::Cases;
+use laggard_cases_core::Cases;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -49,7 +49,7 @@ pub async fn run(args: Args) -> Result<()> {
     config.server.data_dir = args.data_dir.unwrap_or(config.server.data_dir);
     config.access.allow_anonymous |= args.allow_anonymous;
 
-    let outside = config.schedulers.build(&config.cases)?;
+    let outside = config.schedulers.build()?;
     let surroundings = Surroundings {
         clock: clock::steady(),
         store: config.cases.location(&config.server.data_dir)?,

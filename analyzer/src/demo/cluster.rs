@@ -1,8 +1,8 @@
 //! Simulated hosts, and the scheduler that places jobs on them.
 
 use super::script::host_name;
-use laggard_cases::Scheduler;
-use laggard_cases::outside::{ActionError, Cordon, Migration, Placement, async_trait};
+use laggard_cases_core::Scheduler;
+use laggard_cases_core::outside::{ActionError, Cordon, Migration, Placement, async_trait};
 use laggard_detect::result::JobKey;
 use laggard_simulator::{Job, Spec};
 use laggard_telemetry::report::{Batch, Report};

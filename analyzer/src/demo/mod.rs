@@ -9,7 +9,7 @@ use crate::clock;
 use crate::server::{OPERATOR_TOKEN_FILE, Server};
 use anyhow::{Context, Result};
 use cluster::Cluster;
-use laggard_cases::Location;
+use laggard_cases_core::Location;
 use narrator::Narrator;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;

@@ -3,9 +3,9 @@
 use crate::commands::print;
 use crate::text::plain;
 use anyhow::Result;
-use laggard_cases::case::{CaseFilter, ReportStatus, State};
-use laggard_cases::outside::Request;
-use laggard_cases::{Cases, LogEntry};
+use laggard_cases_core::case::{CaseFilter, ReportStatus, State};
+use laggard_cases_core::outside::Request;
+use laggard_cases_core::{Cases, LogEntry};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::path::Path;

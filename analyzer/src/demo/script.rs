@@ -1,7 +1,7 @@
 //! What the demo plants. The analyzer is told none of it.
 
 use crate::config::Config;
-use laggard_cases::config::TestPolicy;
+use laggard_cases_core::config::TestPolicy;
 use laggard_simulator::{Fault, FaultKind, LookAlike, Shape, Spec};
 
 /// The jobs' first seconds, in which no host is at fault. They are played with no waiting.

@@ -6,8 +6,8 @@ pub mod catalogue;
 use crate::analyzer::Analyzer;
 use crate::snapshot::{Snapshot, gpus_lost};
 use catalogue::*;
-use laggard_cases::Status;
-use laggard_cases::case::{ReportStatus, State};
+use laggard_cases_core::Status;
+use laggard_cases_core::case::{ReportStatus, State};
 use laggard_detect::result::Verdict;
 use prometheus::core::Collector;
 use prometheus::{

@@ -40,7 +40,7 @@ pub fn document() -> utoipa::openapi::OpenApi {
         security(("token" = []))
     )]
     struct Api;
-    let mut document = Api::openapi().merge_from(laggard_cases::api::openapi());
+    let mut document = Api::openapi().merge_from(laggard::cases::api::openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
     document

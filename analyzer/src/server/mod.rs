@@ -49,8 +49,8 @@ impl Server {
         ];
         let gate = Arc::new(Gate::new(&analyzer.config)?);
         let router = api::routes()
-            .merge(laggard_cases::api::reading(analyzer.cases.clone()).with_state(()))
-            .merge(laggard_cases::api::actions(analyzer.cases.clone()).with_state(()))
+            .merge(laggard::cases::api::reading(analyzer.cases.clone()).with_state(()))
+            .merge(laggard::cases::api::actions(analyzer.cases.clone()).with_state(()))
             .layer(middleware::from_fn_with_state(gate.clone(), access::guard))
             .route("/healthz", get(api::health))
             .with_state(analyzer.clone())

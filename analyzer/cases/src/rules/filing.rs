@@ -2,7 +2,6 @@
 
 use super::Ledger;
 use crate::case::{Case, Report, ReportStatus, State, TaskKind};
-use crate::compute_engine;
 use crate::config::Mode;
 use crate::outside::{ActionError, Filing, Instance, Progress};
 use laggard_detect::result::Cause;
@@ -104,9 +103,9 @@ impl Ledger {
             report.request =
                 provider.request(Filing { request_id: &report.request_id, instance, case });
             (report.provider, report.instance) = (provider.name().into(), instance.clone());
-        } else {
-            report.request = compute_engine::example(&case.host, &report.request_id);
-            (report.provider, report.instance) = (compute_engine::NAME.into(), Instance::default());
+        } else if let Some(example) = self.policy.config.example_report {
+            report.request = (example.write)(&case.host, &report.request_id);
+            (report.provider, report.instance) = (example.provider.into(), Instance::default());
         }
     }
 

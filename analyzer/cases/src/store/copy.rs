@@ -22,10 +22,7 @@ const TABLES: [&str; 10] = [
 ];
 
 /// Copies all or nothing, and says how many rows each table had.
-pub(crate) async fn copy(
-    data_dir: &Path,
-    to: &Location,
-) -> Result<BTreeMap<&'static str, u64>, Error> {
+pub async fn copy(data_dir: &Path, to: &Location) -> Result<BTreeMap<&'static str, u64>, Error> {
     if !data_dir.join(DATABASE_FILE).is_file() {
         return Err(Error::Invalid(format!("{} has no {DATABASE_FILE}", data_dir.display())));
     }

@@ -14,7 +14,7 @@ mod ledger;
 mod log;
 mod read;
 
-pub(crate) use copy::copy;
+pub use copy::copy;
 pub(crate) use ledger::{Lease, Turn};
 
 use crate::error::Error;
@@ -161,7 +161,7 @@ fn lock(dir: &Path) -> std::io::Result<File> {
 
 fn sqlite_url(dir: &Path) -> Result<String, Error> {
     let path = std::path::absolute(dir.join(DATABASE_FILE)).ok();
-    let url = path.and_then(|path| reqwest::Url::from_file_path(path).ok());
+    let url = path.and_then(|path| url::Url::from_file_path(path).ok());
     let url = url.ok_or_else(|| Error::Store("that is not a usable path".into()))?;
     Ok(format!("sqlite://{}?mode=rwc", url.path()))
 }

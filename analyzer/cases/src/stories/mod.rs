@@ -2,11 +2,9 @@
 //!
 //! They use SQLite, or new databases on the PostgreSQL server that `LAGGARD_TEST_POSTGRES` names.
 
-mod api;
 mod filing;
 mod guards;
 mod migration;
-mod providers;
 mod releases;
 mod store;
 mod suspects;

@@ -1,0 +1,84 @@
+//! HTTP for providers and schedulers: time limits, bounded replies and no redirects.
+
+use laggard_cases_core::ConfigError;
+use laggard_cases_core::outside::ActionError;
+use reqwest::{ClientBuilder, RequestBuilder, StatusCode, Url};
+use std::time::Duration;
+
+/// The longest reply that is read.
+pub const MAX_REPLY_BYTES: usize = 16 << 20;
+
+/// Starts a client for the service at `url`. Proxies are not used for loopback.
+pub fn client(url: &Url, timeout: Duration) -> ClientBuilder {
+    // This fails only when a provider is installed already.
+    #[allow(deprecated, reason = "Laggard links ring, and no other provider")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = reqwest::Client::builder()
+        .timeout(timeout)
+        .redirect(reqwest::redirect::Policy::none())
+        .user_agent(concat!("laggard/", env!("CARGO_PKG_VERSION")));
+    if url.scheme() == "http" {
+        // Without this, a machine that has no CA certificates cannot build even a plain client.
+        builder = builder.tls_certs_only([]);
+    }
+    if is_loopback(url) { builder.no_proxy() } else { builder }
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
+}
+
+/// A reply of any status.
+#[derive(Clone, Debug)]
+pub struct Reply {
+    pub status: StatusCode,
+    pub body: Vec<u8>,
+}
+
+impl Reply {
+    /// The error that a failed reply's status calls for, with `text` as its message.
+    pub fn error(&self, text: String) -> ActionError {
+        match self.status {
+            StatusCode::TOO_MANY_REQUESTS => ActionError::Busy(text),
+            StatusCode::REQUEST_TIMEOUT => ActionError::Unavailable(text),
+            status if status.is_server_error() => ActionError::Unavailable(text),
+            _ => ActionError::Refused(text),
+        }
+    }
+}
+
+/// Sends a request to `service`, which is named in errors. The URL is not, as it may hold a secret.
+pub async fn send(service: &str, request: RequestBuilder) -> Result<Reply, ActionError> {
+    let failed = |error: reqwest::Error| {
+        let unsent = error.is_connect();
+        let text =
+            format!("{service} did not answer: {:#}", anyhow::Error::new(error.without_url()));
+        if unsent { ActionError::Busy(text) } else { ActionError::Unavailable(text) }
+    };
+    let mut response = request.send().await.map_err(failed)?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(failed)? {
+        body.extend_from_slice(&chunk);
+        if body.len() > MAX_REPLY_BYTES {
+            let text = format!("{service} answered with over {MAX_REPLY_BYTES} bytes");
+            return Err(ActionError::Unavailable(text));
+        }
+    }
+    Ok(Reply { status: response.status(), body })
+}
+
+/// A client for the URL in a provider's setting. What it carries must not travel in the clear.
+pub(crate) fn provider_client(
+    key: &str,
+    url: &str,
+    timeout_s: f64,
+) -> Result<(Url, reqwest::Client), ConfigError> {
+    let invalid = |fault: String| ConfigError::new(format!("{key}: {fault}"));
+    let url = Url::parse(url).map_err(|error| invalid(error.to_string()))?;
+    if url.scheme() != "https" && !(url.scheme() == "http" && is_loopback(&url)) {
+        return Err(invalid("it must be an https URL, or http on loopback".into()));
+    }
+    let client = client(&url, Duration::from_secs_f64(timeout_s)).build();
+    Ok((url, client.map_err(|error| invalid(format!("{:#}", anyhow::Error::new(error))))?))
+}

@@ -1,0 +1,129 @@
+//! Requests to the API server, as a service account.
+
+use super::Settings;
+use crate::http::{self, Reply};
+use crate::{ConfigError, settings};
+use laggard_cases_core::outside::ActionError;
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Certificate, Client, Method, RequestBuilder, StatusCode};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
+use std::path::PathBuf;
+
+const SERVICE: &str = "Kubernetes";
+/// Keeps a page of large pods under the limit on a reply.
+const PAGE_ITEMS: &str = "250";
+/// Kubernetes is built for 150,000 pods.
+const MAX_PAGES: usize = 1000;
+
+#[derive(Clone)]
+pub struct Api {
+    /// Without a final slash.
+    pub url: String,
+    token_file: PathBuf,
+    client: Client,
+}
+
+#[derive(Deserialize)]
+struct Page<T> {
+    items: Option<Vec<T>>,
+    metadata: Bookmark,
+}
+
+#[derive(Deserialize)]
+struct Bookmark {
+    #[serde(default)]
+    r#continue: String,
+}
+
+impl Api {
+    pub fn new(config: &Settings) -> Result<Self, ConfigError> {
+        let url = settings::private_url("kubernetes.url", &config.url)?;
+        let fault = |name: &str, fault: String| {
+            let path = config.credentials_dir.join(name);
+            settings::invalid("kubernetes.credentials_dir", format!("{}: {fault}", path.display()))
+        };
+        let read = |name: &str| {
+            std::fs::read_to_string(config.credentials_dir.join(name))
+                .map_err(|error| fault(name, error.to_string()))
+        };
+        read("token")?;
+        let mut builder = http::client(&url, settings::timeout("kubernetes", config.timeout_s)?);
+        if url.scheme() == "https" {
+            let roots = Certificate::from_pem_bundle(read("ca.crt")?.as_bytes()).ok();
+            let roots = roots.filter(|roots| !roots.is_empty());
+            let no_roots = || fault("ca.crt", "it holds no PEM certificate".into());
+            builder = builder.tls_certs_only(roots.ok_or_else(no_roots)?);
+        }
+        Ok(Api {
+            url: url.as_str().trim_end_matches('/').into(),
+            token_file: config.credentials_dir.join("token"),
+            client: settings::client("kubernetes.url", builder)?,
+        })
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.client.request(method, format!("{}{path}", self.url))
+    }
+
+    /// The kubelet renews the token, so it is read each time.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Reply, ActionError> {
+        let token = tokio::fs::read_to_string(&self.token_file).await.map_err(|error| {
+            ActionError::Busy(format!("cannot read {}: {error}", self.token_file.display()))
+        })?;
+        http::send(SERVICE, request.bearer_auth(token.trim())).await
+    }
+
+    /// An object, if it exists.
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, ActionError> {
+        let reply = self.send(self.request(Method::GET, path)).await?;
+        (reply.status != StatusCode::NOT_FOUND).then(|| parse(&reply)).transpose()
+    }
+
+    pub async fn list<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        selectors: &[(&str, &str)],
+    ) -> Result<Vec<T>, ActionError> {
+        let (mut items, mut bookmark) = (Vec::new(), String::new());
+        for _ in 0..MAX_PAGES {
+            let paging = [("limit", PAGE_ITEMS), ("continue", &bookmark)];
+            let request = self.request(Method::GET, path).query(selectors).query(&paging);
+            let page: Page<T> = parse(&self.send(request).await?)?;
+            items.extend(page.items.into_iter().flatten());
+            bookmark = page.metadata.r#continue;
+            if bookmark.is_empty() {
+                return Ok(items);
+            }
+        }
+        Err(ActionError::Refused(format!("{SERVICE} listed over {MAX_PAGES} pages of {path}")))
+    }
+
+    /// With a `resourceVersion` in the patch, it is [`ActionError::Busy`] if the object has changed.
+    pub async fn patch(&self, path: &str, patch: &Value) -> Result<(), ActionError> {
+        let request = (self.request(Method::PATCH, path))
+            .header(CONTENT_TYPE, "application/strategic-merge-patch+json");
+        parse::<IgnoredAny>(&self.send(request.body(patch.to_string())).await?).map(drop)
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(reply: &Reply) -> Result<T, ActionError> {
+    if reply.status.is_success() {
+        return serde_json::from_slice(&reply.body).map_err(|error| {
+            ActionError::Unavailable(format!("the answer of {SERVICE} cannot be read: {error}"))
+        });
+    }
+    let status = serde_json::from_slice::<Value>(&reply.body).unwrap_or_default();
+    // Only the cause names the disruption budget.
+    let said = [&status["message"], &status["details"]["causes"][0]["message"]];
+    let said: Vec<_> = said.into_iter().filter_map(Value::as_str).collect();
+    let text = format!("{SERVICE} answered {}: {:.500}", reply.status, said.join(" "));
+    Err(match reply.status {
+        // A token that was being renewed, a lost race, or a listing that took too long.
+        StatusCode::UNAUTHORIZED | StatusCode::CONFLICT | StatusCode::GONE => {
+            ActionError::Busy(text)
+        }
+        _ => reply.error(text),
+    })
+}

@@ -1,0 +1,6 @@
+//! The routes and the commands of cases, for `laggard` and for programs that embed them.
+
+pub mod cases {
+    pub mod api;
+    pub mod cli;
+}
