@@ -147,6 +147,7 @@ impl Engine {
                 member.heard_s = host.map_or(member.heard_s, |host| host.info.last_report_s);
             }
             job.is_due(now_s, config).then(|| {
+                job.window.drop_replaced(now_s - config.stale_after_s);
                 job.window.drop_before(now_s - config.window_s);
                 JobResult { key: key.clone(), ..job.evaluate(config, now_s) }
             })

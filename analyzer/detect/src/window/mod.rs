@@ -110,6 +110,10 @@ pub struct MemberWindow {
     pub reported_s: f64,
     /// The end of the host's latest report of any kind, as of the last evaluation.
     pub heard_s: f64,
+    /// The end of its first report of this job.
+    joined_s: f64,
+    /// While it is silent, how many hosts the job had when it was last heard.
+    job_size: Option<usize>,
     pub ranks: Vec<RankWindow>,
     pub gpus: Vec<GpuWindow>,
     pub ports: Vec<PortWindow>,
@@ -298,8 +302,9 @@ impl JobWindow {
             return Ok(());
         }
         if end_s > member.reported_s {
-            (member.reported_s, member.host) = (end_s, host.clone());
+            (member.reported_s, member.host, member.job_size) = (end_s, host.clone(), None);
         }
+        member.joined_s = member.joined_s.min(end_s);
         self.first_data_s =
             self.first_data_s.min((report.start_s + offset_s).max(end_s - MAX_REPORT_S));
         self.last_data_s = self.last_data_s.max(end_s);
@@ -332,6 +337,8 @@ impl JobWindow {
             host: host.clone(),
             reported_s: f64::NEG_INFINITY,
             heard_s: f64::NEG_INFINITY,
+            joined_s: f64::INFINITY,
+            job_size: None,
             ranks: Vec::new(),
             gpus: Vec::new(),
             ports: Vec::new(),
@@ -342,6 +349,35 @@ impl JobWindow {
         self.members.len() - 1
     }
 
+    /// Drops hosts that have been silent since before `fresh_s`, once the job has its full number of
+    /// hosts without them. Where a scheduler counts no attempts, nothing else tells of a dead node.
+    pub fn drop_replaced(&mut self, fresh_s: f64) {
+        let is_silent = |member: &MemberWindow| !member.has_left() && member.reported_s < fresh_s;
+        if !self.members.iter().any(is_silent) {
+            return;
+        }
+        let [joined_s, last_s] =
+            [|it: &MemberWindow| it.joined_s, |it: &MemberWindow| it.reported_s].map(|time| {
+                let mut times: Vec<f64> = self.members.iter().map(time).collect();
+                times.sort_by(f64::total_cmp);
+                times
+            });
+        let size_at = |time_s: f64| {
+            let left = last_s.partition_point(|&last_s| last_s < time_s - LAST_REPORT_S);
+            joined_s
+                .partition_point(|&joined_s| joined_s <= time_s + LAST_REPORT_S)
+                .saturating_sub(left)
+        };
+        let live = self.members.iter().filter(|it| !it.has_left() && !is_silent(it)).count();
+        let count = self.members.len();
+        self.members.retain_mut(|member| {
+            !is_silent(member) || live < *member.job_size.get_or_insert(size_at(member.reported_s))
+        });
+        if self.members.len() != count {
+            self.sort();
+        }
+    }
+
     /// Whether a rank that is still running has calls whose time is not known.
     pub fn has_untimed_ranks(&self) -> bool {
         let is_current = |rank: &RankWindow| rank.reported_s >= self.last_data_s - UNTIMED_S;
@@ -350,7 +386,7 @@ impl JobWindow {
     }
 
     /// Drops what is older than `time_s` or than a restart. A silent host stays for as long as its
-    /// job runs, unless the job has restarted without it.
+    /// job runs, unless the job has restarted without it or has replaced it.
     pub fn drop_before(&mut self, time_s: f64) {
         let count = self.members.len();
         self.members.retain(|member| member.reported_s >= time_s || !member.has_left());
