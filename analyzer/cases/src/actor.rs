@@ -3,10 +3,12 @@
 //! Each is a turn that picks it, the call, and a turn that takes the result. After a crash between
 //! the two the step is still stored, and is done again.
 
-use crate::case::{Case, Report, ReportStatus, TaskKind};
+use crate::case::{Problem, Report, ReportStatus, TaskKind};
 use crate::error::Error;
 use crate::handle::Shared;
-use crate::outside::{ActionError, Instance, Migration, Placement, Provider, Scheduler};
+use crate::outside::{ActionError, Instance, Migration, MovePlan, Placement, Provider, Scheduler};
+use crate::preview::Preview;
+use crate::record::Record;
 use crate::rules::{Done, Ledger, Work};
 use crate::worker::IDLE;
 use laggard_detect::result::JobKey;
@@ -15,6 +17,8 @@ use tokio::time::timeout;
 
 /// The most that one step may take, whatever limits its own calls have.
 const STEP_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long a person waits for a plan.
+const PREVIEW_TIMEOUT: Duration = Duration::from_secs(45);
 
 impl Shared {
     pub async fn act_for_ever(&self) {
@@ -91,25 +95,27 @@ impl Shared {
         let case = &work.case;
         let incomplete =
             || ActionError::Refused("the stored case lacks what this step needs".into());
-        let migration = case.test.as_ref().map(|test| &test.migration).ok_or_else(incomplete);
-        let report = case.report.as_ref().ok_or_else(incomplete);
+        let migration = work.migration().ok_or_else(incomplete);
+        let report = case.report().ok_or_else(incomplete);
+        let host = &case.host.name;
         Ok(match work.kind {
             TaskKind::Verify => {
-                self.verify(&case.job, std::slice::from_ref(&case.host)).await?;
+                self.verify(&case.slowness.job, std::slice::from_ref(host)).await?;
                 Done::Verified
             }
-            TaskKind::LookUp => Done::LookedUp(self.look_up(case).await?),
+            TaskKind::LookUp => {
+                let instance = self.look_up(case).await?;
+                let obstacles =
+                    self.provider()?.obstacles(&instance).await.unwrap_or_else(|error| {
+                        vec![format!("It is not known whether {host} can be reported: {error}")]
+                    });
+                Done::LookedUp(instance, obstacles)
+            }
             TaskKind::Plan => {
-                let migration @ Migration { job, hosts, plan } = migration?;
-                self.verify(job, hosts).await?;
-                Done::Planned(match plan.is_null() {
-                    true => self.scheduler()?.plan(job, hosts).await?,
-                    false => self.scheduler()?.plan_again(migration).await?,
-                })
+                let (plan, words) = self.plan(migration?).await?;
+                Done::Planned(plan, words)
             }
-            TaskKind::Cordon => {
-                Done::Cordoned(self.scheduler()?.cordon(&case.host, case.id).await?)
-            }
+            TaskKind::Cordon => Done::Cordoned(self.scheduler()?.cordon(host, case.id).await?),
             TaskKind::Migrate => {
                 self.scheduler()?.migrate(migration?).await?;
                 Done::Migrated
@@ -127,14 +133,52 @@ impl Shared {
                     migration.plan.is_null() || self.scheduler()?.unpin(migration).await?,
                 )
             }
-            TaskKind::Uncordon => Done::Uncordoned(self.scheduler()?.uncordon(&case.host).await?),
-            TaskKind::Send => self.send(case, report?, turned_away).await?,
+            TaskKind::Uncordon => Done::Uncordoned(self.scheduler()?.uncordon(host).await?),
+            TaskKind::Inspect => Done::Inspected(self.scheduler()?.inspect(host).await?),
+            TaskKind::Send => self.send(case, &report?, turned_away).await?,
             TaskKind::Follow => {
-                let report = report?;
+                let report = &report?;
                 let operation = report.operation.as_ref().ok_or_else(incomplete)?;
                 Done::Reported(self.provider()?.follow(report, operation).await?)
             }
         })
+    }
+
+    async fn plan(
+        &self,
+        migration: &Migration,
+    ) -> Result<(serde_json::Value, MovePlan), ActionError> {
+        let (scheduler, Migration { job, hosts, plan }) = (self.scheduler()?, migration);
+        self.verify(job, hosts).await?;
+        let plan = match plan.is_null() {
+            true => scheduler.plan(job, hosts).await?,
+            false => scheduler.plan_again(migration).await?,
+        };
+        let planned = Migration { plan, ..migration.clone() };
+        let words = scheduler.describe(&planned);
+        Ok((planned.plan, words))
+    }
+
+    /// Adds the scheduler's plan. Each takes many calls, so they are made one at a time.
+    pub async fn add_plan(&self, preview: &mut Preview, migration: &Migration) {
+        let planning = async {
+            let _turn = self.previews.lock().await;
+            self.plan(migration).await
+        };
+        let late =
+            || ActionError::Unavailable(format!("the scheduler took over {PREVIEW_TIMEOUT:?}"));
+        match timeout(PREVIEW_TIMEOUT, planning).await.unwrap_or_else(|_| Err(late())) {
+            Ok((_, words)) => preview.plan = Some(words),
+            Err(error) => {
+                let given_up =
+                    matches!(error, ActionError::Refused(_) | ActionError::Manual { .. });
+                let reason = error.to_string();
+                let manual_step =
+                    if let ActionError::Manual { step, .. } = error { Some(step) } else { None };
+                preview.problem =
+                    Some(Problem { task: TaskKind::Plan, reason, manual_step, given_up });
+            }
+        }
     }
 
     /// Agents say where a job runs, and the scheduler must agree.
@@ -160,11 +204,11 @@ impl Shared {
     }
 
     /// An agent's instance id is never used to find a machine, but it must not contradict.
-    async fn look_up(&self, case: &Case) -> Result<Instance, ActionError> {
-        let instance = self.provider()?.look_up(&case.host).await?;
-        let (claimed, actual) = (&case.hardware.instance_id, &instance.id);
+    async fn look_up(&self, case: &Record) -> Result<Instance, ActionError> {
+        let instance = self.provider()?.look_up(&case.host.name).await?;
+        let (claimed, actual) = (&case.host.hardware.instance_id, &instance.id);
         if !claimed.is_empty() && !actual.is_empty() && claimed != actual {
-            let host = &case.host;
+            let host = &case.host.name;
             return Err(ActionError::Refused(format!(
                 "{host} is instance {actual}, but its agent says {claimed}"
             )));
@@ -174,7 +218,7 @@ impl Shared {
 
     async fn send(
         &self,
-        case: &Case,
+        case: &Record,
         report: &Report,
         turned_away: &mut bool,
     ) -> Result<Done, ActionError> {
@@ -189,7 +233,7 @@ impl Shared {
             }
         }
         self.check_target(case, report).await?;
-        let commit = |ledger: &mut Ledger| ledger.commit_to_sending(case.id, &report.request_id);
+        let commit = |ledger: &mut Ledger| ledger.commit_to_sending(case.id, report);
         let Ok(Some(committed)) = self.decide(commit).await else { return Ok(Done::Deferred) };
         let Some(committed) = committed? else { return Ok(Done::Deferred) };
         let sent = provider.send(&committed).await;
@@ -199,11 +243,11 @@ impl Shared {
     }
 
     /// Names are reused, and hosts get new work, in the time that a case takes.
-    async fn check_target(&self, case: &Case, report: &Report) -> Result<(), ActionError> {
-        let host = &case.host;
+    async fn check_target(&self, case: &Record, report: &Report) -> Result<(), ActionError> {
+        let host = &case.host.name;
         if let Some(scheduler) = &self.setup.scheduler {
-            if !case.scheduler_agrees {
-                self.verify(&case.job, std::slice::from_ref(host)).await?;
+            if !case.slowness.scheduler_agrees {
+                self.verify(&case.slowness.job, std::slice::from_ref(host)).await?;
             }
             if report.approved_by.is_none()
                 && let Some(job) = scheduler.jobs_on(host).await?.first()

@@ -71,7 +71,12 @@ pub fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
     memory.config.check()?;
     let batches = batches.iter().map(|text| Ok(wire::decode(&BASE64_STANDARD.decode(text)?)?));
     let batches = batches.collect::<anyhow::Result<Vec<_>>>().context("its window is damaged")?;
-    let replayed = memory.verdict(batches).context("its window holds no data of the job")?;
+    let mut replayed = memory.verdict(batches).context("its window holds no data of the job")?;
+    // The detector proposes no report, so that is not judged again.
+    for suspect in &mut replayed.suspects {
+        let then = recorded.suspects.iter().find(|then| then.host == suspect.host);
+        suspect.proposed_report = then.and_then(|then| then.proposed_report.clone());
+    }
     let accused = |result: &JobResult| {
         let hosts = result.suspects.iter().map(|suspect| suspect.host.clone());
         (result.verdict, hosts.collect::<std::collections::BTreeSet<_>>())

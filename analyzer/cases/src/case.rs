@@ -1,6 +1,6 @@
-//! A case as it is stored and as the API gives it. Times are Unix seconds.
+//! A case as the API gives it. Times are Unix seconds.
 //!
-//! Later releases read these records, so a new field needs a default. Texts hold names as agents
+//! Evidence bundles hold these too, so a new field needs a default. Texts hold names as agents
 //! sent them: escape all of it.
 
 use crate::hardware::Hardware;
@@ -55,6 +55,8 @@ impl State {
 #[serde(default)]
 pub struct Case {
     pub id: i64,
+    /// Rises with each line of its timeline. An order can name the one that its sender saw.
+    pub version: u64,
     pub state: State,
     pub cluster: String,
     pub host: String,
@@ -73,6 +75,8 @@ pub struct Case {
     pub job: JobKey,
     /// The detector's finding, as last seen.
     pub suspect: Suspect,
+    /// The findings from other jobs and attempts, oldest first.
+    pub also_slowed: Vec<OtherJob>,
     /// The attempts and jobs in which this hardware was slow, with no other job on it.
     pub slow_in: Vec<JobKey>,
     /// Whether a counter showed the fault.
@@ -91,6 +95,8 @@ pub struct Case {
     pub cordoned: bool,
     pub test: Option<MigrationTest>,
     pub report: Option<Report>,
+    /// A shell command that files a dry run's report by hand, if the provider has one.
+    pub report_command: Option<String>,
     /// The steps outside that are still to be done.
     pub tasks: Vec<Task>,
     pub opened_s: f64,
@@ -110,6 +116,15 @@ pub struct Case {
     pub latest_steps: Option<StepTime>,
     /// When the last of them ended.
     pub last_step_s: f64,
+}
+
+/// What the host did to an attempt other than the case's own.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct OtherJob {
+    pub job: JobKey,
+    pub suspect: Suspect,
+    pub last_slow_s: f64,
 }
 
 /// A step that failed, or that a person must do.
@@ -146,6 +161,8 @@ named! {
         Send = "send",
         /// Ask the provider what became of the report.
         Follow = "follow",
+        /// Ask the scheduler what has become of a cordoned host.
+        Inspect = "inspect",
     }
 }
 
@@ -233,6 +250,8 @@ named! {
         Accepted = "accepted",
         Done = "done",
         Failed = "failed",
+        /// Never sent, and no longer wanted.
+        Withdrawn = "withdrawn",
     }
 }
 
@@ -278,6 +297,14 @@ pub struct Snapshot {
     pub steps_after: Vec<Step>,
 }
 
+/// The snapshot of one attempt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct JobSnapshot {
+    pub job: JobKey,
+    pub snapshot: Snapshot,
+}
+
 /// A case with all that is kept about it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
@@ -286,7 +313,10 @@ pub struct CaseDetail {
     pub case: Case,
     /// Oldest first.
     pub timeline: Vec<Event>,
+    /// Of the case's `job`.
     pub snapshot: Snapshot,
+    /// Of the jobs in `also_slowed`.
+    pub other_snapshots: Vec<JobSnapshot>,
     /// Other cases of the same GPUs or physical host, newest first.
     pub history: Vec<Case>,
 }
@@ -315,7 +345,8 @@ pub struct CaseFilter {
 }
 
 /// What an operator can do with a case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
     /// Move the job off its suspects, which restarts it.

@@ -12,6 +12,9 @@ pub enum Error {
     /// It cannot be met as things stand.
     #[error("{0}")]
     Conflict(String),
+    /// Others have its turn. The store is sound.
+    #[error("{0}")]
+    Busy(String),
     #[error("the store cannot be used: {0}")]
     Store(String),
 }
@@ -36,7 +39,7 @@ impl axum::response::IntoResponse for Error {
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Conflict(_) => StatusCode::CONFLICT,
-            Error::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Busy(_) | Error::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         (status, axum::Json(serde_json::json!({"error": self.to_string()}))).into_response()
     }

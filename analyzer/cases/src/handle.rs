@@ -1,12 +1,12 @@
 //! The handle that the server holds.
 
-use crate::case::{Action, Case, CaseDetail, CaseFilter, Order};
+use crate::case::{Case, CaseDetail, CaseFilter};
 use crate::config::Config;
 use crate::error::Error;
 use crate::log::{LogEntry, LogFilter};
 use crate::observation::{Observation, Observer};
 use crate::outside::{Provider, Scheduler};
-use crate::rules::{Control, Ledger, Policy};
+use crate::rules::{Ledger, Policy};
 use crate::status::Status;
 use crate::store::{Location, Store, Turn};
 use laggard_detect::Engine;
@@ -49,6 +49,7 @@ pub(crate) struct Shared {
     state: Mutex<Volatile>,
     pub observed: Notify,
     pub tasks_changed: Notify,
+    pub previews: tokio::sync::Mutex<()>,
 }
 
 /// What is lost in a restart, at no cost.
@@ -92,6 +93,7 @@ impl Cases {
             state: Mutex::default(),
             observed: Notify::new(),
             tasks_changed: Notify::new(),
+            previews: Default::default(),
         }))
     }
 
@@ -168,62 +170,6 @@ impl Cases {
         crate::bundle::write(&case, window)
     }
 
-    /// Stores an operator's order, and gives the case as it then is. Steps outside follow later.
-    pub async fn act(&self, id: i64, action: Action, order: Order) -> Result<Case, Error> {
-        let Case { cluster, .. } =
-            self.0.timed(async { self.0.store().await?.case(id).await }).await?;
-        if self.0.setup.store.is_shared() && cluster != self.0.setup.config.cluster {
-            return Err(Error::Conflict(format!(
-                "case {id} is for the analyzers of cluster {cluster}"
-            )));
-        }
-        self.order(&cluster, |ledger| {
-            ledger.act(id, action, &order)?;
-            ledger.index(id).map(|index| ledger.cases[index].clone()).ok_or(Error::NotFound(id))
-        })
-        .await
-    }
-
-    /// Holds a host, or releases it. Without a cluster, it is in this analyzer's own.
-    pub async fn hold(
-        &self,
-        cluster: Option<&str>,
-        host: &str,
-        held: bool,
-        order: Order,
-    ) -> Result<Status, Error> {
-        let control = if held { Control::Hold(host.into()) } else { Control::Release(host.into()) };
-        let cluster = cluster.unwrap_or(&self.0.setup.config.cluster);
-        self.order(cluster, |ledger| ledger.control(control, &order)).await?;
-        Ok(self.status())
-    }
-
-    /// Pauses every action of every analyzer on the store, or resumes and resets the breakers.
-    pub async fn pause(&self, paused: bool, order: Order) -> Result<Status, Error> {
-        let control = if paused { Control::Pause } else { Control::Resume };
-        self.order(&self.0.setup.config.cluster, |ledger| ledger.control(control, &order)).await?;
-        Ok(self.status())
-    }
-
-    async fn order<T>(
-        &self,
-        cluster: &str,
-        rule: impl FnOnce(&mut Ledger) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let change = async {
-            let mut turn = self.0.store().await?.take_turn().await?;
-            let mut ledger = self.0.load(&mut turn, cluster).await?;
-            let result = rule(&mut ledger)?;
-            let entries = turn.save(&ledger).await?;
-            self.0.commit(turn, &entries).await?;
-            Ok(result)
-        };
-        let result = self.0.timed(change).await?;
-        self.0.tasks_changed.notify_one();
-        self.0.refresh_status().await;
-        Ok(result)
-    }
-
     /// Queues entries for the store, and waits for nothing.
     pub fn append_log(&self, entries: Vec<LogEntry>) {
         let mut state = self.0.state();
@@ -235,7 +181,8 @@ impl Cases {
     }
 
     pub async fn logs(&self, filter: &LogFilter) -> Result<Vec<serde_json::Value>, Error> {
-        self.0.timed(async { self.0.store().await?.logs(filter).await }).await
+        // A slow search is no fault of the store, and must not show as one.
+        self.0.timed(self.0.store()).await?.logs(filter).await
     }
 }
 

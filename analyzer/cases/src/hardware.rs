@@ -36,14 +36,25 @@ impl Hardware {
             .or_else(|| agree(&self.instance_id, &other.instance_id))
     }
 
-    /// The GPUs and the physical host, by which history is kept.
+    /// All that is known of it, the best identity first. History is kept by these.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &String> {
-        self.gpu_uuids.iter().chain(Some(&self.physical_host).filter(|host| !host.is_empty()))
+        let others = [&self.physical_host, &self.instance_id];
+        self.gpu_uuids.iter().chain(others).filter(|part| !part.is_empty())
     }
 
-    /// Whether the two have a GPU or the physical host in common.
+    /// Whether the two are one machine, or are on one physical host. An instance may move to other
+    /// hardware, so its id counts only where nothing better is known.
     pub(crate) fn overlaps(&self, other: &Hardware) -> bool {
-        self.parts().any(|part| other.parts().any(|theirs| theirs == part))
+        self.is(other) == Some(true)
+            || agree(&self.physical_host, &other.physical_host) == Some(true)
+    }
+
+    /// The indices of its GPUs that `seen` has others in place of. One that is only missing has
+    /// fallen off the bus.
+    pub(crate) fn replaced_gpus(&self, seen: &Hardware) -> Vec<usize> {
+        let has_new = seen.gpu_uuids.iter().any(|uuid| !self.gpu_uuids.contains(uuid));
+        let gone = |index: &usize| has_new && !seen.gpu_uuids.contains(&self.gpu_uuids[*index]);
+        (0..self.gpu_uuids.len()).filter(gone).collect()
     }
 
     /// Takes what is known in a later sighting of the same machine.

@@ -2,7 +2,7 @@
 //!
 //! [`Cases`] takes the detector's evaluations, applies the pure rules in `rules/` inside the
 //! store's transactions, and then does the steps that the rules stored, through a [`Scheduler`]
-//! and a [`Provider`].
+//! and a [`Provider`]. Each case is a state machine, in `machine/`; [`case::Case`] is the view of it.
 
 mod actor;
 pub mod bundle;
@@ -12,8 +12,12 @@ mod error;
 mod handle;
 mod hardware;
 mod log;
+mod machine;
 mod observation;
+mod orders;
 pub mod outside;
+pub mod preview;
+mod record;
 mod rules;
 pub mod status;
 mod store;

@@ -1,6 +1,7 @@
 //! The entries that `laggard logs` answers from.
 
-use crate::case::{Case, Event};
+use crate::case::Event;
+use crate::record::Record;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -20,7 +21,8 @@ pub struct LogEntry {
 }
 
 impl LogEntry {
-    pub(crate) fn of_case(case: &Case, event: &Event) -> LogEntry {
+    pub(crate) fn of_case(record: &Record, event: &Event) -> LogEntry {
+        let case = record.view();
         let instance_id =
             case.instance.as_ref().map(|instance| &instance.id).filter(|id| !id.is_empty());
         let instance_id = instance_id.unwrap_or(&case.hardware.instance_id);

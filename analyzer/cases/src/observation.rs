@@ -12,6 +12,8 @@ const COLUMNS: usize = 60;
 const MAX_COMPARISONS: usize = 8;
 /// No further job's window is copied after one evaluation once those of this many hosts have been.
 const ENOUGH_EVIDENCE_HOSTS: usize = 32;
+/// After a stall, agents get this many times `stale_after_s` to end their back-off and send again.
+const WAKING: f64 = 2.0;
 
 /// One cluster at one moment: its suspects, and whatever its cases asked after.
 #[derive(Clone, Debug, Default)]
@@ -21,7 +23,7 @@ pub(crate) struct Observation {
     pub hosts: BTreeMap<String, SeenHost>,
     /// When each host that fell silent in the middle of a job was last heard.
     pub silent_since_s: Vec<f64>,
-    /// Since when some host has been reporting, if any is.
+    /// Since when some host has been reporting and the analyzer has not stalled, if any is.
     pub in_sight_since_s: Option<f64>,
     /// Whether it was taken with a [`Watch`]. If not, what it lacks may well exist.
     pub watched: bool,
@@ -30,7 +32,10 @@ pub(crate) struct Observation {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct SeenJob {
     pub result: JobResult,
+    /// Those that report it now.
     pub hosts: BTreeSet<String>,
+    /// The best identity of each of those that has one.
+    pub machines: BTreeMap<String, String>,
     pub steps: Vec<Step>,
     /// For some suspects, now and then.
     pub comparisons: BTreeMap<String, Vec<Comparison>>,
@@ -65,13 +70,14 @@ pub(crate) struct Watch {
     /// The patterns of slow jobs that have stopped, and may be submitted anew.
     pub patterns: HashSet<u32>,
     pub hosts: HashSet<String>,
-    /// GPU UUIDs and physical hosts.
+    /// See [`Hardware::parts`].
     pub parts: HashSet<String>,
 }
 
 impl Watch {
     fn wants(&self, host: &HostInfo) -> bool {
-        let mut parts = host.gpu_uuids.iter().chain([&host.identity.physical_host]);
+        let mut parts =
+            host.gpu_uuids.iter().chain([&host.identity.physical_host, &host.identity.instance_id]);
         self.hosts.contains(&host.identity.name)
             || !self.parts.is_empty() && parts.any(|part| self.parts.contains(part))
     }
@@ -83,6 +89,9 @@ pub(crate) struct Observer {
     pub watches: BTreeMap<String, Watch>,
     taken: HashMap<JobKey, Taken>,
     in_sight_since_s: HashMap<String, f64>,
+    last_s: Option<f64>,
+    /// When the analyzer last came out of a stall of its own.
+    woke_s: Option<f64>,
 }
 
 #[derive(Default)]
@@ -100,6 +109,17 @@ impl Observer {
         self.taken.clear();
     }
 
+    /// While the analyzer is frozen or starved, every host seems silent and every job ended. Says
+    /// whether agents have had the time to be heard since that last happened.
+    fn hears_again(&mut self, config: &laggard_detect::Config, now_s: f64) -> bool {
+        let longest_gap_s = config.interval_s + config.stale_after_s / 2.0;
+        if self.last_s.replace(now_s).is_some_and(|last_s| now_s - last_s > longest_gap_s) {
+            self.woke_s = Some(now_s);
+            self.in_sight_since_s.clear();
+        }
+        self.woke_s.is_none_or(|woke_s| now_s - woke_s > WAKING * config.stale_after_s)
+    }
+
     pub fn observe(
         &mut self,
         engine: &Engine,
@@ -107,6 +127,7 @@ impl Observer {
         now_s: f64,
         max_evidence_hosts: usize,
     ) -> BTreeMap<String, Observation> {
+        let hears_again = self.hears_again(engine.config(), now_s);
         let mut clusters = BTreeMap::<String, Observation>::new();
         let suspects: HashSet<(&str, &str)> = (document.jobs.iter())
             .flat_map(|job| job.suspects.iter().map(|s| (&*job.key.cluster, &*s.host)))
@@ -119,7 +140,8 @@ impl Observer {
                 None => clusters.entry(cluster.clone()).or_default(),
             };
             if now_s - host.last_report_s > engine.config().stale_after_s {
-                seen.silent_since_s.extend((!host.jobs.is_empty()).then_some(host.last_report_s));
+                let fell_silent = hears_again && !host.jobs.is_empty();
+                seen.silent_since_s.extend(fell_silent.then_some(host.last_report_s));
                 continue;
             }
             seen.in_sight_since_s = Some(now_s);
@@ -145,21 +167,24 @@ impl Observer {
             if result.suspects.is_empty() && !watched && !jobs_of_watched_hosts.contains(key) {
                 continue;
             }
-            // Where a scheduler counts no attempts, a host can leave a job that keeps its key.
-            let stays = |name: &String| {
-                engine.host(&key.cluster, name).is_none_or(|host| host.jobs.contains(key))
-            };
             let mut job = SeenJob {
                 result: result.clone(),
-                hosts: engine
-                    .members(key)
-                    .into_iter()
-                    .map(|member| member.host)
-                    .filter(stays)
-                    .collect(),
                 steps: engine.steps(key).to_vec(),
                 ..SeenJob::default()
             };
+            // Where a scheduler counts no attempts, a host can leave a job that keeps its key, or die.
+            let stays = |host: &&HostInfo| {
+                host.jobs.contains(key)
+                    && now_s - host.last_report_s <= engine.config().stale_after_s
+            };
+            for member in engine.members(key) {
+                let Some(host) = engine.host(&key.cluster, &member.host).filter(stays) else {
+                    continue;
+                };
+                let identity = Hardware::of(host).parts().next().cloned();
+                job.machines.extend(identity.map(|identity| (member.host.clone(), identity)));
+                job.hosts.insert(member.host);
+            }
             if job.suspects().next().is_some() {
                 let mut taken = earlier.remove(key).unwrap_or_default();
                 let fits = job.hosts.len() <= max_evidence_hosts;

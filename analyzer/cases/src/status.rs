@@ -14,9 +14,13 @@ pub struct Status {
     pub test: TestPolicy,
     pub scheduler: Option<String>,
     pub provider: Option<String>,
+    /// The oldest of `pauses`.
     pub paused: Option<Stop>,
+    /// Actions go on once each has been ended.
+    pub pauses: Vec<Stop>,
     /// The tripped breakers, by cluster.
     pub breakers: BTreeMap<String, Stop>,
+    /// A host may have several, and is free once each has been released.
     pub holds: Vec<Hold>,
     /// How many cases are in each state.
     pub cases: BTreeMap<State, u64>,
@@ -28,7 +32,7 @@ pub struct Status {
     /// Hosts that Laggard has cordoned.
     pub cordoned: u64,
     pub max_cordoned_hosts: u64,
-    /// Cases with a step that Laggard has given up on.
+    /// Cases with a step that Laggard has given up on, or that it keeps failing to undo.
     pub stuck: u64,
     /// The clusters whose cases this analyzer acts on.
     pub acting_on: Vec<String>,
@@ -42,6 +46,8 @@ pub struct Status {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Stop {
+    /// Tells it from all other holds, pauses and breakers.
+    pub id: u64,
     pub by: String,
     pub since_s: f64,
     pub reason: String,

@@ -1,11 +1,12 @@
 //! Applies the rules to each evaluation, keeps the store tidy, and holds this analyzer's lease.
 
 use crate::bundle;
-use crate::case::{Case, Phase, State};
+use crate::case::State;
 use crate::error::Error;
 use crate::handle::Shared;
 use crate::log::LogEntry;
 use crate::observation::{Observation, SeenJob};
+use crate::record::Record;
 use crate::rules::{DAY_S, Ledger, Pace};
 use crate::store::{Lease, Turn};
 use laggard_detect::result::JobKey;
@@ -91,7 +92,8 @@ impl Shared {
         let mut ledger = self.load(&mut turn, cluster).await?;
         if seen.watched || ledger.cases.is_empty() {
             for suspect in seen.jobs.iter().flat_map(|job| &job.result.suspects) {
-                let known = |case: &Case| case.host == suspect.host && case.state.is_open();
+                let known =
+                    |case: &Record| case.host.name == suspect.host && case.state().is_open();
                 if let Some(host) =
                     seen.hosts.get(&suspect.host).filter(|_| !ledger.cases.iter().any(known))
                 {
@@ -236,21 +238,23 @@ async fn save_snapshots(
     let steps: &[Step] = &job.steps[job.steps.len().saturating_sub(MAX_STEPS)..];
     let mut slow = Vec::new();
     for case in &ledger.cases {
-        let suspected = job.suspects().any(|suspect| suspect.host == case.host);
-        if case.job == *key && case.state.is_open() && suspected {
-            slow.push(case.id);
-            let comparisons = job.comparisons.get(&case.host);
+        let (host, is_testing) = (&case.host.name, case.state() == State::Testing);
+        let suspected = job.suspects().any(|suspect| suspect.host == *host);
+        if case.state().is_open() && suspected && case.jobs().any(|known| known == key) {
+            slow.extend((case.slowness.job == *key).then_some(case.id));
+            let comparisons = job.comparisons.get(host);
             if let Some(comparisons) = comparisons {
-                turn.save_snapshot(case.id, "comparisons", comparisons).await?;
+                turn.save_snapshot((case.id, key), "comparisons", comparisons).await?;
             }
-            if comparisons.is_some() || case.state == State::Testing {
-                turn.save_snapshot(case.id, "steps_before", steps).await?;
+            if comparisons.is_some() || is_testing {
+                turn.save_snapshot((case.id, key), "steps_before", steps).await?;
             }
         }
-        if let Some(test) = case.test.as_ref().filter(|_| case.moved_job() == Some(key))
-            && (test.phase == Phase::Measuring || test.phase_s == ledger.now_s)
+        let is_moved_job = case.stage().measurement().is_some_and(|it| it.moved_job == *key);
+        if let Some(test) = case.stage().test().filter(|_| is_moved_job)
+            && (is_testing || test.phase_s == ledger.now_s)
         {
-            turn.save_snapshot(case.id, "steps_after", steps).await?;
+            turn.save_snapshot((case.id, &test.migration.job), "steps_after", steps).await?;
         }
     }
     match window {

@@ -1,36 +1,55 @@
 //! Writes reports, and decides which may be sent.
 
 use super::Ledger;
-use crate::case::{Case, Report, ReportStatus, State, TaskKind};
+use crate::case::{Report, State, TaskKind};
 use crate::config::Mode;
+use crate::machine::{Draft, Input, Stage, Unfiled, WhyUnfiled};
 use crate::outside::{ActionError, Filing, Instance, Progress};
+use crate::record::Record;
 use laggard_detect::result::Cause;
 
 impl Ledger {
+    /// The other cases of a case's hardware.
+    fn same_machine(&self, case: &Record) -> impl Iterator<Item = &Record> {
+        self.cases
+            .iter()
+            .filter(|other| other.id != case.id && other.host.is_same_machine(&case.host))
+    }
+
+    /// Why nobody may report this hardware: a new request id would hide the repeat from the provider.
+    pub(super) fn rival_report(&self, case: &Record) -> Option<String> {
+        let Record { id, .. } =
+            self.same_machine(case).find(|other| other.stage().awaits_repair())?;
+        Some(format!(
+            "case {id} has reported this hardware, or may have, and no repair has followed"
+        ))
+    }
+
     /// Why `auto` mode leaves a confirmed case to a person.
-    pub(super) fn needs_a_person(&self, case: &Case) -> Option<String> {
-        let reported =
-            |other: &Case| other.was_reported() && other.hardware.overlaps(&case.hardware);
-        let reason = if case.suspect.cause == Cause::Cpu {
+    pub(super) fn needs_a_person(&self, case: &Record) -> Option<String> {
+        let (host, slowness) = (&case.host, &case.slowness);
+        let reason = if slowness.suspect.cause == Cause::Cpu {
             "the cause is the CPU, which other software on the host may explain".into()
-        } else if case.suspect.cause == Cause::Input {
+        } else if slowness.suspect.cause == Cause::Input {
             "the rank waits for its input, which its data or its loader may explain".into()
-        } else if !case.xids.is_empty() {
+        } else if !host.xids.is_empty() {
             format!(
                 "the host has XID errors {:?}, which call for a reset or another report",
-                case.xids
+                host.xids
             )
-        } else if !case.other_jobs.is_empty() {
-            format!("other jobs run on the host: {}", case.other_jobs.join(", "))
-        } else if !case.physical_evidence && case.slow_in.len() < 2 {
+        } else if !host.other_jobs.is_empty() {
+            format!("other jobs run on the host: {}", host.other_jobs.join(", "))
+        } else if !slowness.physical_evidence && slowness.slow_in.len() < 2 {
             "the restart alone may have cured the job: no counter shows a fault, and the hardware \
              was slow only once"
                 .into()
-        } else if !case.scheduler_agrees {
+        } else if !slowness.scheduler_agrees {
             "no scheduler has agreed that the job ran on the host".into()
-        } else if self.cases.iter().any(reported) {
+        } else if host.was_reported_before
+            || self.same_machine(case).any(|it| it.stage().was_reported())
+        {
             "this hardware has been reported before".into()
-        } else if case.has_given_up(TaskKind::Send) {
+        } else if case.stage().unfiled().is_some_and(Unfiled::has_failed) {
             "the last try to report it failed".into()
         } else {
             return None;
@@ -38,91 +57,110 @@ impl Ledger {
         Some(reason)
     }
 
+    /// The report as it would be sent now. One that may have arrived stays as it was, so that the
+    /// provider can know it again, and one that failed gets a new id, which it will not ignore.
+    pub(super) fn draft(&self, index: usize) -> Draft {
+        let (case, stage) = (&self.cases[index], self.cases[index].stage());
+        let unfiled = stage.unfiled().filter(|report| report.is_live() || report.is_in_doubt());
+        let mut draft = match stage.outgoing().or(unfiled.map(|report| &report.draft)) {
+            Some(draft) if stage.is_in_doubt() => return draft.clone(),
+            Some(Draft { request_id, approved_by, .. }) => Draft {
+                request_id: request_id.clone(),
+                approved_by: approved_by.clone(),
+                ..Draft::default()
+            },
+            None => Draft { request_id: case.next_request_id.clone(), ..Draft::default() },
+        };
+        match (self.provider(), &case.host.instance, self.policy.config.example_report) {
+            (Some(provider), Some(instance), _) => {
+                let filing = Filing { request_id: &draft.request_id, instance, case: &case.view() };
+                draft.request = provider.request(filing);
+                (draft.provider, draft.instance) = (provider.name().into(), instance.clone());
+            }
+            (None, _, Some(example)) => {
+                draft.request = (example.write)(&case.host.name, &draft.request_id);
+                (draft.provider, draft.instance) = (example.provider.into(), Instance::default());
+            }
+            _ => {}
+        }
+        draft
+    }
+
     /// Keeps the report of a confirmed or approved case true to the case and to the mode.
     pub(super) fn prepare_report(&mut self, index: usize) {
-        use ReportStatus::{Approved, DryRun, Proposed};
+        let before = self.cases[index].report();
+        if let Some(input) = self.report_input(index) {
+            self.apply(index, input);
+        }
+        let after = self.cases[index].report();
+        let case = &mut self.cases[index];
+        if case.next_request_id.is_empty()
+            || after.as_ref().is_some_and(|it| it.request_id == case.next_request_id)
+        {
+            case.next_request_id = (self.policy.new_request_id)();
+        }
+        let shown = |report: Option<Report>| {
+            report.filter(|it| !it.provider.is_empty()).map(|it| it.status)
+        };
+        if shown(before) == shown(after) {
+            return;
+        }
+        let text = match (case.stage(), case.stage().unfiled().map(|report| &report.why)) {
+            (Stage::Approved { .. }, _) => "The report is cleared for sending.",
+            (_, Some(WhyUnfiled::DryRun)) => "Dry run: the report was recorded, and not sent.",
+            (_, Some(WhyUnfiled::Proposed)) => "The report is written, and waits for approval.",
+            _ => "The report is no longer cleared for sending.",
+        };
+        self.note(index, text);
+    }
+
+    fn report_input(&mut self, index: usize) -> Option<Input> {
         let (case, mode) = (&self.cases[index], self.mode());
-        // For a rank that waits for its input, a report is written only once a person asks for it.
-        let is_due = case.state == State::Confirmed && case.suspect.cause != Cause::Input;
-        let wanted = is_due || case.report.is_some();
-        let unsent = matches!(case.report_status(), None | Some(Proposed | DryRun | Approved));
-        if !wanted || !unsent || !case.can_end() {
-            return;
-        }
-        if self.provider().is_some() && case.instance.is_none() {
-            if !case.has_given_up(TaskKind::LookUp) {
-                self.queue(index, TaskKind::LookUp);
+        let was_dry_run = match case.stage() {
+            Stage::Approved { .. } => false,
+            Stage::Waiting { report: Some(report), .. } if report.is_live() => {
+                report.why == WhyUnfiled::DryRun
             }
-            return;
+            Stage::Waiting { report, .. } if !report.as_ref().is_some_and(Unfiled::has_failed) => {
+                // For a rank that waits for its input, a report is written only once a person asks.
+                let is_due =
+                    case.state() == State::Confirmed && case.slowness.suspect.cause != Cause::Input;
+                is_due.then_some(mode == Mode::DryRun)?
+            }
+            _ => return None,
+        };
+        if self.provider().is_some() && case.host.instance.is_none() && !case.stage().is_in_doubt()
+        {
+            let machine = &mut self.cases[index].machine;
+            if !machine.has_given_up(TaskKind::LookUp) {
+                machine.ask(TaskKind::LookUp, self.now_s);
+            }
+            return None;
         }
-        let mut report = case.report.clone().unwrap_or_else(|| self.new_report());
-        let was = Some(report.status).filter(|_| !report.request.url.is_empty());
+        let mut draft = self.draft(index);
         // An approval given in dry-run mode, or before a change to it, never sends anything.
-        if was.is_some() && (report.status == DryRun) != (mode == Mode::DryRun) {
-            report.approved_by = None;
-        }
-        let automatic = mode == Mode::Auto
-            && case.state == State::Confirmed
+        draft.approved_by.take_if(|_| was_dry_run != (mode == Mode::DryRun));
+        let is_automatic = mode == Mode::Auto
+            && case.state() == State::Confirmed
             && self.provider().is_some()
             && self.needs_a_person(case).is_none();
-        report.status = match mode {
-            Mode::DryRun => DryRun,
-            _ if report.approved_by.is_some() || automatic => Approved,
-            _ => Proposed,
-        };
-        if !report.in_doubt && (was != Some(Approved) || report.approved_by.is_none()) {
-            self.write(&mut report, case);
-        }
-        let status = report.status;
-        self.cases[index].report = Some(report);
-        if status == Approved {
-            self.queue(index, TaskKind::Send);
-        } else {
-            self.cases[index].drop_task(TaskKind::Send);
-        }
-        if was != Some(status) {
-            self.note(
-                index,
-                match status {
-                    DryRun => "Dry run: the report was recorded, and not sent.",
-                    Approved => "The report is cleared for sending.",
-                    _ => "The report is written, and waits for approval.",
-                },
-            );
-        }
-    }
-
-    pub(super) fn new_report(&self) -> Report {
-        let status =
-            if self.mode() == Mode::DryRun { ReportStatus::DryRun } else { ReportStatus::Proposed };
-        Report { status, request_id: (self.policy.new_request_id)(), ..Report::default() }
-    }
-
-    fn write(&self, report: &mut Report, case: &Case) {
-        if let Some((provider, instance)) = self.provider().zip(case.instance.as_ref()) {
-            report.request =
-                provider.request(Filing { request_id: &report.request_id, instance, case });
-            (report.provider, report.instance) = (provider.name().into(), instance.clone());
-        } else if let Some(example) = self.policy.config.example_report {
-            report.request = (example.write)(&case.host, &report.request_id);
-            (report.provider, report.instance) = (example.provider.into(), Instance::default());
-        }
-    }
-
-    /// Drops a report that the provider cannot have. One that it may have is kept, and not resent.
-    pub(super) fn withdraw_report(&mut self, index: usize) {
-        let case = &mut self.cases[index];
-        case.drop_task(TaskKind::Send);
-        match &mut case.report {
-            Some(report) if report.in_doubt => report.status = ReportStatus::Failed,
-            _ if case.state == State::Reported => {}
-            report => *report = None,
-        }
+        let is_cleared = mode != Mode::DryRun
+            && (draft.approved_by.is_some() || is_automatic)
+            && self.rival_report(case).is_none();
+        // What a person has approved is sent as they saw it.
+        let is_fixed =
+            case.stage().outgoing().is_some_and(|it| it.is_written() && it.approved_by.is_some());
+        Some(match mode {
+            _ if is_cleared => (!is_fixed).then_some(Input::Approve(draft))?,
+            _ if case.stage().is_in_doubt() => Input::Withdraw,
+            Mode::DryRun => Input::RecordDryRun(draft),
+            _ => Input::Propose(Draft { approved_by: None, ..draft }),
+        })
     }
 
     /// What a report that is cleared for sending must wait for.
-    pub(super) fn wait_to_send(&self, case: &Case) -> Option<String> {
-        let report = case.report.as_ref()?;
+    pub(super) fn wait_to_send(&self, case: &Record) -> Option<String> {
+        let report = case.stage().outgoing()?;
         let automatic = report.approved_by.is_none();
         if self.mode() == Mode::DryRun || automatic && self.mode() != Mode::Auto {
             return Some(format!("the mode is now {}", self.mode().name()));
@@ -140,72 +178,74 @@ impl Ledger {
     pub fn commit_to_sending(
         &mut self,
         id: i64,
-        request_id: &str,
+        checked: &Report,
     ) -> Result<Option<Report>, ActionError> {
-        self.expire();
-        self.settle();
+        self.catch_up();
         let Some(index) = self.index(id) else { return Ok(None) };
         let case = &self.cases[index];
         if self.is_stale(case) {
             return Err(ActionError::Refused("the case has gone stale".into()));
         }
-        let due = case.task(TaskKind::Send).is_some() && self.wait_to_send(case).is_none();
-        let Some(report) = self.cases[index].report.as_mut() else { return Ok(None) };
-        if !due || report.request_id != request_id {
+        let is_checked = |draft: &Draft| {
+            (&draft.request_id, &draft.instance) == (&checked.request_id, &checked.instance)
+                && draft.approved_by == checked.approved_by
+        };
+        if !case.stage().outgoing().is_some_and(is_checked) || self.wait_to_send(case).is_some() {
             return Ok(None);
         }
-        let first = report.sent_s.is_none();
-        (report.status, report.sent_s, report.in_doubt) =
-            (ReportStatus::Sending, Some(self.now_s), true);
-        let report = report.clone();
-        self.sent_today.insert(report.request_id.clone());
-        if first {
-            self.note(index, format!("Sending the report, with request id {request_id}."));
+        let is_retry =
+            case.machine.steps().get(&TaskKind::Send).is_some_and(|step| step.failures > 0);
+        self.apply(index, Input::Send);
+        self.sent_today.insert(checked.request_id.clone());
+        if !is_retry {
+            self.note(
+                index,
+                format!("Sending the report, with request id {}.", checked.request_id),
+            );
         }
         self.settle();
-        Ok(Some(report))
+        Ok(self.cases[index].report())
+    }
+
+    /// Records that a send was turned away, when no earlier one can have arrived either.
+    pub fn clear_doubt(&mut self, id: i64) {
+        let is_sending =
+            |index: &usize| matches!(self.cases[*index].stage(), Stage::Sending { .. });
+        let Some(index) = self.index(id).filter(is_sending) else { return };
+        self.apply(index, Input::TurnedAway);
+        if let Some(draft) = self.cases[index].stage().outgoing() {
+            self.sent_today.remove(&draft.request_id);
+        }
     }
 
     /// Takes the provider's word on a report.
     pub(super) fn record_progress(&mut self, index: usize, progress: Progress) {
         let case = &mut self.cases[index];
-        let Some(report) = &mut case.report else { return };
-        report.in_doubt = false;
-        let (host, provider) = (case.host.clone(), report.provider.clone());
-        match progress {
-            Progress::Pending(operation) => {
-                (report.status, report.operation) = (ReportStatus::Accepted, Some(operation));
-                self.poll(index, TaskKind::Follow);
+        let provider = case.report().unwrap_or_default().provider;
+        match &progress {
+            Progress::Failed(reason) => {
+                let text = failure(reason, false);
+                return self.enter(index, Input::Answered(progress), text);
             }
-            Progress::Done => report.status = ReportStatus::Done,
-            Progress::Failed(reason) => return self.fail_report(index, &reason),
+            _ if case.state() == State::Reported => self.apply(index, Input::Answered(progress)),
+            _ => {
+                case.slowness.well_for_s = 0.0;
+                let summary = format!("{} is reported to {provider} as faulty.", case.host.name);
+                self.enter(index, Input::Answered(progress), summary);
+            }
         }
-        if self.cases[index].state != State::Reported {
-            self.cases[index].well_for_s = 0.0;
-            self.enter(
-                index,
-                State::Reported,
-                format!("{host} is reported to {provider} as faulty."),
-            );
-        }
-        if self.cases[index].report_status() == Some(ReportStatus::Done) {
+        if self.cases[index].stage().is_dealt_with() {
             self.note(index, format!("{provider} has dealt with the report."));
         }
     }
 
-    pub(super) fn fail_report(&mut self, index: usize, reason: &str) {
-        let case = &mut self.cases[index];
-        case.drop_task(TaskKind::Send);
-        let Some(report) = &mut case.report else { return };
-        (report.status, report.error) = (ReportStatus::Failed, Some(reason.into()));
-        let doubt = if report.in_doubt { " The provider may have it all the same." } else { "" };
-        let text = format!("The report failed: {}.{doubt}", reason.trim_end_matches('.'));
-        if case.state == State::Reported {
-            let confirmed =
-                case.test.as_ref().is_some_and(|test| test.outcome == Some(State::Confirmed));
-            self.enter(index, if confirmed { State::Confirmed } else { State::Suspected }, text);
-        } else {
-            self.note(index, text);
-        }
+    pub(super) fn give_up_sending(&mut self, index: usize, reason: &str) {
+        self.apply(index, Input::GiveUpSending(reason.into()));
+        self.note(index, failure(reason, self.cases[index].stage().is_in_doubt()));
     }
+}
+
+fn failure(reason: &str, in_doubt: bool) -> String {
+    let doubt = if in_doubt { " The provider may have it all the same." } else { "" };
+    format!("The report failed: {}.{doubt}", reason.trim_end_matches('.'))
 }

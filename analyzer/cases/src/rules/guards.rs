@@ -1,30 +1,17 @@
-//! What stops automation: the pause, holds, the breaker, the caps and expiry.
+//! What stops automation: pauses, holds, the breaker, the caps and expiry.
 
 use super::{LAGGARD, Ledger};
-use crate::case::{Case, ReportStatus, State};
 use crate::log::timestamp;
+use crate::machine::Input;
 use crate::observation::Observation;
+use crate::record::Record;
 use crate::status::{Hold, Stop};
-use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 
 pub(crate) const DAY_S: f64 = 86_400.0;
 
-/// What all clusters and analyzers share, as one stored record.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Controls {
-    pub last_case: i64,
-    pub paused: Option<Stop>,
-    pub breakers: BTreeMap<String, Stop>,
-    /// When an operator last reset a breaker. What happened before does not trip it again.
-    pub reset_s: BTreeMap<String, f64>,
-    pub holds: Vec<Hold>,
-}
-
 impl Ledger {
     pub(super) fn pause(&self) -> Option<String> {
-        let Stop { by, since_s, .. } = self.controls.paused.as_ref()?;
+        let Stop { by, since_s, .. } = self.controls.pauses.first()?;
         Some(format!(
             "{by} paused all actions at {}; `laggard resume` ends that",
             timestamp(*since_s)
@@ -32,16 +19,16 @@ impl Ledger {
     }
 
     /// A hold follows the hardware through its names.
-    pub(super) fn hold(&self, case: &Case) -> Option<String> {
+    pub(super) fn hold(&self, case: &Record) -> Option<String> {
         let Hold { host, stop, .. } = self.controls.holds.iter().find(|hold| {
             hold.cluster == case.cluster
-                && (hold.host == case.host || case.former_names.contains(&hold.host))
+                && (hold.host == case.host.name || case.host.former_names.contains(&hold.host))
         })?;
         Some(format!("{} holds {host}; `laggard release` ends that", stop.by))
     }
 
     /// What stops even an operator's order.
-    pub(super) fn stop(&self, case: &Case) -> Option<String> {
+    pub(super) fn stop(&self, case: &Record) -> Option<String> {
         self.hold(case).or_else(|| self.pause())
     }
 
@@ -71,7 +58,7 @@ impl Ledger {
         let (config, detect) = (&self.policy.config, &self.policy.detect);
         let reset_s = self.controls.reset_s.get(&self.cluster).copied().unwrap_or(f64::MIN);
         let from_s = reset_s.max(self.now_s - detect.window_s);
-        let suspects = self.cases.iter().filter(|case| case.suspected_s > from_s).count();
+        let suspects = self.cases.iter().filter(|case| case.slowness.suspected_s > from_s).count();
         let silent = seen.silent_since_s.iter().filter(|&&s| s + detect.stale_after_s > from_s);
         let reason = match silent.count() {
             _ if suspects > config.breaker_suspects as usize => {
@@ -83,39 +70,26 @@ impl Ledger {
             _ => return,
         };
         self.notices.push((None, format!("The breaker tripped: {reason}.")));
-        let stop = Stop { by: LAGGARD.into(), since_s: self.now_s, reason };
+        let stop = self.controls.new_stop(LAGGARD, self.now_s, &reason);
         self.controls.breakers.insert(self.cluster.clone(), stop);
     }
 
-    pub(super) fn is_stale(&self, case: &Case) -> bool {
-        self.now_s - case.last_slow_s > self.policy.config.expire_after_s
+    pub(super) fn is_stale(&self, case: &Record) -> bool {
+        self.now_s - case.slowness.last_slow_s > self.policy.config.expire_after_s
     }
 
     /// Closes cases whose evidence is too old to act on. It runs before anything else does.
     pub(super) fn expire(&mut self) {
         for index in 0..self.cases.len() {
             let case = &self.cases[index];
-            if case.can_end() && self.is_stale(case) {
-                let last = timestamp(case.last_slow_s);
+            if case.stage().can_end() && self.is_stale(case) {
+                let last = timestamp(case.slowness.last_slow_s);
                 self.end(
                     index,
-                    State::Closed,
+                    Input::Close,
                     format!("Expired: the host was last slow at {last}."),
                 );
             }
         }
-    }
-}
-
-impl Case {
-    /// Whether it is open, with no report that the provider has or may be getting.
-    pub(super) fn can_end(&self) -> bool {
-        self.state.is_open()
-            && self.state != State::Reported
-            && self.report_status() != Some(ReportStatus::Sending)
-    }
-
-    pub(super) fn report_status(&self) -> Option<ReportStatus> {
-        self.report.as_ref().map(|report| report.status)
     }
 }

@@ -1,198 +1,158 @@
 //! The course of a migration test. All of a job's suspects go through it together.
 
-use super::judgement::{self, Outcome};
+use super::judgement::{self, Judgement};
 use super::{Ledger, Pace};
-use crate::case::{Case, MigrationTest, Phase, Speedup, State, StepTime, TaskKind};
+use crate::case::{Speedup, State, StepTime, TaskKind};
 use crate::config::TestPolicy;
+use crate::machine::{Cordon, Input, Measurement, Starter, Test, TestPhase};
 use crate::observation::{Observation, SeenJob};
 use crate::outside::Migration;
+use crate::record::Record;
 use laggard_detect::result::Cause;
 
 /// A test that is not clear after this many times `measure_s` is given up.
 const PATIENCE: f64 = 3.0;
+/// The most new hosts of a moved job that are listed.
+const MAX_REPLACEMENTS: usize = 64;
 
 impl Ledger {
-    fn is_slow_now(&self, case: &Case) -> bool {
-        case.well_for_s == 0.0 && self.now_s - case.last_slow_s <= self.policy.fresh_s()
+    fn is_slow_now(&self, case: &Record) -> bool {
+        case.slowness.well_for_s == 0.0
+            && self.now_s - case.slowness.last_slow_s <= self.policy.fresh_s()
     }
 
     /// The cases that a test of this one would move, or why there can be no test.
     pub(super) fn test_group(&self, index: usize) -> Result<Vec<usize>, String> {
-        let case = &self.cases[index];
-        if !case.awaits_test() {
-            return Err(format!("the case is {}", case.state.name()));
+        let (case, job) = (&self.cases[index], &self.cases[index].slowness.job);
+        if case.stage().outgoing().is_some() {
+            return Err("its report has been approved".into());
+        }
+        if !case.stage().awaits_test() {
+            return Err(format!("the case is {}", case.state().name()));
         }
         if self.scheduler().is_none() {
             return Err(format!("no scheduler is configured for cluster {}", self.cluster));
         }
         if !self.is_slow_now(case) {
-            return Err(format!("{} is not holding up a job now", case.host));
+            return Err(format!("{} is not holding up a job now", case.host.name));
         }
         let mut group = Vec::new();
-        for (index, other) in self.cases.iter().enumerate().filter(|(_, c)| c.job.id == case.job.id)
-        {
-            if other.state == State::Testing || other.task(TaskKind::Restore).is_some() {
+        for (index, other) in self.cases.iter().enumerate() {
+            let is_busy =
+                other.state() == State::Testing || other.machine.is_pending(TaskKind::Restore);
+            if is_busy && other.stage().test().is_some_and(|test| test.migration.job.id == job.id) {
                 return Err(format!("case {} is still testing the job", other.id));
             }
-            if other.job == case.job && other.awaits_test() && self.is_slow_now(other) {
-                if let Some(stop) = self.stop(other) {
-                    return Err(stop);
-                }
+            if other.slowness.job == *job && other.stage().awaits_test() && self.is_slow_now(other)
+            {
+                self.stop(other).map_or(Ok(()), Err)?;
                 group.push(index);
             }
         }
-        let more = group.iter().filter(|&&index| !self.cases[index].cordoned).count();
+        let more = group.iter().filter(|&&index| !self.cases[index].machine.is_cordoned()).count();
         self.cordon_cap(more).map_or(Ok(group), Err)
     }
 
     /// Why the policy does not test a case, although an operator could.
-    pub(super) fn policy_refusal(&self, case: &Case) -> Option<String> {
-        let config = &self.policy.config;
+    pub(super) fn policy_refusal(&self, case: &Record) -> Option<String> {
+        let (config, slowness) = (&self.policy.config, &case.slowness);
         // Where ranks are not known, slowness that follows one makes a suspect of each new host.
         // Testing them all would restart the job for ever.
         let tested = self.cases.iter().find(|other| {
-            other.test.as_ref().is_some_and(|test| {
-                test.migration.job.id == case.job.id
+            other.stage().test().is_some_and(|test| {
+                test.migration.job.id == slowness.job.id
                     && self.now_s - test.started_s < config.expire_after_s
             })
         });
         if let Some(other) = tested {
             Some(format!("case {} has tested the job already", other.id))
-        } else if case.suspect.cause == Cause::Input {
+        } else if slowness.suspect.cause == Cause::Input {
             Some("the rank waits for its input: look at its data and its loader first".into())
-        } else if case.is_only_host {
+        } else if slowness.is_only_host {
             Some("the job has no other host".into())
-        } else if case.has_given_up(TaskKind::Verify) {
+        } else if case.machine.has_given_up(TaskKind::Verify) {
             Some("the scheduler has not agreed that the job runs there".into())
-        } else if case.suspect.job_slowdown.is_none_or(|cost| cost < config.test_min_slowdown) {
+        } else if slowness.suspect.job_slowdown.is_none_or(|cost| cost < config.test_min_slowdown) {
             Some(format!("it costs the job under {:.0}%", 100.0 * config.test_min_slowdown))
         } else {
             self.breaker()
         }
     }
 
+    /// The cases that the policy tests now on this one's account.
+    pub(super) fn due_test(&self, index: usize) -> Option<Vec<usize>> {
+        let case = &self.cases[index];
+        let is_due = self.policy.config.test == TestPolicy::Auto
+            && case.state() == State::Suspected
+            && case.slowness.slow_for_s >= self.policy.test_after_s()
+            && self.policy_refusal(case).is_none();
+        is_due.then(|| self.test_group(index).ok())?
+    }
+
     pub(super) fn start_due_tests(&mut self) {
-        if self.policy.config.test != TestPolicy::Auto {
-            return;
-        }
         for index in 0..self.cases.len() {
-            let case = &self.cases[index];
-            if case.state == State::Suspected
-                && case.slow_for_s >= self.policy.test_after_s()
-                && self.policy_refusal(case).is_none()
-                && let Ok(group) = self.test_group(index)
-            {
-                self.start_test(&group, None);
+            if let Some(group) = self.due_test(index) {
+                self.start_test(&group, Starter::Policy);
             }
         }
     }
 
-    pub(super) fn start_test(&mut self, group: &[usize], requested_by: Option<String>) {
-        let test = MigrationTest { requested_by, ..self.new_test(group) };
-        let Migration { job, hosts, .. } = &test.migration;
-        let summary =
-            format!("Testing whether job {} is faster without {}.", job.id, hosts.join(", "));
-        self.begin(group, &test, &summary);
-        self.queue(group[0], TaskKind::Plan);
-    }
-
-    fn new_test(&self, group: &[usize]) -> MigrationTest {
-        let cases = || group.iter().map(|&index| &self.cases[index]);
-        let job = &self.cases[group[0]].job;
-        let earlier = (self.cases.iter().filter_map(|case| case.test.as_ref()))
+    /// A move of the cases' job off their hosts, with the plan of its last move.
+    pub(super) fn migration(&self, group: &[usize]) -> Migration {
+        let job = &self.cases[group[0]].slowness.job;
+        let earlier = (self.cases.iter().filter_map(|case| case.stage().test()))
             .filter(|test| test.migration.job.id == job.id)
             .max_by(|a, b| a.started_s.total_cmp(&b.started_s));
-        MigrationTest {
-            phase_s: self.now_s,
-            started_s: self.now_s,
-            cases: cases().map(|case| case.id).collect(),
-            migration: Migration {
-                job: job.clone(),
-                hosts: cases().map(|case| case.host.clone()).collect(),
-                plan: earlier.map(|test| test.migration.plan.clone()).unwrap_or_default(),
-            },
-            ..MigrationTest::default()
+        Migration {
+            job: job.clone(),
+            hosts: group.iter().map(|&index| self.cases[index].host.name.clone()).collect(),
+            plan: earlier.map(|test| test.migration.plan.clone()).unwrap_or_default(),
         }
     }
 
-    fn begin(&mut self, group: &[usize], test: &MigrationTest, summary: &str) {
+    pub(super) fn start_test(&mut self, group: &[usize], started_by: Starter) {
+        let migration = self.migration(group);
+        let (job, hosts) = (&migration.job.id, migration.hosts.join(", "));
+        let summary = match started_by {
+            Starter::Hand => format!("Someone moved job {job} off {hosts}."),
+            _ => format!("Testing whether job {job} is faster without {hosts}."),
+        };
+        let cases = group.iter().map(|&index| self.cases[index].id).collect();
+        let test =
+            Test { started_by, started_s: self.now_s, phase_s: self.now_s, cases, migration };
         for &index in group {
-            let case = &mut self.cases[index];
-            case.drop_task(TaskKind::Uncordon);
-            case.problem.take_if(|problem| problem.task != TaskKind::LookUp);
-            case.test = Some(test.clone());
-            self.enter(index, State::Testing, summary);
+            let cordon =
+                if self.cases[index].machine.is_cordoned() { Cordon::Ours } else { Cordon::Absent };
+            self.enter(index, Input::BeginTest(test.clone(), cordon), &summary);
         }
     }
 
-    /// The cases that share this one's test. The first leads.
+    /// The cases that share the test that this one is in. The first leads.
     pub(super) fn group(&self, index: usize) -> Vec<usize> {
-        let ids = self.cases[index].test.iter().flat_map(|test| &test.cases);
-        ids.filter_map(|&id| self.index(id)).collect()
+        let test = self.cases[index].stage().running_test();
+        test.iter().flat_map(|(test, _)| &test.cases).filter_map(|&id| self.index(id)).collect()
     }
 
-    pub(super) fn change_test(&mut self, group: &[usize], change: impl Fn(&mut MigrationTest)) {
-        for &index in group {
-            self.cases[index].test.iter_mut().for_each(&change);
-        }
-    }
-
-    pub(super) fn enter_phase(&mut self, group: &[usize], phase: Phase) {
-        let now_s = self.now_s;
-        self.change_test(group, |test| (test.phase, test.phase_s) = (phase, now_s));
+    pub(super) fn apply_to_all(&mut self, group: &[usize], input: &Input) {
+        group.iter().for_each(|&index| self.apply(index, input.clone()));
     }
 
     pub(super) fn note_all(&mut self, group: &[usize], text: &str) {
         group.iter().for_each(|&index| self.note(index, text));
     }
 
-    /// Stops a test's steps. A job that may be half moved is put back as it was.
-    fn finish_test(&mut self, index: usize) -> Vec<usize> {
-        let group = self.group(index);
-        let phase = self.cases[index].test.as_ref().filter(|it| !it.by_hand).map(|it| it.phase);
-        if let Some((phase, &lead)) = phase.zip(group.first()) {
-            if matches!(phase, Phase::Moving | Phase::Waiting) {
-                self.queue(lead, TaskKind::Restore);
-            }
-            if phase >= Phase::Moving {
-                self.queue(lead, TaskKind::Unpin);
-            }
-        }
-        self.enter_phase(&group, Phase::Ended);
-        for &index in &group {
-            for kind in [TaskKind::Plan, TaskKind::Cordon, TaskKind::Migrate, TaskKind::Watch] {
-                let case = &mut self.cases[index];
-                case.drop_task(kind);
-                case.problem.take_if(|problem| problem.task == kind);
-            }
-        }
-        group
-    }
-
     /// Ends a test unjudged, which leaves its cases where they were.
-    pub(super) fn abandon_test(&mut self, index: usize, reason: &str) {
-        let reason = reason.trim_end_matches('.');
-        for index in self.finish_test(index) {
-            self.enter(index, State::Suspected, format!("The test was called off: {reason}."));
-            self.lift_cordon(index);
+    pub(super) fn call_off_test(&mut self, index: usize, reason: &str) {
+        let summary = format!("The test was called off: {}.", reason.trim_end_matches('.'));
+        for index in self.group(index) {
+            self.enter(index, Input::EndTest(None), &summary);
         }
     }
 
-    pub(super) fn conclude(&mut self, index: usize, outcome: &Outcome) {
-        let slack_s = 2.0 * self.policy.detect.interval_s;
-        for index in self.finish_test(index) {
-            let case = &mut self.cases[index];
-            // The job went on stepping after the detector had let this host go.
-            let faded = case.last_step_s > case.last_slow_s + slack_s;
-            let (state, summary) = match outcome {
-                (State::Confirmed, _) if faded => judgement::faded(),
-                outcome => outcome.clone(),
-            };
-            case.test.iter_mut().for_each(|test| test.outcome = Some(state));
-            self.enter(index, state, summary);
-            if state != State::Confirmed {
-                self.lift_cordon(index);
-            }
+    /// Ends a test in the same way for all of its cases.
+    pub(super) fn conclude(&mut self, index: usize, (outcome, summary): &Judgement) {
+        for index in self.group(index) {
+            self.enter(index, Input::EndTest(Some(*outcome)), summary);
         }
     }
 
@@ -200,35 +160,32 @@ impl Ledger {
     pub(super) fn notice_moves_by_hand(&mut self, seen: &Observation) {
         for index in 0..self.cases.len() {
             let Some(moved) = self.moved_by_hand(&self.cases[index], seen) else { continue };
-            let job = &self.cases[index].job;
-            let left = |case: &Case| {
-                case.job == *job && case.awaits_test() && !moved.hosts.contains(&case.host)
+            let job = &self.cases[index].slowness.job;
+            let left = |case: &Record| {
+                case.slowness.job == *job
+                    && case.stage().awaits_test()
+                    && !moved.hosts.contains(&case.host.name)
             };
             let group: Vec<_> = (0..self.cases.len()).filter(|&i| left(&self.cases[i])).collect();
-            let test = MigrationTest { by_hand: true, ..self.new_test(&group) };
-            let hosts = test.migration.hosts.join(", ");
-            self.begin(
-                &group,
-                &test,
-                &format!("Someone moved job {} off {hosts}.", test.migration.job.id),
-            );
+            self.start_test(&group, Starter::Hand);
             self.start_measuring(&group, moved);
         }
     }
 
-    fn moved_by_hand<'a>(&self, case: &Case, seen: &'a Observation) -> Option<&'a SeenJob> {
-        let judged =
-            |test: &MigrationTest| test.migration.job == case.job && test.moved_job.is_some();
-        if !case.awaits_test() || case.test.as_ref().is_some_and(judged) {
+    fn moved_by_hand<'a>(&self, case: &Record, seen: &'a Observation) -> Option<&'a SeenJob> {
+        let (stage, old) = (case.stage(), &case.slowness.job);
+        let judged = stage.test().is_some_and(|test| test.migration.job == *old)
+            && stage.measurement().is_some();
+        if !stage.awaits_test() || judged {
             return None;
         }
-        let roster = self.rosters.get(&case.job)?;
-        let stopped = seen.job(&case.job).is_none();
+        let roster = self.rosters.get(old)?;
+        let stopped = seen.job(old).is_none();
         seen.jobs.iter().find(|job| {
             let result = &job.result;
-            let restarted = result.key.id == case.job.id && result.key.attempt >= case.job.attempt;
+            let restarted = result.key.id == old.id && result.key.attempt >= old.attempt;
             let resubmitted = stopped
-                && result.first_data_s >= case.last_step_s
+                && result.first_data_s >= case.slowness.last_step_s
                 && roster.pattern.is_some()
                 && result.pattern == roster.pattern
                 && 2 * job.hosts.intersection(&roster.hosts).count() >= roster.hosts.len();
@@ -236,44 +193,35 @@ impl Ledger {
             let whole = self.now_s - result.first_data_s >= self.policy.detect.stale_after_s;
             (restarted || resubmitted)
                 && whole
-                && !job.hosts.contains(&case.host)
+                && !job.hosts.contains(&case.host.name)
                 && !job.hosts.is_subset(&roster.hosts)
         })
     }
 
     fn start_measuring(&mut self, group: &[usize], moved: &SeenJob) {
-        let (key, lead) = (&moved.result.key, &mut self.cases[group[0]]);
-        lead.drop_task(TaskKind::Watch);
-        lead.problem.take_if(|problem| matches!(problem.task, TaskKind::Watch | TaskKind::Migrate));
-        let before = lead.slow_steps;
-        self.enter_phase(group, Phase::Measuring);
-        self.change_test(group, |test| (test.moved_job, test.before) = (Some(key.clone()), before));
+        let (key, before) = (&moved.result.key, self.cases[group[0]].slowness.slow_steps);
+        let measurement = Measurement { moved_job: key.clone(), before, ..Measurement::default() };
+        self.apply_to_all(group, &Input::Measured(measurement));
         self.note_all(group, &format!("Measuring attempt {} of job {}.", key.attempt, key.id));
     }
 
     pub(super) fn advance_tests(&mut self, seen: &Observation, pace: Pace) {
         for index in 0..self.cases.len() {
-            let case = &self.cases[index];
-            let leads = |test: &&MigrationTest| test.cases.first() == Some(&case.id);
-            let Some(test) = case.test.as_ref().filter(leads) else { continue };
-            let outcome = match test.phase {
-                Phase::Waiting => self.await_restart(index, &test.clone(), seen, pace),
-                Phase::Measuring => self.measure(index, test.clone(), seen, pace),
-                _ => None,
-            };
-            if let Some(outcome) = outcome {
-                self.conclude(index, &outcome);
+            let Some((test, phase)) = self.cases[index].stage().running_test() else { continue };
+            if test.cases.first() != Some(&self.cases[index].id) {
+                continue;
+            }
+            match (test.clone(), phase.clone()) {
+                (test, TestPhase::Waiting) => self.await_restart(index, &test, seen, pace),
+                (test, TestPhase::Measuring(so_far)) => {
+                    self.measure(index, (&test, so_far), seen, pace)
+                }
+                _ => {}
             }
         }
     }
 
-    fn await_restart(
-        &mut self,
-        index: usize,
-        test: &MigrationTest,
-        seen: &Observation,
-        pace: Pace,
-    ) -> Option<Outcome> {
+    fn await_restart(&mut self, index: usize, test: &Test, seen: &Observation, pace: Pace) {
         let old = &test.migration.job;
         let roster = self.rosters.get(old);
         let later = |job: &&SeenJob| {
@@ -283,28 +231,28 @@ impl Ledger {
                 && test.migration.hosts.iter().all(|host| !job.hosts.contains(host));
             key.id == old.id && key.attempt > old.attempt || key == old && swapped
         };
+        let wait_s = self.policy.config.spare_wait_s;
         if let Some(moved) = seen.jobs.iter().rfind(later) {
             self.start_measuring(&self.group(index), moved);
-            return None;
+        } else if pace.warm && self.now_s - test.phase_s > wait_s {
+            let reason = format!("no spare host came: the job did not move in {wait_s} s");
+            self.conclude(index, &judgement::inconclusive(&reason));
         }
-        let wait_s = self.policy.config.spare_wait_s;
-        (pace.warm && self.now_s - test.phase_s > wait_s).then(|| {
-            judgement::inconclusive(&format!(
-                "no spare host came: the job did not move in {wait_s} s"
-            ))
-        })
     }
 
     fn measure(
         &mut self,
         index: usize,
-        mut test: MigrationTest,
+        (test, mut measurement): (&Test, Measurement),
         seen: &Observation,
         pace: Pace,
-    ) -> Option<Outcome> {
-        let Some(moved) = seen.job(test.moved_job.as_ref()?) else {
+    ) {
+        let Some(moved) = seen.job(&measurement.moved_job) else {
             let ended = "the job ended, or restarted again, before it could be measured";
-            return pace.warm.then(|| judgement::inconclusive(ended));
+            if pace.warm {
+                self.conclude(index, &judgement::inconclusive(ended));
+            }
+            return;
         };
         let group = self.group(index);
         let roster = self.rosters.get(&test.migration.job).cloned().unwrap_or_default();
@@ -318,10 +266,12 @@ impl Ledger {
         let stepping = moved.steps.iter().find(|step| step.time_s >= first_s);
         let stepping_s = stepping.map(|step| step.time_s.min(first_s + window_s));
         let from_s = stepping_s.unwrap_or(first_s + window_s) + self.policy.settle_s();
-        test.replacements = moved.hosts.difference(&roster.hosts).take(64).cloned().collect();
-        test.after = StepTime::since(&moved.steps, from_s);
-        test.speedup = test.before.zip(test.after).map(|(b, a)| Speedup::between(b, a));
-        self.change_test(&group, |stored| stored.clone_from(&test));
+        measurement.replacements =
+            moved.hosts.difference(&roster.hosts).take(MAX_REPLACEMENTS).cloned().collect();
+        measurement.after = StepTime::since(&moved.steps, from_s);
+        measurement.speedup =
+            measurement.before.zip(measurement.after).map(|(b, a)| Speedup::between(b, a));
+        self.apply_to_all(&group, &Input::Measured(measurement.clone()));
 
         let measure_s = self.policy.measure_s();
         let overdue = self.now_s - test.phase_s
@@ -329,22 +279,26 @@ impl Ledger {
             || self.now_s - from_s > PATIENCE * measure_s;
         let trial = judgement::Trial {
             cases: group.iter().map(|&index| &self.cases[index]).collect(),
-            test: &test,
+            measurement: &measurement,
             roster: &roster,
             moved,
             seen,
+            slack_s: 2.0 * self.policy.detect.interval_s,
         };
-        trial.spoiled().or_else(|| {
-            (pace.warm && (overdue || self.now_s - from_s >= measure_s))
-                .then(|| trial.judge())?
+        if let Some(spoiled) = trial.spoiled() {
+            return self.conclude(index, &spoiled);
+        }
+        if !pace.warm || !overdue && self.now_s - from_s < measure_s {
+            return;
+        }
+        let judge = |case: &&Record| {
+            trial
+                .judge(case)
                 .map_or_else(|doubt| overdue.then(|| judgement::inconclusive(&doubt)), Some)
-        })
-    }
-}
-
-impl Case {
-    fn awaits_test(&self) -> bool {
-        let filing = self.task(TaskKind::Send).is_some();
-        matches!(self.state, State::Suspected | State::Inconclusive) && !filing
+        };
+        let judgements: Option<Vec<_>> = trial.cases.iter().map(judge).collect();
+        for (index, (outcome, summary)) in group.into_iter().zip(judgements.unwrap_or_default()) {
+            self.enter(index, Input::EndTest(Some(outcome)), summary);
+        }
     }
 }

@@ -1,29 +1,35 @@
 //! The rules of cases. They read no clock, file or socket.
 //!
 //! A [`Ledger`] is one cluster's cases at one moment. The store loads one, a rule changes it, and
-//! the store saves it, all in one transaction. What must be done outside is left in each case's
-//! `tasks`, so a change of state and the action that it calls for are stored together.
+//! the store saves it, all in one transaction. A rule decides which input a case's machine gets.
+//! The steps outside follow from its stage, so a change and its action are stored together.
 
 mod advice;
+mod controls;
+mod effects;
 mod filing;
 mod guards;
+mod hardware;
 mod judgement;
 mod migration;
 mod orders;
+mod roster;
 mod step_time;
 mod suspects;
 mod tasks;
 
-pub(crate) use guards::{Controls, DAY_S};
-pub(crate) use orders::Control;
+pub(crate) use controls::Controls;
+pub(crate) use guards::DAY_S;
+pub(crate) use roster::Roster;
 pub(crate) use tasks::{Done, Work};
 
-use crate::case::{Case, Event, State, Task, TaskKind};
+use crate::case::{Event, State};
 use crate::config::{Config, Mode};
+use crate::machine::Input;
 use crate::observation::{Observation, Watch};
 use crate::outside::Provider;
+use crate::record::Record;
 use laggard_detect::result::JobKey;
-use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -66,22 +72,15 @@ impl Policy {
     }
 
     /// Until when the rules need a case before them.
-    pub fn needed_until_s(&self, case: &Case) -> f64 {
-        if case.state.is_open() || case.cordoned || !case.tasks.is_empty() {
+    pub fn needed_until_s(&self, case: &Record) -> f64 {
+        if case.state().is_open() || !case.machine.owed().is_empty() {
             f64::MAX
-        } else if case.was_reported() {
+        } else if case.stage().was_reported() {
             case.changed_s + self.config.retention_days * DAY_S
         } else {
-            case.changed_s.max(case.last_slow_s) + self.config.expire_after_s
+            case.changed_s.max(case.slowness.last_slow_s) + self.config.expire_after_s
         }
     }
-}
-
-/// The hosts of a slow job, by which a move is told from other changes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Roster {
-    pub hosts: BTreeSet<String>,
-    pub pattern: Option<u32>,
 }
 
 /// How an observation stands to those before it.
@@ -94,6 +93,7 @@ pub(crate) struct Pace {
 }
 
 /// One cluster's cases, and what all clusters share.
+#[derive(Clone)]
 pub(crate) struct Ledger {
     pub policy: Arc<Policy>,
     pub now_s: f64,
@@ -101,12 +101,14 @@ pub(crate) struct Ledger {
     pub by: String,
     pub cluster: String,
     /// In order of id.
-    pub cases: Vec<Case>,
+    pub cases: Vec<Record>,
     /// Older cases, and other clusters', of hardware that has just turned suspect.
-    pub past: Vec<Case>,
+    pub past: Vec<Record>,
     pub rosters: BTreeMap<JobKey, Roster>,
     pub controls: Controls,
     pub cordoned_in_other_clusters: usize,
+    /// The cluster and the host of each report that is cleared for sending there.
+    pub approved_in_other_clusters: Vec<(String, String)>,
     /// The request ids of the reports that were sent in the last 24 hours.
     pub sent_today: BTreeSet<String>,
     /// New lines of timelines, by case.
@@ -127,6 +129,7 @@ impl Ledger {
             rosters: BTreeMap::new(),
             controls: Controls::default(),
             cordoned_in_other_clusters: 0,
+            approved_in_other_clusters: Vec::new(),
             sent_today: BTreeSet::new(),
             events: Vec::new(),
             notices: Vec::new(),
@@ -143,8 +146,8 @@ impl Ledger {
         self.advance_tests(seen, pace);
         self.start_due_tests();
         self.settle();
-        let needed: BTreeSet<_> =
-            self.cases.iter().filter(|case| case.state.is_open()).map(|case| &case.job).collect();
+        let open = self.cases.iter().filter(|case| case.state().is_open());
+        let needed: BTreeSet<_> = open.map(|case| &case.slowness.job).collect();
         self.rosters.retain(|job, _| needed.contains(job));
     }
 
@@ -152,27 +155,33 @@ impl Ledger {
     fn settle(&mut self) {
         self.by = LAGGARD.into();
         for index in 0..self.cases.len() {
+            self.follow_provider(index);
             self.prepare_report(index);
-            self.cases[index].next_step = self.next_step(index);
+            self.advise(index);
         }
+    }
+
+    /// Does what time and the configuration call for, before anything is decided.
+    fn catch_up(&mut self) {
+        self.expire();
+        self.settle();
     }
 
     /// What the next observation must include.
     pub fn watch(&self, seen: &Observation) -> Watch {
         let mut watch = Watch::default();
-        for case in self.cases.iter().filter(|case| case.state.is_open() || case.was_reported()) {
-            watch.parts.extend(case.hardware.parts().cloned());
-            if case.state.is_open() {
-                watch.hosts.insert(case.host.clone());
-                watch.job_ids.insert(case.job.id.clone());
-                watch.job_ids.extend(case.moved_job().map(|job| job.id.clone()));
+        for case in &self.cases {
+            let (stage, job) = (case.stage(), &case.slowness.job);
+            if case.state().is_open() || stage.was_reported() {
+                watch.parts.extend(case.host.hardware.parts().cloned());
             }
-            if matches!(case.state, State::Suspected | State::Inconclusive)
-                && seen.job(&case.job).is_none()
-            {
-                watch
-                    .patterns
-                    .extend(self.rosters.get(&case.job).and_then(|roster| roster.pattern));
+            if case.state().is_open() {
+                watch.hosts.insert(case.host.name.clone());
+                watch.job_ids.insert(job.id.clone());
+                watch.job_ids.extend(stage.measurement().map(|it| it.moved_job.id.clone()));
+            }
+            if stage.awaits_test() && seen.job(job).is_none() {
+                watch.patterns.extend(self.rosters.get(job).and_then(|roster| roster.pattern));
             }
         }
         watch
@@ -200,54 +209,45 @@ impl Ledger {
 
     /// Adds a line to a case's timeline.
     fn note(&mut self, index: usize, text: impl Into<String>) {
-        let Case { id, state, .. } = self.cases[index];
-        let event = Event { time_s: self.now_s, by: self.by.clone(), state, text: text.into() };
-        self.events.push((id, event));
+        let case = &mut self.cases[index];
+        case.version += 1;
+        let (by, state) = (self.by.clone(), case.state());
+        self.events.push((case.id, Event { time_s: self.now_s, by, state, text: text.into() }));
     }
 
-    fn enter(&mut self, index: usize, state: State, summary: impl Into<String>) {
+    /// Gives a case's machine an input that the rules have found possible.
+    fn apply(&mut self, index: usize, input: Input) {
         let case = &mut self.cases[index];
-        (case.state, case.changed_s, case.summary) = (state, self.now_s, summary.into());
-        let summary = case.summary.clone();
-        self.note(index, summary);
+        let before = case.state();
+        if !case.machine.apply(case.id, input.clone(), self.now_s) {
+            debug_assert!(false, "{input:?} cannot happen in {:?}", case.stage());
+            tracing::error!(case = case.id, ?input, "a rule asked for a change that cannot be");
+        }
+        if case.state() != before {
+            case.changed_s = self.now_s;
+        }
+    }
+
+    /// The same, with the sentence that then says why the case is in its state.
+    fn enter(&mut self, index: usize, input: Input, summary: impl Into<String>) {
+        self.apply(index, input);
+        self.cases[index].words.summary = summary.into();
+        self.note(index, self.cases[index].words.summary.clone());
     }
 
     fn warn(&mut self, index: usize, warning: String) {
-        if add_once(&mut self.cases[index].warnings, warning.clone()) {
+        if add_once(&mut self.cases[index].words.warnings, warning.clone()) {
             self.note(index, warning);
         }
     }
 
-    /// Calls for a step outside, at once.
-    fn queue(&mut self, index: usize, kind: TaskKind) {
-        let case = &mut self.cases[index];
-        if case.task(kind).is_none() {
-            case.problem.take_if(|problem| problem.task == kind);
-            case.tasks.push(Task { kind, failures: 0, due_s: self.now_s });
+    /// Closes or dismisses a case, and first calls off a test that it is in.
+    fn end(&mut self, index: usize, ending: Input, summary: impl Into<String>) {
+        if self.cases[index].state() == State::Testing {
+            let how = if matches!(ending, Input::Dismiss) { "dismissed" } else { "closed" };
+            self.call_off_test(index, &format!("case {} was {how}", self.cases[index].id));
         }
-    }
-
-    /// Ends a case, and undoes what Laggard did for it.
-    fn end(&mut self, index: usize, state: State, summary: impl Into<String>) {
-        if self.cases[index].state == State::Testing {
-            let reason = format!("case {} was {}", self.cases[index].id, state.name());
-            self.abandon_test(index, &reason);
-        }
-        self.withdraw_report(index);
-        for kind in [TaskKind::Verify, TaskKind::LookUp, TaskKind::Follow] {
-            self.cases[index].drop_task(kind);
-        }
-        let undoes =
-            |kind| matches!(kind, TaskKind::Restore | TaskKind::Unpin | TaskKind::Uncordon);
-        self.cases[index].problem.take_if(|problem| !undoes(problem.task));
-        self.enter(index, state, summary);
-        self.lift_cordon(index);
-    }
-
-    fn lift_cordon(&mut self, index: usize) {
-        if self.cases[index].cordoned {
-            self.queue(index, TaskKind::Uncordon);
-        }
+        self.enter(index, ending, summary);
     }
 }
 
@@ -256,39 +256,4 @@ fn add_once<T: PartialEq>(list: &mut Vec<T>, item: T) -> bool {
     let adds = list.len() < MAX_LISTED && !list.contains(&item);
     list.extend(adds.then_some(item));
     adds
-}
-
-impl Case {
-    fn task(&self, kind: TaskKind) -> Option<&Task> {
-        self.tasks.iter().find(|task| task.kind == kind)
-    }
-
-    fn drop_task(&mut self, kind: TaskKind) {
-        self.tasks.retain(|task| task.kind != kind);
-    }
-
-    fn has_given_up(&self, kind: TaskKind) -> bool {
-        self.problem.as_ref().is_some_and(|problem| problem.given_up && problem.task == kind)
-    }
-
-    pub(crate) fn moved_job(&self) -> Option<&JobKey> {
-        self.test.as_ref()?.moved_job.as_ref()
-    }
-
-    fn tested_job_id(&self) -> Option<&String> {
-        Some(&self.test.as_ref()?.migration.job.id)
-    }
-
-    /// Whether the provider has a report of this hardware, or may have.
-    fn was_reported(&self) -> bool {
-        matches!(self.state, State::Reported | State::Repaired)
-            || self.report.as_ref().is_some_and(|report| report.in_doubt)
-    }
-
-    /// Whether it counts towards the cap on cordons: a test does from its start.
-    pub(crate) fn takes_a_cordon(&self) -> bool {
-        let about_to =
-            |test: &crate::case::MigrationTest| test.phase <= crate::case::Phase::Cordoning;
-        self.cordoned || self.test.as_ref().is_some_and(about_to)
-    }
 }

@@ -1,37 +1,76 @@
-//! Which stored step may be done now, and what follows from how it went.
+//! Which step may be done now, and what follows from how it went.
 
-use super::Ledger;
 use super::judgement::{self, inconclusive};
-use crate::case::{Case, Phase, Problem, ReportStatus, State, Task, TaskKind};
-use crate::outside::{ActionError, Cordon, Instance, Placement, Progress};
+use super::{Ledger, MAX_LISTED};
+use crate::case::TaskKind;
+use crate::machine::{self, Failure, Input, Starter, Step, TestPhase, Undo};
+use crate::outside::{
+    ActionError, Cordon, Instance, Migration, MovePlan, NodeState, Placement, Progress,
+};
+use crate::record::Record;
 
 /// The longest wait between tries.
 const MAX_BACKOFF_S: f64 = 600.0;
-/// A job may stay pinned for weeks, so it is asked after at this multiple of `retry_s`.
-const UNPIN_POLLS: f64 = 6.0;
+/// A job may stay pinned and a host cordoned for weeks, so they are asked after at this multiple
+/// of `retry_s`.
+const SLOW_POLLS: f64 = 6.0;
 /// A job that may be held comes first, and questions last.
-const URGENCY: [TaskKind; 11] = {
+const URGENCY: [TaskKind; 12] = {
     use TaskKind::*;
-    [Restore, Migrate, Cordon, Uncordon, Send, Plan, Unpin, Follow, Watch, LookUp, Verify]
+    [Restore, Migrate, Cordon, Uncordon, Send, Plan, Unpin, Follow, Watch, LookUp, Verify, Inspect]
 };
 
 /// A step to do outside.
 #[derive(Clone, Debug)]
 pub(crate) struct Work {
     pub kind: TaskKind,
-    pub case: Case,
+    pub case: Record,
+}
+
+impl Work {
+    fn undo(&self) -> Option<&Undo> {
+        self.case.machine.owed().iter().find(|undo| undo.kind() == self.kind)
+    }
+
+    /// The move that it is a step of, or that it undoes.
+    pub fn migration(&self) -> Option<&Migration> {
+        match self.undo() {
+            Some(undo) => undo.migration(),
+            None => self.case.stage().running_test().map(|(test, _)| &test.migration),
+        }
+    }
+
+    /// Whether the case, as it is now, still wants this very step.
+    fn is_wanted_by(&self, now: &Record) -> bool {
+        let then = &self.case;
+        let started_s = |case: &Record| case.stage().test().map_or(0.0, |test| test.started_s);
+        let request_id = |case: &Record| case.report().map(|report| report.request_id);
+        now.machine.is_pending(self.kind)
+            && match (self.kind, self.undo()) {
+                (_, Some(undo)) => now.machine.owed().contains(undo),
+                (kind, _) if kind.is_question() => {
+                    (&now.host.name, &now.slowness.job) == (&then.host.name, &then.slowness.job)
+                }
+                // A time can lose its last bit on its way through JSON.
+                (kind, _) if kind.is_of_test() => (started_s(now) - started_s(then)).abs() < 1e-4,
+                (TaskKind::Send | TaskKind::Follow, _) => request_id(now) == request_id(then),
+                _ => true,
+            }
+    }
 }
 
 /// What a step that went well came back with.
 #[derive(Clone, Debug)]
 pub(crate) enum Done {
     Verified,
-    LookedUp(Instance),
-    Planned(serde_json::Value),
+    /// With what may stand in the way of a report.
+    LookedUp(Instance, Vec<String>),
+    Planned(serde_json::Value, MovePlan),
     Restored,
     Cordoned(Cordon),
     Migrated,
     Watched(Placement),
+    Inspected(NodeState),
     Unpinned(bool),
     Uncordoned(bool),
     Reported(Progress),
@@ -42,12 +81,12 @@ pub(crate) enum Done {
 impl Ledger {
     /// Picks the next step that no guard stops. The ledger must be stored before it is done.
     pub fn next_work(&mut self) -> Option<Work> {
-        self.expire();
-        self.settle();
+        self.catch_up();
         let work = URGENCY.into_iter().find_map(|kind| {
             let index = (0..self.cases.len()).find(|&index| {
-                let due = self.cases[index].task(kind).is_some_and(|task| task.due_s <= self.now_s);
-                due && self.admit(index, kind)
+                let due_s =
+                    self.cases[index].machine.steps().get(&kind).and_then(|step| step.due_s);
+                due_s.is_some_and(|due_s| due_s <= self.now_s) && self.admit(index, kind)
             })?;
             Some(Work { kind, case: self.cases[index].clone() })
         });
@@ -60,29 +99,24 @@ impl Ledger {
         match kind {
             // None of these changes a host, and a job must not stay held because of a pause.
             TaskKind::Verify | TaskKind::LookUp | TaskKind::Watch | TaskKind::Follow => true,
-            TaskKind::Restore => true,
+            TaskKind::Inspect | TaskKind::Restore => true,
             TaskKind::Unpin => {
-                let job = case.tested_job_id();
-                !self.cases.iter().any(|it| it.state == State::Testing && it.tested_job_id() == job)
+                let mut pinned = case.machine.owed().iter().filter_map(Undo::migration);
+                let tests = || self.cases.iter().filter_map(|other| other.stage().running_test());
+                !pinned
+                    .any(|pinned| tests().any(|(test, _)| test.migration.job.id == pinned.job.id))
             }
             TaskKind::Plan | TaskKind::Cordon | TaskKind::Migrate => {
                 self.admit_test_step(index, kind)
             }
             // Asking after a report in doubt is harmless. Sending it again has its own check.
-            TaskKind::Send => {
-                case.report.as_ref().is_some_and(|report| report.in_doubt)
-                    || self.wait_to_send(case).is_none()
-            }
+            TaskKind::Send => case.stage().is_in_doubt() || self.wait_to_send(case).is_none(),
             TaskKind::Uncordon => {
-                let needs_it = |other: &Case| {
-                    other.id != case.id
-                        && other.host == case.host
-                        && other.cordoned
-                        && other.task(kind).is_none()
+                let needs_it = |other: &Record| {
+                    other.host.name == case.host.name && other.stage().holds_cordon()
                 };
                 if self.cases.iter().any(needs_it) {
-                    self.cases[index].drop_task(kind);
-                    self.cases[index].cordoned = false;
+                    self.cases[index].machine.discharge(&Undo::Uncordon, self.now_s);
                     return false;
                 }
                 self.stop(case).is_none()
@@ -90,204 +124,234 @@ impl Ledger {
         }
     }
 
+    fn is_asked_for(&self, index: usize) -> bool {
+        self.cases[index].stage().test().is_some_and(|test| test.started_by != Starter::Policy)
+    }
+
     fn admit_test_step(&mut self, index: usize, kind: TaskKind) -> bool {
         let group = self.group(index);
         let cases = || group.iter().map(|&index| &self.cases[index]);
-        let requested =
-            self.cases[index].test.as_ref().is_some_and(|test| test.requested_by.is_some());
         let stop = cases().find_map(|case| self.stop(case));
-        if let Some(reason) = stop.or_else(|| self.breaker().filter(|_| !requested)) {
-            self.abandon_test(index, &reason);
+        if let Some(reason) = stop.or_else(|| self.breaker().filter(|_| !self.is_asked_for(index)))
+        {
+            self.call_off_test(index, &reason);
             return false;
         }
-        if kind != TaskKind::Migrate && cases().any(|case| case.well_for_s > 0.0) {
+        if kind != TaskKind::Migrate && cases().any(|case| case.slowness.well_for_s > 0.0) {
             self.conclude(index, &judgement::faded());
             return false;
         }
-        // A crash in the middle of the call must leave a cordon that Laggard knows to lift.
-        self.cases[index].cordoned |= kind == TaskKind::Cordon;
+        if kind == TaskKind::Cordon {
+            self.apply(index, Input::AskingForCordon);
+        }
         true
     }
 
-    /// Asks again a little later.
-    pub(super) fn poll(&mut self, index: usize, kind: TaskKind) {
-        let polls = if kind == TaskKind::Unpin { UNPIN_POLLS } else { 1.0 };
+    /// Asks again a little later, if the step is still called for.
+    fn poll(&mut self, index: usize, kind: TaskKind) {
+        let polls =
+            if matches!(kind, TaskKind::Unpin | TaskKind::Inspect) { SLOW_POLLS } else { 1.0 };
         let due_s = self.now_s + polls * self.policy.config.retry_s;
-        self.cases[index].drop_task(kind);
-        self.cases[index].tasks.push(Task { kind, failures: 0, due_s });
+        self.cases[index].machine.record(kind, Step::due_at(due_s));
     }
 
     /// Takes the result of a step, unless the case has stopped wanting it meanwhile.
     pub fn finish_work(&mut self, work: &Work, result: Result<Done, ActionError>) {
-        let wanted = |index: &usize| {
-            let case = &self.cases[*index];
-            let asked = matches!(work.kind, TaskKind::Verify | TaskKind::LookUp);
-            // A time can lose its last bit on its way through JSON.
-            let started = |case: &Case| case.test.as_ref().map_or(0.0, |test| test.started_s);
-            let of_test =
-                matches!(work.kind, TaskKind::Plan | TaskKind::Cordon | TaskKind::Migrate);
-            case.task(work.kind).is_some()
-                && (!asked || (&case.host, &case.job) == (&work.case.host, &work.case.job))
-                && (!of_test || (started(case) - started(&work.case)).abs() < 1e-4)
-        };
-        if let Some(index) = self.index(work.case.id).filter(wanted) {
+        if let Some(index) =
+            self.index(work.case.id).filter(|&index| work.is_wanted_by(&self.cases[index]))
+        {
             match result {
-                Ok(done) => self.succeed(index, work.kind, done),
-                Err(error) => self.fail(index, work.kind, error),
+                Ok(done) => self.succeed(index, work, done),
+                Err(error) => self.fail(index, work, error),
             }
         }
         self.settle();
     }
 
-    fn succeed(&mut self, index: usize, kind: TaskKind, done: Done) {
-        let group = self.group(index);
+    fn succeed(&mut self, index: usize, work: &Work, done: Done) {
+        self.poll(index, work.kind);
+        let (group, provider) = (self.group(index), self.provider().map(|it| it.name().into()));
         let case = &mut self.cases[index];
-        case.drop_task(kind);
-        case.problem.take_if(|problem| problem.task == kind);
-        let (host, job) = (case.host.clone(), case.job.id.clone());
+        case.machine.drop_question(work.kind);
+        match (work.undo(), &done) {
+            (Some(undo), Done::Unpinned(false)) => case.machine.postpone(undo),
+            (Some(undo), _) => case.machine.discharge(undo, self.now_s),
+            (None, _) => {}
+        }
+        let host = case.host.name.clone();
+        let job = work.migration().map(|it| it.job.id.clone()).unwrap_or_default();
         match done {
-            Done::Deferred | Done::Unpinned(false) => self.poll(index, kind),
-            Done::Unpinned(true) => {}
-            Done::Verified => case.scheduler_agrees = true,
-            Done::LookedUp(instance) => case.instance = Some(instance),
-            Done::Planned(plan) => {
-                self.change_test(&group, |test| test.migration.plan = plan.clone());
-                self.enter_phase(&group, Phase::Cordoning);
-                for index in group {
-                    self.cases[index].scheduler_agrees = true;
-                    self.queue(index, TaskKind::Cordon);
-                }
+            Done::Deferred | Done::Unpinned(_) | Done::Watched(Placement::Running { .. }) => {}
+            Done::Verified => case.slowness.scheduler_agrees = true,
+            Done::LookedUp(instance, obstacles) => {
+                (case.host.instance, case.host.provider) = (Some(instance), provider);
+                obstacles.into_iter().for_each(|obstacle| self.warn(index, obstacle));
             }
-            Done::Cordoned(cordon) => {
-                case.cordoned = cordon == Cordon::Ours;
-                self.note(
-                    index,
-                    match cordon {
-                        Cordon::Ours => format!("Cordoned {host}."),
-                        Cordon::Theirs(reason) => {
-                            format!("Someone else has cordoned {host}: {reason}")
-                        }
-                    },
-                );
-                if group.iter().all(|&index| self.cases[index].task(kind).is_none()) {
-                    self.enter_phase(&group, Phase::Moving);
-                    self.queue(group[0], TaskKind::Migrate);
-                }
-            }
+            Done::Planned(plan, words) => self.planned(index, work, plan, words),
+            Done::Cordoned(cordon) => self.cordoned(index, cordon),
             Done::Migrated => {
                 self.note_all(&group, &format!("Had the scheduler restart job {job}."));
                 self.await_move(&group);
             }
             Done::Watched(Placement::Ended) => self.conclude(index, &inconclusive("the job ended")),
-            Done::Watched(placement) => {
-                if let Placement::Waiting(reason) = placement {
-                    case.summary = format!("Job {job} waits to run again: {reason}");
-                }
-                self.poll(index, kind);
+            Done::Watched(Placement::Waiting(reason)) => {
+                case.words.summary = format!("Job {job} waits to run again: {reason}");
             }
+            Done::Inspected(node) => self.inspected(index, node),
             Done::Restored => {
                 self.note(index, format!("Took back what the move left on job {job}."))
             }
             Done::Uncordoned(lifted) => {
-                case.cordoned = false;
-                self.note(
-                    index,
-                    match lifted {
-                        true => format!("Lifted the cordon on {host}."),
-                        false => format!("Left {host} as it is: it has no cordon of Laggard's."),
-                    },
-                );
+                case.words.remaining_steps.clear();
+                let text = match lifted {
+                    true => format!("Lifted the cordon on {host}."),
+                    false => format!("Left {host} as it is: it has no cordon of Laggard's."),
+                };
+                self.note(index, text);
             }
-            Done::Reported(progress) => self.record_progress(index, progress),
+            Done::Reported(progress) => {
+                self.record_progress(index, progress);
+                self.poll(index, TaskKind::Follow);
+            }
+        }
+    }
+
+    fn planned(&mut self, index: usize, work: &Work, plan: serde_json::Value, words: MovePlan) {
+        if let Some(reason) = words.needs_consent.filter(|_| !self.is_asked_for(index)) {
+            let reason = format!("only an operator may move this job, because {reason}");
+            let step =
+                format!("Ask the job's owner, then run `laggard cases test {}`.", work.case.id);
+            return self.fail(index, work, ActionError::Manual { reason, step });
+        }
+        for index in self.group(index) {
+            self.cases[index].slowness.scheduler_agrees = true;
+            self.apply(index, Input::Planned(plan.clone()));
+        }
+    }
+
+    fn cordoned(&mut self, index: usize, cordon: Cordon) {
+        let (host, group) = (&self.cases[index].host.name, self.group(index));
+        let (whose, text) = match cordon {
+            Cordon::Ours => (machine::Cordon::Ours, format!("Cordoned {host}.")),
+            Cordon::Theirs(reason) => {
+                (machine::Cordon::Absent, format!("Someone else has cordoned {host}: {reason}"))
+            }
+        };
+        self.apply(index, Input::Cordoned(whose));
+        self.note(index, text);
+        let is_done = |&index: &usize| {
+            matches!(
+                self.cases[index].stage().running_test(),
+                Some((_, TestPhase::Cordoning { is_done: true }))
+            )
+        };
+        if group.iter().all(is_done) {
+            self.apply_to_all(&group, &Input::AllCordoned);
+        }
+    }
+
+    fn inspected(&mut self, index: usize, NodeState { is_gone, mut remaining_steps }: NodeState) {
+        remaining_steps.truncate(MAX_LISTED);
+        let known = std::mem::replace(
+            &mut self.cases[index].words.remaining_steps,
+            remaining_steps.clone(),
+        );
+        for step in remaining_steps.into_iter().filter(|step| !known.contains(step)) {
+            self.note(index, step);
+        }
+        if is_gone {
+            self.apply(index, Input::NodeGone);
+            let host = &self.cases[index].host.name;
+            self.note(
+                index,
+                format!("The scheduler no longer has {host}, so its cordon no longer counts."),
+            );
         }
     }
 
     fn await_move(&mut self, group: &[usize]) {
-        self.enter_phase(group, Phase::Waiting);
+        self.apply_to_all(group, &Input::Moved);
         self.poll(group[0], TaskKind::Watch);
     }
 
-    fn fail(&mut self, index: usize, kind: TaskKind, error: ActionError) {
-        let (config, reason) = (&self.policy.config, error.to_string());
-        let case = &mut self.cases[index];
-        let Some(task) = case.tasks.iter_mut().find(|task| task.kind == kind) else { return };
-        task.due_s =
-            self.now_s + (config.retry_s * 2f64.powi(task.failures as i32)).min(MAX_BACKOFF_S);
-        task.failures += u32::from(!matches!(error, ActionError::NoSpare(_)));
-        let waited_s = case.test.as_ref().map_or(f64::MAX, |test| self.now_s - test.phase_s);
-        let given_up = match error {
-            ActionError::Unavailable(_) | ActionError::Busy(_) => task.failures >= config.max_tries,
+    fn fail(&mut self, index: usize, work: &Work, error: ActionError) {
+        let (kind, config, reason) = (work.kind, &self.policy.config, error.to_string());
+        if kind == TaskKind::Inspect {
+            // Nothing waits for its answer, and other steps show a scheduler that is down.
+            return self.poll(index, kind);
+        }
+        let case = &self.cases[index];
+        let earlier = case.machine.steps().get(&kind).cloned().unwrap_or_default();
+        let failures =
+            earlier.failures.saturating_add(u32::from(!matches!(error, ActionError::NoSpare(_))));
+        let waited_s = case.stage().test().map_or(f64::MAX, |test| self.now_s - test.phase_s);
+        let is_hopeless = match error {
+            ActionError::Unavailable(_) | ActionError::Busy(_) => failures >= config.max_tries,
             ActionError::NoSpare(_) => waited_s > config.spare_wait_s,
             ActionError::Refused(_) | ActionError::Manual { .. } => true,
         };
+        let was_shown = earlier.failure.as_ref().is_some_and(|it| it.manual_step.is_some());
         let manual_step = match &error {
             ActionError::Manual { step, .. } => Some(step.clone()),
-            _ => given_up.then(|| leftover(case, kind)).flatten(),
+            _ => (is_hopeless || was_shown).then(|| leftover(work)).flatten(),
         };
-        let problem = Problem { task: kind, reason: reason.clone(), manual_step, given_up };
-        if !given_up {
-            if case.problem.as_ref().is_none_or(|earlier| earlier.task != kind) {
-                self.note(index, format!("The step {} will be tried again: {reason}", kind.name()));
+        let backoff_s = (config.retry_s * f64::from(earlier.failures).exp2()).min(MAX_BACKOFF_S);
+        // Laggard never stops trying to free a job or a host.
+        let due_s = (!is_hopeless || kind.is_undo()).then_some(self.now_s + backoff_s);
+        let name = kind.name();
+        match (due_s, kind, error) {
+            (Some(_), ..) if is_hopeless && !was_shown => {
+                self.note(
+                    index,
+                    format!("The step {name} keeps failing, and needs a person: {reason}"),
+                );
             }
-            return self.show(index, problem);
-        }
-        case.drop_task(kind);
-        match (kind, error) {
-            (TaskKind::Migrate, ActionError::Manual { .. }) => {
+            (Some(_), ..) if earlier.failure.is_some() => {}
+            (Some(_), ..) => {
+                self.note(index, format!("The step {name} will be tried again: {reason}"))
+            }
+            (_, TaskKind::Migrate, ActionError::Manual { .. }) => {
                 self.note(index, format!("A person must move the job: {reason}"));
                 self.await_move(&self.group(index));
             }
-            (TaskKind::Plan, ActionError::NoSpare(_)) => {
+            (_, TaskKind::Plan, ActionError::NoSpare(_)) => {
                 return self
                     .conclude(index, &inconclusive(&format!("no spare host came: {reason}")));
             }
-            (TaskKind::Plan | TaskKind::Cordon | TaskKind::Migrate, _) => {
-                self.abandon_test(index, &reason);
+            (_, TaskKind::Plan | TaskKind::Cordon | TaskKind::Migrate, _) => {
+                self.call_off_test(index, &reason)
             }
-            (TaskKind::Send, _) => self.fail_report(index, &reason),
-            (TaskKind::LookUp, _) if case.report_status() == Some(ReportStatus::Approved) => {
-                self.fail_report(index, &reason);
+            (_, TaskKind::Send, _) => self.give_up_sending(index, &reason),
+            (_, TaskKind::LookUp, _) if matches!(case.stage(), machine::Stage::Approved { .. }) => {
+                self.give_up_sending(index, &reason);
             }
-            _ => self.note(index, format!("Gave up on the step {}: {reason}", kind.name())),
+            _ => self.note(index, format!("Gave up on the step {name}: {reason}")),
         }
-        self.show(index, problem);
-    }
-
-    /// A job that may be held, or a host that is still cordoned, stays the problem that is shown.
-    fn show(&mut self, index: usize, problem: Problem) {
-        let case = &mut self.cases[index];
-        if !case.has_given_up(TaskKind::Restore) && !case.has_given_up(TaskKind::Uncordon) {
-            case.problem = Some(problem);
-        } else if let (Some(shown), Some(step)) = (&mut case.problem, problem.manual_step) {
-            shown.manual_step =
-                Some(format!("{} {step}", shown.manual_step.take().unwrap_or_default()));
-        }
-    }
-
-    /// Records that a send was turned away, when no earlier one can have arrived either.
-    pub fn clear_doubt(&mut self, id: i64) {
-        if let Some(report) = self.index(id).and_then(|index| self.cases[index].report.as_mut()) {
-            (report.status, report.in_doubt) = (ReportStatus::Approved, false);
-        }
+        let failure = Some(Failure { time_s: self.now_s, reason, manual_step });
+        self.cases[index].machine.record(kind, Step { due_s, failures, failure });
     }
 }
 
-/// What a person must see to once Laggard has given up on a step.
-fn leftover(case: &Case, kind: TaskKind) -> Option<String> {
-    match kind {
-        TaskKind::Restore => Some(format!("Job {} may still be held: release it.", case.job.id)),
-        TaskKind::Unpin => Some(format!(
-            "Job {} may still be tied to its hosts: undo that when it is next queued.",
-            case.tested_job_id()?
-        )),
-        TaskKind::Uncordon => Some(format!(
-            "{} is still cordoned: lift that, or try again with `laggard cases dismiss {}`.",
-            case.host, case.id
-        )),
-        TaskKind::Follow => {
-            let operation = case.report.as_ref()?.operation.as_ref()?;
-            Some(format!("Ask the provider how operation {operation} ended."))
+/// What a person must see to once a step has failed for good.
+fn leftover(work: &Work) -> Option<String> {
+    let (case, job) = (&work.case, work.migration().map(|migration| &migration.job.id));
+    Some(match work.kind {
+        TaskKind::Restore => format!("Job {} may still be held or suspended: let it run.", job?),
+        TaskKind::Unpin => {
+            format!(
+                "Job {} may still be tied to its hosts: undo that when it is next queued.",
+                job?
+            )
         }
-        _ => None,
-    }
+        TaskKind::Uncordon => {
+            format!(
+                "{} is still cordoned: lift that, or mend what keeps Laggard from it.",
+                case.host.name
+            )
+        }
+        TaskKind::Follow => {
+            format!("Ask the provider how operation {} ended.", case.report()?.operation?)
+        }
+        _ => return None,
+    })
 }

@@ -8,12 +8,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 10] = [
+const TABLES: [&str; 11] = [
     "controls",
     "cases",
     "events",
     "parts",
-    "snapshots",
+    "case_jobs",
+    "job_snapshots",
     "evidence",
     "rosters",
     "sent",
@@ -29,7 +30,7 @@ pub async fn copy(data_dir: &Path, to: &Location) -> Result<BTreeMap<&'static st
     let source = Store::open(&Location::Directory(data_dir.into())).await?;
     let mut tx = Store::open(to).await?.pool.begin().await?;
     let untouched =
-        sql!("DELETE FROM controls WHERE body = '{}' AND NOT EXISTS (SELECT 1 FROM log)");
+        sql!("DELETE FROM controls WHERE record = '{}' AND NOT EXISTS (SELECT 1 FROM log)");
     if untouched.execute(&mut *tx).await?.rows_affected() != 1 {
         return Err(Error::Conflict(
             "the PostgreSQL store is in use; copy into an empty database".into(),

@@ -1,10 +1,11 @@
 //! Loads and saves a ledger within one writer's turn, and says which analyzer acts.
 
 use super::{Store, column, log, record, records};
-use crate::case::{Case, Event};
+use crate::case::Event;
 use crate::error::Error;
 use crate::hardware::Hardware;
 use crate::log::LogEntry;
+use crate::record::Record;
 use crate::rules::{Controls, DAY_S, Ledger, Roster};
 use laggard_detect::result::JobKey;
 use serde::Serialize;
@@ -42,7 +43,7 @@ impl Lease<'_> {
 /// A transaction during which nobody else changes a case.
 pub(crate) struct Turn {
     tx: Transaction<'static, Any>,
-    loaded: (Vec<Case>, BTreeMap<JobKey, Roster>, Controls),
+    loaded: (Vec<Record>, BTreeMap<JobKey, Roster>, Controls),
     _place: OwnedMutexGuard<()>,
 }
 
@@ -52,6 +53,11 @@ impl Store {
         let mut tx = self.pool.begin().await?;
         sql!("UPDATE controls SET turn = turn + 1").execute(&mut *tx).await?;
         Ok(Turn { tx, loaded: Default::default(), _place: place })
+    }
+
+    /// Fills an empty ledger that will not be saved, and waits for no writer.
+    pub async fn peek(&self, ledger: &mut Ledger) -> Result<(), Error> {
+        load(&mut *self.readers.acquire().await?, ledger).await
     }
 
     pub async fn claim(&self, lease: Lease<'_>) -> Result<bool, Error> {
@@ -71,28 +77,7 @@ impl Turn {
 
     /// Fills an empty ledger.
     pub async fn load(&mut self, ledger: &mut Ledger) -> Result<(), Error> {
-        let (tx, cluster, now_s) = (&mut *self.tx, &column(&ledger.cluster), ledger.now_s);
-        ledger.controls = record(&sql!("SELECT body FROM controls").fetch_one(&mut *tx).await?)?;
-        let cases = sql!(
-            "SELECT body FROM cases WHERE cluster = $1 AND needed_until_s > $2 ORDER BY id",
-            cluster,
-            now_s
-        );
-        ledger.cases = records(cases.fetch_all(&mut *tx).await?)?;
-        let rosters = sql!("SELECT job, body FROM rosters WHERE cluster = $1", cluster);
-        for row in rosters.fetch_all(&mut *tx).await? {
-            ledger
-                .rosters
-                .insert(record(&row)?, serde_json::from_str(&row.try_get::<String, _>(1)?)?);
-        }
-        let cordons =
-            sql!("SELECT COUNT(*) FROM cases WHERE cordoned = 1 AND cluster <> $1", cluster);
-        ledger.cordoned_in_other_clusters =
-            cordons.fetch_one(&mut *tx).await?.try_get::<i64, _>(0)? as usize;
-        let sent = sql!("SELECT request_id FROM sent WHERE sent_s > $1", now_s - DAY_S);
-        let sent = sent.fetch_all(&mut *tx).await?;
-        ledger.sent_today =
-            sent.iter().map(|row| row.try_get(0)).collect::<Result<BTreeSet<_>, _>>()?;
+        load(&mut self.tx, ledger).await?;
         self.loaded = (ledger.cases.clone(), ledger.rosters.clone(), ledger.controls.clone());
         Ok(())
     }
@@ -118,13 +103,16 @@ impl Turn {
         let (tx, cluster) = (&mut *self.tx, &column(&ledger.cluster));
         let (cases, rosters, controls) = &self.loaded;
         if ledger.controls != *controls {
-            sql!("UPDATE controls SET body = $1", json(&ledger.controls)?)
+            sql!("UPDATE controls SET record = $1", json(&ledger.controls)?)
                 .execute(&mut *tx)
                 .await?;
         }
         for (index, case) in ledger.cases.iter().enumerate() {
-            if cases.get(index) != Some(case) {
-                save_case(tx, case, cases.get(index), ledger.policy.needed_until_s(case)).await?;
+            let old = cases.get(index);
+            if old != Some(case) {
+                save_record(tx, case, ledger.policy.needed_until_s(case)).await?;
+                save_identities(tx, case, old).await?;
+                save_sending(tx, case, old).await?;
             }
         }
         for (job, _) in rosters.iter().filter(|(job, old)| ledger.rosters.get(job) != Some(old)) {
@@ -157,17 +145,23 @@ impl Turn {
         Ok(entries)
     }
 
-    /// Replaces one field of a case's snapshot.
+    /// The newest `count` lines of a case's timeline, oldest first.
+    pub async fn timeline(&mut self, id: i64, count: u64) -> Result<Vec<Event>, Error> {
+        super::read::timeline(&mut self.tx, id, count as i64).await
+    }
+
+    /// Replaces one field of a case's snapshot of a job.
     pub async fn save_snapshot(
         &mut self,
-        id: i64,
+        (id, job): (i64, &JobKey),
         field: &str,
         value: impl Serialize,
     ) -> Result<(), Error> {
         let upsert = sql!(
-            "INSERT INTO snapshots VALUES ($1, $2, $3)
-             ON CONFLICT (case_id, field) DO UPDATE SET body = excluded.body",
+            "INSERT INTO job_snapshots VALUES ($1, $2, $3, $4)
+             ON CONFLICT (case_id, job, field) DO UPDATE SET body = excluded.body",
             id,
+            json(job)?,
             field,
             json(&value)?
         );
@@ -207,33 +201,74 @@ async fn drop_unused_evidence(tx: &mut AnyConnection) -> Result<(), Error> {
     Ok(())
 }
 
-async fn save_case(
+async fn load(tx: &mut AnyConnection, ledger: &mut Ledger) -> Result<(), Error> {
+    let (cluster, now_s) = (&column(&ledger.cluster), ledger.now_s);
+    ledger.controls = record(&sql!("SELECT record FROM controls").fetch_one(&mut *tx).await?)?;
+    let cases = sql!(
+        "SELECT record FROM cases WHERE cluster = $1 AND needed_until_s > $2 ORDER BY id",
+        cluster,
+        now_s
+    );
+    ledger.cases = records(cases.fetch_all(&mut *tx).await?)?;
+    let rosters = sql!("SELECT job, body FROM rosters WHERE cluster = $1", cluster);
+    for row in rosters.fetch_all(&mut *tx).await? {
+        ledger.rosters.insert(record(&row)?, serde_json::from_str(&row.try_get::<String, _>(1)?)?);
+    }
+    let elsewhere = sql!(
+        "SELECT cluster, host, cordoned, report FROM cases
+             WHERE cluster <> $1 AND (cordoned = 1 OR report = 'approved') ORDER BY id",
+        cluster
+    );
+    for row in elsewhere.fetch_all(&mut *tx).await? {
+        ledger.cordoned_in_other_clusters += row.try_get::<i64, _>(2)? as usize;
+        if row.try_get::<String, _>(3)? == "approved" {
+            ledger.approved_in_other_clusters.push((row.try_get(0)?, row.try_get(1)?));
+        }
+    }
+    let sent = sql!("SELECT request_id FROM sent WHERE sent_s > $1", now_s - DAY_S);
+    let sent = sent.fetch_all(&mut *tx).await?;
+    ledger.sent_today =
+        sent.iter().map(|row| row.try_get(0)).collect::<Result<BTreeSet<_>, _>>()?;
+    Ok(())
+}
+
+pub(super) async fn save_record(
     tx: &mut AnyConnection,
-    case: &Case,
-    old: Option<&Case>,
+    case: &Record,
     needed_until_s: f64,
 ) -> Result<(), Error> {
+    // A report in doubt stays in the list of cases until a person has seen to it.
+    let is_stuck = case.machine.is_stuck() || !case.state().is_open() && case.stage().is_in_doubt();
     let upsert = sql!(
         "INSERT INTO cases VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, '', $13)
          ON CONFLICT (id) DO UPDATE SET host = $3, job_id = $4, state = $5, is_open = $6, report = $7,
-         cordoned = $8, stuck = $9, changed_s = $10, due_s = $11, needed_until_s = $12, body = $13",
+         cordoned = $8, stuck = $9, changed_s = $10, due_s = $11, needed_until_s = $12, record = $13",
         case.id,
         column(&case.cluster),
-        column(&case.host),
-        column(&case.job.id),
-        case.state.name(),
-        i64::from(case.state.is_open()),
-        case.report.as_ref().map_or("", |report| report.status.name()),
+        column(&case.host.name),
+        column(&case.slowness.job.id),
+        case.state().name(),
+        i64::from(case.state().is_open()),
+        case.report().map_or("", |report| report.status.name()),
         i64::from(case.takes_a_cordon()),
-        i64::from(case.problem.as_ref().is_some_and(|problem| problem.given_up)),
+        i64::from(is_stuck),
         case.changed_s,
-        case.tasks.iter().map(|task| task.due_s).fold(f64::MAX, f64::min),
+        case.machine.steps().values().filter_map(|step| step.due_s).fold(f64::MAX, f64::min),
         needed_until_s,
         json(case)?
     );
-    upsert.execute(&mut *tx).await?;
-    if old.is_none_or(|old| old.hardware != case.hardware) {
-        for part in case.hardware.parts() {
+    upsert.execute(tx).await?;
+    Ok(())
+}
+
+/// The hardware and the jobs by which a case is found.
+pub(super) async fn save_identities(
+    tx: &mut AnyConnection,
+    case: &Record,
+    old: Option<&Record>,
+) -> Result<(), Error> {
+    if old.is_none_or(|old| old.host.hardware != case.host.hardware) {
+        for part in case.host.hardware.parts() {
             let insert = sql!(
                 "INSERT INTO parts VALUES ($1, $2) ON CONFLICT DO NOTHING",
                 case.id,
@@ -242,15 +277,41 @@ async fn save_case(
             insert.execute(&mut *tx).await?;
         }
     }
-    if let Some(report) = &case.report
-        && let Some(sent_s) = report.sent_s
-    {
-        let upsert = sql!(
-            "INSERT INTO sent VALUES ($1, $2) ON CONFLICT (request_id) DO UPDATE SET sent_s = $2",
-            &report.request_id,
-            sent_s
-        );
-        upsert.execute(tx).await?;
+    let (then, now): (BTreeSet<_>, BTreeSet<_>) =
+        (old.into_iter().flat_map(Record::jobs).collect(), case.jobs().collect());
+    for job in now.difference(&then) {
+        let insert =
+            sql!("INSERT INTO case_jobs VALUES ($1, $2, $3)", case.id, json(job)?, column(&job.id));
+        insert.execute(&mut *tx).await?;
     }
+    for job in then.difference(&now) {
+        for delete in [
+            "DELETE FROM case_jobs WHERE case_id = $1 AND job = $2",
+            "DELETE FROM job_snapshots WHERE case_id = $1 AND job = $2",
+        ] {
+            sql!(delete, case.id, json(job)?).execute(&mut *tx).await?;
+        }
+    }
+    Ok(())
+}
+
+/// A report counts towards the daily cap from before it leaves, and no longer if it never arrived.
+async fn save_sending(
+    tx: &mut AnyConnection,
+    case: &Record,
+    old: Option<&Record>,
+) -> Result<(), Error> {
+    let Some(report) = case.report() else { return Ok(()) };
+    let was_sent = old.and_then(Record::report).is_some_and(|old| old.sent_s.is_some());
+    let change = match report.sent_s {
+        Some(sent_s) => sql!(
+            "INSERT INTO sent VALUES ($1, $2) ON CONFLICT (request_id) DO UPDATE SET sent_s = $2",
+            report.request_id,
+            sent_s
+        ),
+        None if was_sent => sql!("DELETE FROM sent WHERE request_id = $1", report.request_id),
+        None => return Ok(()),
+    };
+    change.execute(tx).await?;
     Ok(())
 }

@@ -4,9 +4,13 @@ use super::{Store, column, limit, records};
 use crate::error::Error;
 use crate::log::{LogEntry, LogFilter};
 use sqlx::{AnyConnection, AssertSqlSafe, Row};
+use std::time::Duration;
+use tokio::time::timeout;
 
 /// The most entries that are kept, however recent.
 const MAX_ENTRIES: i64 = 2_000_000;
+/// How long a search waits for its turn, and then for its answer.
+const SEARCH_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) async fn append(tx: &mut AnyConnection, entries: &[LogEntry]) -> Result<(), Error> {
     for entry in entries {
@@ -66,7 +70,20 @@ impl Store {
             limit(filter.limit)
         );
         let query = values.into_iter().fold(query, |query, value| query.bind(value));
-        let mut entries = records(query.fetch_all(&self.pool).await?)?;
+        let busy = |_| {
+            Error::Busy("other searches of the log are running; try again, or narrow them".into())
+        };
+        let turn =
+            timeout(SEARCH_WAIT, self.searches.clone().acquire_owned()).await.map_err(busy)?;
+        let readers = self.readers.clone();
+        // The database goes on with a search whose client has left, so it keeps its turn until then.
+        let search = tokio::spawn(async move {
+            let _turn = turn;
+            query.fetch_all(&readers).await
+        });
+        let slow = |_| Error::Busy("the search takes too long; narrow it with a time range".into());
+        let rows = timeout(SEARCH_WAIT, search).await.map_err(slow)?;
+        let mut entries = records(rows.map_err(|error| Error::Store(error.to_string()))??)?;
         entries.reverse();
         Ok(entries)
     }

@@ -13,6 +13,7 @@ mod copy;
 mod ledger;
 mod log;
 mod read;
+mod upgrade;
 
 pub use copy::copy;
 pub(crate) use ledger::{Lease, Turn};
@@ -25,11 +26,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
 /// Each entry brings the schema from one version to the next. None is ever changed.
-const MIGRATIONS: &[&str] = &[include_str!("0001.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("0001.sql"), include_str!("0002.sql")];
 const DATABASE_FILE: &str = "laggard.db";
+/// In each of the two pools.
+const CONNECTIONS: u32 = 4;
 
 /// Where the store is.
 #[derive(Clone)]
@@ -61,7 +64,11 @@ impl Location {
 }
 
 pub(crate) struct Store {
+    /// For turns, leases and the status. No reader can use it up, so `pause` always gets through.
     pool: AnyPool,
+    readers: AnyPool,
+    /// A search may read the whole log, so searches get only some of the readers' connections.
+    searches: Arc<Semaphore>,
     shared: bool,
     /// This analyzer's writers queue here. SQLite has them poll, which can starve one.
     writers: Arc<Mutex<()>>,
@@ -73,8 +80,9 @@ impl Store {
     /// Opens the store, creating it or bringing its schema up to date.
     pub async fn open(location: &Location) -> Result<Store, Error> {
         sqlx::any::install_default_drivers();
-        let options =
-            AnyPoolOptions::new().max_connections(4).acquire_timeout(Duration::from_secs(5));
+        let options = AnyPoolOptions::new()
+            .max_connections(CONNECTIONS)
+            .acquire_timeout(Duration::from_secs(5));
         let (url, options, lock) = match location {
             Location::Directory(dir) => {
                 let lock = lock(dir).map_err(|error| Error::Store(error.to_string()))?;
@@ -102,8 +110,15 @@ impl Store {
         let options = options.after_connect(move |connection, _| {
             Box::pin(async move { sqlx::raw_sql(set_up).execute(connection).await.map(drop) })
         });
-        let pool = options.connect_lazy(&url)?;
-        let store = Store { pool, shared, writers: Arc::default(), _lock: lock };
+        let pool = options.clone().connect_lazy(&url)?;
+        // A second connection to a store in memory would be another store.
+        let readers = if matches!(location, Location::Memory) {
+            pool.clone()
+        } else {
+            options.connect_lazy(&url)?
+        };
+        let searches = Arc::new(Semaphore::new(CONNECTIONS as usize / 2));
+        let store = Store { pool, readers, searches, shared, writers: Arc::default(), _lock: lock };
         if !shared {
             let finding: String =
                 sql!("PRAGMA quick_check(1)").fetch_one(&mut first).await?.try_get(0)?;
@@ -138,13 +153,26 @@ impl Store {
             sqlx::raw_sql(AssertSqlSafe(script.replace("AUTO_KEY", auto_key)))
                 .execute(&mut *tx)
                 .await?;
+            if version == 2 {
+                upgrade::to_version_2(&mut tx).await?;
+            }
             sql!("INSERT INTO migrations VALUES ($1)", version).execute(&mut *tx).await?;
         }
         Ok(tx.commit().await?)
     }
 
+    #[cfg(test)]
+    pub async fn exhaust_readers(&self) -> Vec<sqlx::pool::PoolConnection<sqlx::Any>> {
+        let mut taken = Vec::new();
+        for _ in 0..CONNECTIONS {
+            taken.push(self.readers.acquire().await.unwrap());
+        }
+        taken
+    }
+
     pub async fn close(&self) {
         self.pool.close().await;
+        self.readers.close().await;
     }
 }
 

@@ -1,9 +1,10 @@
 //! Questions that need no turn.
 
 use super::{Store, column, limit, record, records};
-use crate::case::{Case, CaseDetail, CaseFilter, ReportStatus, State};
+use crate::case::{Case, CaseDetail, CaseFilter, Event, JobSnapshot, ReportStatus, State};
 use crate::error::Error;
 use crate::hardware::Hardware;
+use crate::record::Record;
 use crate::rules::{Controls, DAY_S};
 use crate::status::Status;
 use sqlx::{AnyConnection, Row};
@@ -14,11 +15,11 @@ const MAX_HISTORY: usize = 50;
 /// The most lines of a timeline that are shown: the newest.
 const MAX_EVENTS: i64 = 1000;
 
-/// The cases of any of these GPUs or this physical host, newest first.
+/// The cases of this hardware, or of any that shares a part with it, newest first.
 pub(super) async fn history(
     connection: &mut AnyConnection,
     hardware: &Hardware,
-) -> Result<Vec<Case>, Error> {
+) -> Result<Vec<Record>, Error> {
     let mut ids = BTreeSet::<i64>::new();
     for part in hardware.parts() {
         let rows = sql!("SELECT case_id FROM parts WHERE part = $1", column(part));
@@ -28,57 +29,75 @@ pub(super) async fn history(
     }
     let mut cases = Vec::new();
     for id in ids.into_iter().rev().take(MAX_HISTORY) {
-        cases.extend(case(connection, id).await?);
+        cases.extend(
+            case(connection, id).await?.filter(|case| case.host.hardware.overlaps(hardware)),
+        );
     }
     Ok(cases)
 }
 
-async fn case(connection: &mut AnyConnection, id: i64) -> Result<Option<Case>, Error> {
-    let row = sql!("SELECT body FROM cases WHERE id = $1", id).fetch_optional(connection).await?;
+async fn case(connection: &mut AnyConnection, id: i64) -> Result<Option<Record>, Error> {
+    let row = sql!("SELECT record FROM cases WHERE id = $1", id).fetch_optional(connection).await?;
     row.as_ref().map(record).transpose()
 }
 
+/// The newest `count` lines, oldest first.
+pub(super) async fn timeline(
+    connection: &mut AnyConnection,
+    id: i64,
+    count: i64,
+) -> Result<Vec<Event>, Error> {
+    let events =
+        sql!("SELECT body FROM events WHERE case_id = $1 ORDER BY id DESC LIMIT $2", id, count);
+    let mut timeline = records(events.fetch_all(connection).await?)?;
+    timeline.reverse();
+    Ok(timeline)
+}
+
 impl Store {
-    pub async fn case(&self, id: i64) -> Result<Case, Error> {
-        case(&mut *self.pool.acquire().await?, id).await?.ok_or(Error::NotFound(id))
+    pub async fn cluster_of(&self, id: i64) -> Result<String, Error> {
+        Ok(case(&mut *self.pool.acquire().await?, id).await?.ok_or(Error::NotFound(id))?.cluster)
     }
 
     pub async fn list(&self, filter: &CaseFilter) -> Result<Vec<Case>, Error> {
         let text = |value: &Option<String>| column(value.as_deref().unwrap_or_default());
         let cases = sql!(
-            "SELECT body FROM cases WHERE is_open + cordoned + stuck + $1 > 0 AND $2 IN ('', cluster)
-             AND $3 IN ('', host) AND $4 IN ('', job_id) ORDER BY id DESC LIMIT $5",
+            "SELECT record FROM cases WHERE is_open + cordoned + stuck + $1 > 0 AND $2 IN ('', cluster)
+             AND $3 IN ('', host) AND ($4 = '' OR id IN (SELECT case_id FROM case_jobs WHERE job_id = $4))
+             ORDER BY id DESC LIMIT $5",
             i64::from(filter.all),
             text(&filter.cluster),
             text(&filter.host),
             text(&filter.job),
             limit(filter.limit)
         );
-        records(cases.fetch_all(&self.pool).await?)
+        Ok(records(cases.fetch_all(&self.readers).await?)?.iter().map(Record::view).collect())
     }
 
     pub async fn detail(&self, id: i64) -> Result<CaseDetail, Error> {
-        let case = self.case(id).await?;
-        let connection = &mut *self.pool.acquire().await?;
-        let events = sql!(
-            "SELECT body FROM events WHERE case_id = $1 ORDER BY id DESC LIMIT $2",
-            id,
-            MAX_EVENTS
-        );
-        let mut timeline = records(events.fetch_all(&mut *connection).await?)?;
-        timeline.reverse();
-        let mut snapshot = serde_json::Map::new();
-        let fields = sql!("SELECT body, field FROM snapshots WHERE case_id = $1", id);
-        for row in fields.fetch_all(&mut *connection).await? {
-            snapshot.insert(row.try_get(1)?, record(&row)?);
+        let connection = &mut *self.readers.acquire().await?;
+        let case = case(connection, id).await?.ok_or(Error::NotFound(id))?;
+        let mut snapshots = Vec::new();
+        for job in case.jobs().cloned() {
+            let mut snapshot = serde_json::Map::new();
+            let fields = sql!(
+                "SELECT body, field FROM job_snapshots WHERE case_id = $1 AND job = $2",
+                id,
+                serde_json::to_string(&job)?
+            );
+            for row in fields.fetch_all(&mut *connection).await? {
+                snapshot.insert(row.try_get(1)?, record(&row)?);
+            }
+            snapshots.push(JobSnapshot { job, snapshot: serde_json::from_value(snapshot.into())? });
         }
-        let mut history = history(connection, &case.hardware).await?;
-        history.retain(|other| other.id != id);
+        let history = history(connection, &case.host.hardware).await?;
+        let mut snapshots = snapshots.into_iter();
         Ok(CaseDetail {
-            case,
-            timeline,
-            snapshot: serde_json::from_value(snapshot.into())?,
-            history,
+            case: case.view(),
+            timeline: timeline(connection, id, MAX_EVENTS).await?,
+            snapshot: snapshots.next().unwrap_or_default().snapshot,
+            other_snapshots: snapshots.collect(),
+            history: history.iter().filter(|other| other.id != id).map(Record::view).collect(),
         })
     }
 
@@ -88,7 +107,7 @@ impl Store {
             "SELECT e.body FROM evidence e JOIN cases c ON c.evidence = e.name WHERE c.id = $1",
             id
         );
-        Ok(row.fetch_optional(&self.pool).await?.map(|row| row.try_get(0)).transpose()?)
+        Ok(row.fetch_optional(&self.readers).await?.map(|row| row.try_get(0)).transpose()?)
     }
 
     /// The clusters that have cases for the rules to look at.
@@ -110,10 +129,11 @@ impl Store {
     /// The part of the status that the store knows.
     pub async fn status(&self, now_s: f64) -> Result<Status, Error> {
         let controls: Controls =
-            record(&sql!("SELECT body FROM controls").fetch_one(&self.pool).await?)?;
+            record(&sql!("SELECT record FROM controls").fetch_one(&self.pool).await?)?;
         let sent = sql!("SELECT COUNT(*) FROM sent WHERE sent_s > $1", now_s - DAY_S);
         let mut status = Status {
-            paused: controls.paused,
+            paused: controls.pauses.first().cloned(),
+            pauses: controls.pauses,
             breakers: controls.breakers,
             holds: controls.holds,
             reports_today: sent.fetch_one(&self.pool).await?.try_get::<i64, _>(0)? as u64,

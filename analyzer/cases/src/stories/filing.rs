@@ -216,3 +216,50 @@ async fn a_reported_host_stays_cordoned_until_it_is_declared_repaired() {
     story.pass(10).await;
     assert!(story.world().cordons.is_empty());
 }
+
+#[tokio::test]
+async fn what_stands_in_the_way_of_a_report_or_of_a_hosts_return_is_shown() {
+    let story = Story::new(Config { mode: Mode::DryRun, ..automatic() }).await;
+    story.world().obstacles.push("It has no reservation.".into());
+    story.world().remaining_steps.push("Start its VM.".into());
+    let case = story.until(has_report(ReportStatus::DryRun)).await;
+    assert_eq!(case.warnings, ["It has no reservation.", "Start its VM."]);
+}
+
+#[tokio::test]
+async fn hardware_that_awaits_repair_is_not_reported_by_a_second_case() {
+    let by_instance_alone = crate::Hardware { instance_id: "1001".into(), ..Default::default() };
+    for hardware in [host("n1").hardware, by_instance_alone, Default::default()] {
+        let story = Story::new(automatic()).await;
+        story.world().hosts.entry("n1".into()).or_default().hardware = hardware;
+        story.until(has_report(ReportStatus::Done)).await;
+        story.world().now_s += 2.0 * 86_400.0;
+        story.world().run("8", 0, &["m0", "n1"]);
+        story.pass(300).await;
+        let approve = || story.cases.act(2, Action::Approve, order());
+        assert_says(approve().await.unwrap_err(), "case 1 has reported this hardware");
+
+        story.act(Action::Dismiss).await.unwrap();
+        story.pass(30).await;
+        assert_says(&story.all().await[1].next_step, "has been reported before");
+        assert_eq!(story.reports(), 1);
+        approve().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_report_in_doubt_outlives_its_case_until_a_person_has_looked() {
+    let config = Config { max_tries: 1, ..on_request(Mode::Approve) };
+    let story = Story::with(config, |world| world.fail("send!", 1, down())).await;
+    story.pass(20).await;
+    story.approve_unconfirmed().await.unwrap();
+    story.until(has_report(ReportStatus::Failed)).await;
+    story.act(Action::Dismiss).await.unwrap();
+    story.world().jobs[0].key.id = "8".into();
+    story.pass(20).await;
+    assert_eq!(story.cases.list(&CaseFilter::default()).await.unwrap().len(), 2);
+    let approve = || story.cases.act(2, Action::Approve, Order { unconfirmed: true, ..order() });
+    assert_says(approve().await.unwrap_err(), "or may have");
+    story.act(Action::Dismiss).await.unwrap();
+    approve().await.unwrap();
+}

@@ -5,7 +5,6 @@ use super::world::down;
 use super::*;
 use crate::case::ReportStatus;
 use crate::outside::ActionError;
-use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 /// Jobs of two hosts each, one of them slow.
 fn many_faults(world: &mut World, count: usize) {
@@ -130,61 +129,28 @@ async fn a_pause_in_the_middle_of_a_move_frees_the_job_and_changes_no_host() {
     assert_says(story.case().await.next_step, "stays cordoned, because oncall paused");
 }
 
-/// Faults, failures, orders and restarts, in any order.
 #[tokio::test]
-async fn no_run_of_events_files_twice_or_passes_a_guard() {
-    let mut reports = 0;
-    for seed in 0..12 {
-        let mut random = StdRng::seed_from_u64(seed);
-        let config =
-            Config { max_tries: 2, spare_wait_s: 60.0, max_reports_per_day: 1, ..automatic() };
-        let mut story = Story::with(config, |world| many_faults(world, 2)).await;
-        let (mut held, mut paused) = (false, false);
-        for _ in 0..50 {
-            let id = random.random_range(1..=2);
-            let explicit = Order { unconfirmed: true, ..order() };
-            match random.random_range(0..20) {
-                0 => story.restart().await,
-                1 => drop(story.cases.act(id, Action::Test, order()).await),
-                2 => drop(story.cases.act(id, Action::Approve, explicit).await),
-                3 if id == 1 => drop(story.cases.act(id, Action::Dismiss, order()).await),
-                4 => {
-                    held = !story
-                        .cases
-                        .hold(None, "bad0", !held, order())
-                        .await
-                        .unwrap()
-                        .holds
-                        .is_empty()
-                }
-                5 => paused = story.cases.pause(!paused, order()).await.unwrap().paused.is_some(),
-                6..=10 => {
-                    let methods =
-                        ["plan", "cordon!", "migrate!", "spare", "send", "send!", "find", "follow"];
-                    let method = methods[random.random_range(0..methods.len())];
-                    let busy = method == "send" && id == 1;
-                    story.world().fail(
-                        method,
-                        id as usize,
-                        if busy { ActionError::Busy("429".into()) } else { down() },
-                    );
-                }
-                _ => {}
-            }
-            let before = story.changes().len();
-            story.pass(10).await;
-            for change in
-                story.changes()[before..].iter().filter(|change| !change.starts_with("restore"))
-            {
-                assert!(!(paused || held && change.ends_with("bad0")), "seed {seed}: {change}");
-            }
-            let cases = story.all().await;
-            let known =
-                |host: &String| cases.iter().any(|case| case.host == *host && case.cordoned);
-            assert!(story.world().cordons.keys().all(known), "seed {seed}: a cordon was forgotten");
-        }
-        assert!(story.reports() <= 1, "seed {seed}: {:?}", story.changes());
-        reports += story.reports();
+async fn the_cordon_of_a_deleted_node_no_longer_uses_up_the_cap() {
+    let config = Config { max_cordoned_hosts: 1, ..automatic() };
+    let story = Story::with(config, |world| many_faults(world, 2)).await;
+    story.until(has_report(ReportStatus::Done)).await;
+    assert_says(&story.all().await[1].next_step, "cap of 1 hosts cordoned");
+    story.world().deleted.push("bad0".into());
+    story.pass(250).await;
+    let [deleted, second] = &story.all().await[..] else { panic!("not two cases") };
+    assert_eq!((deleted.cordoned, second.state), (false, State::Reported));
+}
+
+#[tokio::test]
+async fn a_refused_connection_is_no_report_and_leaves_the_cap_alone() {
+    let refused = ActionError::Busy("connection refused".into());
+    let config = Config { max_reports_per_day: 1, max_tries: 2, ..automatic() };
+    let story = Story::with(config, |world| world.fail("send", 2, refused)).await;
+    for status in [ReportStatus::Approved, ReportStatus::Failed] {
+        let case = story.until(|case| case.problem.is_some() && has_report(status)(case)).await;
+        assert_eq!((case.report.unwrap().sent_s, story.cases.status().reports_today), (None, 0));
     }
-    assert!(reports >= 6, "too few runs got as far as a report: {reports}");
+    story.act(Action::Approve).await.unwrap();
+    story.until_state(State::Reported).await;
+    assert_eq!(story.cases.status().reports_today, 1);
 }

@@ -263,19 +263,69 @@ async fn a_step_that_fails_halfway_is_undone() {
 }
 
 #[tokio::test]
-async fn what_cannot_be_undone_is_spelled_out() {
+async fn what_cannot_be_undone_is_spelled_out_and_tried_until_it_can() {
     let story = Story::new(Config { max_tries: 2, ..automatic() }).await;
-    for method in ["migrate!", "restore", "uncordon"] {
-        story.world().fail(method, 2, down());
-    }
-    story.pass(150).await;
+    story.world().fail("migrate!", 2, down());
+    story.world().fail("restore", 99, down());
+    story.world().fail("uncordon", 99, ActionError::Refused("forbidden".into()));
+    story.pass(300).await;
     let case = story.case().await;
     assert_says(&case.next_step, "Job 7 may still be held");
     assert_says(&case.next_step, "n1 is still cordoned");
     assert_eq!(story.cases.status().stuck, 1);
-    story.act(Action::Dismiss).await.unwrap();
-    story.pass(10).await;
-    assert!(story.world().cordons.is_empty());
+    story.world().stop_failing();
+    story
+        .until(|case| !case.cordoned && case.tasks.iter().all(|it| it.kind == TaskKind::Unpin))
+        .await;
+    assert!(story.world().cordons.is_empty() && !story.world().jobs[0].held);
+}
+
+#[tokio::test]
+async fn a_move_that_needs_consent_is_made_only_on_request() {
+    let story =
+        Story::with(automatic(), |world| world.needs_consent = Some("it may exit 0".into())).await;
+    let case = story.until(|case| case.problem.is_some()).await;
+    assert_says(case.problem.unwrap().reason, "because it may exit 0");
+    story.pass(100).await;
+    assert_eq!(story.changes(), [""; 0]);
+    story.act(Action::Test).await.unwrap();
+    story.until_state(State::Reported).await;
+}
+
+/// The states of a real suspect, and of one beside it that is said to cost this much.
+async fn beside_a_wrong_suspect(cost: f64, has_counter: bool) -> (Vec<State>, Vec<String>) {
+    let story = Story::new(automatic()).await;
+    story.world().physical_evidence = has_counter;
+    story.world().also_named.insert("n3".into(), cost);
+    // Both are slow in a second attempt, which is all that `auto` asks of a confirmed host.
+    story.pass(30).await;
+    story.world().run("7", 1, &["n0", "n1", "n2", "n3"]);
+    story.pass(300).await;
+    let reports = story.changes().into_iter().filter(|change| change.starts_with("report"));
+    (story.all().await.iter().map(|case| case.state).collect(), reports.collect())
+}
+
+#[tokio::test]
+async fn one_gain_confirms_only_a_suspect_with_evidence_of_its_own() {
+    let only_n1 = (vec![State::Reported, State::Inconclusive], vec!["report n1".to_owned()]);
+    assert_eq!(beside_a_wrong_suspect(0.2, true).await, only_n1, "a counter");
+    assert_eq!(
+        beside_a_wrong_suspect(0.05, false).await,
+        only_n1,
+        "a gain beyond the other's cost"
+    );
+    for cost in [0.2, 0.3] {
+        assert_eq!(
+            beside_a_wrong_suspect(cost, false).await,
+            (vec![State::Inconclusive; 2], vec![])
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_kept_host_that_came_back_as_another_machine_proves_nothing() {
+    let case = spoiled_by(|world| drop(world.hosts.insert("n2".into(), host("new")))).await;
+    assert_says(case.summary, "n2 came back on other hardware");
 }
 
 #[tokio::test]
@@ -300,4 +350,14 @@ async fn a_moved_job_is_unpinned_when_it_is_next_queued_however_long_its_case_ha
     story.world().jobs[0].held = true;
     story.until(|case| case.tasks.is_empty()).await;
     assert!(!story.world().jobs[0].pinned);
+}
+
+#[tokio::test]
+async fn a_move_by_hand_is_judged_although_the_spare_is_heard_before_the_suspect_has_left() {
+    let story = Story::new(on_request(Mode::Approve)).await;
+    story.pass(60).await;
+    story.world().jobs[0].hosts.push("spare".into());
+    story.pass(10).await;
+    story.world().jobs[0].hosts.swap_remove(1);
+    story.until_state(State::Confirmed).await;
 }

@@ -2,9 +2,12 @@
 //!
 //! They use SQLite, or new databases on the PostgreSQL server that `LAGGARD_TEST_POSTGRES` names.
 
+mod chaos;
 mod filing;
+mod fleet;
 mod guards;
 mod migration;
+mod orders;
 mod releases;
 mod store;
 mod suspects;
@@ -67,13 +70,14 @@ fn scratch() -> tempfile::TempDir {
 
 fn analyzer(world: &Arc<Mutex<World>>, config: &Config, location: &Location) -> Cases {
     let (clock, log) = (world.clone(), world.clone());
+    let fake = Arc::new(Fake(world.clone(), world.lock().unwrap().provider));
     Cases::new(Setup {
         config: config.clone(),
         detect: Default::default(),
         store: location.clone(),
         clock: Arc::new(move || clock.lock().unwrap().now_s),
-        scheduler: Some(Arc::new(Fake(world.clone()))),
-        provider: Some(Arc::new(Fake(world.clone()))),
+        scheduler: Some(fake.clone()),
+        provider: Some(fake),
         on_entry: Arc::new(move |entry| log.lock().unwrap().log.push(entry.json.clone())),
     })
 }

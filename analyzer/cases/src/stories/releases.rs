@@ -1,8 +1,10 @@
 //! What each release has stored and exported, from `tests/releases`. All of it must stay readable.
 
 use super::*;
+use crate::case::TaskKind;
 use crate::{LogFilter, bundle};
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 /// The folders `RELEASE/STATE`, each with a `laggard.db` and the `bundle.json` of its first case.
@@ -97,4 +99,69 @@ async fn every_releases_stores_are_read_and_carried_on() {
         assert_eq!((&*status.holds[0].host, status.reports_today), ("held-host", reported.into()));
         assert_eq!((story.all().await[stored].id, story.reports()), (stored as i64 + 1, 0));
     }
+}
+
+/// `cases.jsonl` has one record of each shape that the stories of store version 1 wrote: in the
+/// middle of a test, of a send and of an undoing, with and without a failure.
+#[tokio::test]
+async fn a_case_of_version_1_is_kept_whole_and_carried_on_from_any_moment() {
+    let records = include_str!("../../tests/releases/0.1.0/cases.jsonl");
+    assert!(records.lines().count() > 80);
+    for record in records.lines() {
+        let mut then: Value = record.parse().unwrap();
+        let old: Case = serde_json::from_str(record).unwrap();
+        let story = Story::with(on_request(Mode::Approve), |world| world.jobs.clear()).await;
+        write_version_1(story.dir.path(), &old, record).await;
+        if story.location.is_shared() {
+            crate::store::copy(story.dir.path(), &story.location).await.unwrap();
+        }
+        let case = story.cases.show(old.id).await.unwrap().case;
+
+        let kinds = |case: &Case| BTreeSet::from_iter(case.tasks.iter().map(|task| task.kind));
+        let mut expected = kinds(&old);
+        if let Some(problem) = old.problem.as_ref().filter(|problem| problem.task.is_undo()) {
+            // What version 1 had given up undoing is tried again.
+            expected.insert(problem.task);
+            expected.extend(old.cordoned.then_some(TaskKind::Uncordon));
+            then["problem"]["given_up"] = false.into();
+        }
+        if old.problem.as_ref().is_some_and(|problem| !expected.contains(&problem.task)) {
+            // It could say of a step that it had dropped that it would try it again.
+            then["problem"]["given_up"] = true.into();
+        }
+        assert_eq!(kinds(&case), expected, "{record}");
+        then["tasks"] = json!(case.tasks);
+        if old.report.as_ref().is_some_and(|it| !it.in_doubt)
+            && case.report.as_ref().is_some_and(|it| it.sent_s.is_none())
+        {
+            // Version 1 took a try that was turned away for a sending.
+            then["report"]["sent_s"] = Value::Null;
+        }
+        assert_keeps(&json!(case), &then, record);
+
+        let arrived =
+            old.report.iter().filter(|report| report.in_doubt || old.state == State::Reported);
+        story.world().reports.extend(arrived.map(|report| report.request_id.clone()));
+        story.world().now_s = old.changed_s.max(old.last_slow_s) + 2.0 * 86_400.0;
+        story.pass(30).await;
+        let case = story.cases.show(old.id).await.unwrap().case;
+        assert!(
+            case.state == State::Reported || !case.state.is_open() && !case.cordoned,
+            "{case:#?}"
+        );
+        assert!(story.changes().iter().all(|change| !change.starts_with("report")), "{record}");
+    }
+}
+
+async fn write_version_1(dir: &Path, case: &Case, record: &str) {
+    sqlx::any::install_default_drivers();
+    let url = format!("sqlite://{}/laggard.db?mode=rwc", dir.display());
+    let pool = sqlx::AnyPool::connect(&url).await.unwrap();
+    let schema = include_str!("../store/0001.sql").replace("AUTO_KEY", "INTEGER PRIMARY KEY")
+        + "CREATE TABLE migrations (version BIGINT PRIMARY KEY); INSERT INTO migrations VALUES (1)";
+    sqlx::raw_sql(sqlx::AssertSqlSafe(schema)).execute(&pool).await.unwrap();
+    let insert =
+        "INSERT INTO cases VALUES ($1, 'default', '', '', '', 0, '', 0, 0, 0, 0, 1e308, '', $2)";
+    sqlx::query(insert).bind(case.id).bind(record).execute(&pool).await.unwrap();
+    pool.close().await;
 }

@@ -40,7 +40,7 @@ async fn a_report_that_cannot_be_stored_is_not_sent() {
 async fn a_damaged_record_is_an_error_and_stops_all_action() {
     let story = Story::new(automatic()).await;
     story.pass(50).await;
-    story.tamper("UPDATE controls SET body = '{\"paused\": 3'").await;
+    story.tamper("UPDATE controls SET record = '{\"pauses\": 3'").await;
     for _ in 0..10 {
         story.evaluate();
         story.cases.step().await;
@@ -187,4 +187,13 @@ async fn an_ended_case_is_kept_for_a_year_and_its_number_for_ever() {
     story.world().run("8", 0, &["n0", "n1"]);
     story.pass(10).await;
     assert_eq!(story.all().await[0].id, 2);
+}
+
+#[tokio::test]
+async fn a_pause_gets_through_while_readers_have_every_connection_that_they_can_get() {
+    let story = Story::new(automatic()).await;
+    story.pass(20).await;
+    let _readers = story.cases.0.store().await.unwrap().exhaust_readers().await;
+    let status = story.cases.pause(true, order()).await.unwrap();
+    assert_eq!((status.paused.is_some(), status.store_error), (true, None));
 }

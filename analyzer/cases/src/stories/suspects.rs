@@ -133,3 +133,49 @@ async fn a_job_on_one_host_is_not_moved_off_it() {
     assert_eq!((case.state, story.changes().len()), (State::Suspected, 0));
     assert!(case.next_step.contains("CUDA_VISIBLE_DEVICES"), "{}", case.next_step);
 }
+
+/// The state of a reported host of eight GPUs, of which the third was slow, once it has these.
+async fn back_with(gpus: [&str; 8]) -> State {
+    let set = |world: &mut World, gpus: [&str; 8]| {
+        let uuids = gpus.into_iter().filter(|uuid| !uuid.is_empty()).map(String::from);
+        world.hosts.entry("n1".into()).or_default().hardware.gpu_uuids = uuids.collect();
+    };
+    let story = Story::with(automatic(), |world| world.slow_gpus = vec![2]).await;
+    set(&mut story.world(), ["a", "b", "c", "d", "e", "f", "g", "h"]);
+    story.until(super::filing::has_report(ReportStatus::Done)).await;
+    set(&mut story.world(), gpus);
+    story.pass(20).await;
+    assert_eq!(story.world().cordons.is_empty(), !story.case().await.state.is_open());
+    story.case().await.state
+}
+
+#[tokio::test]
+async fn a_host_is_repaired_once_its_slow_gpu_has_been_replaced() {
+    assert_eq!(back_with(["a", "b", "NEW", "d", "e", "f", "g", "h"]).await, State::Repaired);
+    assert_eq!(back_with(["NEW", "b", "c", "d", "e", "f", "g", "h"]).await, State::Reported);
+    assert_eq!(back_with(["a", "b", "", "d", "e", "f", "g", "h"]).await, State::Reported);
+}
+
+#[tokio::test]
+async fn a_case_that_spans_two_jobs_keeps_the_evidence_of_each_under_its_name() {
+    let story = Story::with(on_request(Mode::DryRun), |world| world.fault = Fault::Job).await;
+    story.pass(30).await;
+    story.world().fail("plan", 2, super::world::down());
+    story.act(Action::Test).await.unwrap();
+    story.pass(10).await;
+    story.world().jobs.clear();
+    story.until_state(State::Suspected).await;
+    story.world().run("8", 0, &["m0", "n1"]);
+    story.pass(20).await;
+
+    let detail = story.cases.show(1).await.unwrap();
+    let (case, first) = (&detail.case, &detail.case.also_slowed[0]);
+    assert_eq!((&*case.job.id, &*case.suspect.evidence[0]), ("8", "Late in job 8."));
+    assert_eq!((&*first.job.id, &*first.suspect.evidence[0]), ("7", "Late in job 7."));
+    assert_says(&case.summary, "job 8");
+    let steps =
+        [&detail.snapshot, &detail.other_snapshots[0].snapshot].map(|it| it.steps_before.len());
+    assert_eq!(steps, [0, 20]);
+    let of_first = CaseFilter { job: Some("7".into()), ..CaseFilter::default() };
+    assert_eq!(story.cases.list(&of_first).await.unwrap().len(), 1);
+}

@@ -48,7 +48,10 @@ pub struct World {
     /// Whether the fault has gone, although the detector has yet to notice.
     pub faded: bool,
     pub cause: Cause,
+    pub slow_gpus: Vec<u32>,
     pub physical_evidence: bool,
+    /// Hosts that are named with no counter against them, and what each is said to cost.
+    pub also_named: BTreeMap<String, f64>,
     /// Whether the detector knows that a later attempt's slow rank was slow before.
     pub remembers_ranks: bool,
     /// What the detector says of a job with no suspect.
@@ -61,7 +64,17 @@ pub struct World {
     pub placement: Option<Placement>,
     pub unseen_jobs: Vec<String>,
     pub cordons: BTreeMap<String, Cordon>,
+    /// Nodes that the scheduler no longer has.
+    pub deleted: Vec<String>,
+    pub remaining_steps: Vec<String>,
+    pub needs_consent: Option<String>,
     pub instance_id: String,
+    /// Hosts whose id is another.
+    pub instance_ids: BTreeMap<String, String>,
+    pub obstacles: Vec<String>,
+    pub provider: &'static str,
+    /// Whether a call has failed with [`crash`], and the analyzer is yet to be replaced.
+    pub crashed: bool,
     /// The request id of each report that the provider acted on, repeats included.
     pub reports: Vec<String>,
     pub ending: Progress,
@@ -84,7 +97,9 @@ impl World {
             fault: Fault::hosts(&["n1"]),
             faded: false,
             cause: Cause::Gpu,
+            slow_gpus: Vec::new(),
             physical_evidence: true,
+            also_named: BTreeMap::new(),
             remembers_ranks: false,
             calm: Verdict::Healthy,
             hosts: BTreeMap::new(),
@@ -93,7 +108,14 @@ impl World {
             placement: None,
             unseen_jobs: Vec::new(),
             cordons: BTreeMap::new(),
+            deleted: Vec::new(),
+            remaining_steps: Vec::new(),
+            needs_consent: None,
             instance_id: "1001".into(),
+            instance_ids: BTreeMap::new(),
+            obstacles: Vec::new(),
+            provider: "fake",
+            crashed: false,
             reports: Vec::new(),
             ending: Progress::Done,
             failures: BTreeMap::new(),
@@ -117,7 +139,13 @@ impl World {
     }
 
     fn attempt(&mut self, method: &str) -> Result<(), ActionError> {
-        self.failures.get_mut(method).and_then(VecDeque::pop_front).map_or(Ok(()), Err)
+        let failure = self.failures.get_mut(method).and_then(VecDeque::pop_front);
+        self.crashed |= failure == Some(crash());
+        failure.map_or(Ok(()), Err)
+    }
+
+    pub fn stop_failing(&mut self) {
+        self.failures.clear();
     }
 
     fn suspects(&self, job: &Job) -> Vec<Suspect> {
@@ -130,12 +158,22 @@ impl World {
         let suspect = |(rank, host): (usize, &String)| Suspect {
             host: host.clone(),
             ranks: vec![rank as u32],
+            gpus: self.slow_gpus.clone(),
             cause: self.cause,
             physical_evidence: self.physical_evidence,
             job_slowdown: Some(0.2),
+            evidence: vec![format!("Late in job {}.", job.key.id)],
             ..Suspect::default()
         };
-        job.hosts.iter().enumerate().filter(slow).map(suspect).collect()
+        let named = |(rank, host): (usize, &String)| match self.also_named.get(host) {
+            Some(&cost) => Some(Suspect {
+                physical_evidence: false,
+                job_slowdown: Some(cost),
+                ..suspect((rank, host))
+            }),
+            None => slow(&(rank, host)).then(|| suspect((rank, host))),
+        };
+        job.hosts.iter().enumerate().filter_map(named).collect()
     }
 
     pub fn advance(&mut self) -> (f64, Observation) {
@@ -186,7 +224,11 @@ impl World {
                 ..JobResult::default()
             };
             let (hosts, steps) = (job.hosts.iter().cloned().collect(), job.steps.clone());
-            seen.jobs.push(SeenJob { result, hosts, steps, ..SeenJob::default() });
+            let identity = |name: &String| {
+                Some((name.clone(), seen.hosts[name].hardware.parts().next()?.clone()))
+            };
+            let machines = job.hosts.iter().filter_map(identity).collect();
+            seen.jobs.push(SeenJob { result, hosts, machines, steps, ..SeenJob::default() });
         }
         (self.now_s, seen)
     }
@@ -208,7 +250,8 @@ impl World {
     }
 }
 
-pub struct Fake(pub Arc<Mutex<World>>);
+/// The scheduler and the provider, with the provider's name.
+pub struct Fake(pub Arc<Mutex<World>>, pub &'static str);
 
 impl Fake {
     fn call(&self, method: &str) -> Result<MutexGuard<'_, World>, ActionError> {
@@ -253,7 +296,8 @@ impl Scheduler for Fake {
     async fn uncordon(&self, host: &str) -> Result<bool, ActionError> {
         let mut world = self.call("uncordon")?;
         world.changes.push(format!("uncordon {host}"));
-        Ok(world.cordons.remove(host).is_some())
+        let lifted = world.cordons.remove(host).is_some();
+        world.attempt("uncordon!").map(|()| lifted)
     }
 
     async fn plan(&self, _: &JobKey, _: &[String]) -> Result<Value, ActionError> {
@@ -281,6 +325,21 @@ impl Scheduler for Fake {
         Ok(())
     }
 
+    fn describe(&self, migration: &Migration) -> MovePlan {
+        let spares = migration.hosts.iter().map(|host| format!("s-{host}")).collect();
+        MovePlan {
+            spares,
+            needs_consent: self.0.lock().unwrap().needs_consent.clone(),
+            ..MovePlan::default()
+        }
+    }
+
+    async fn inspect(&self, host: &str) -> Result<NodeState, ActionError> {
+        let world = self.call("inspect")?;
+        let is_gone = world.deleted.iter().any(|deleted| deleted == host);
+        Ok(NodeState { is_gone, remaining_steps: world.remaining_steps.clone() })
+    }
+
     async fn unpin(&self, Migration { job, .. }: &Migration) -> Result<bool, ActionError> {
         let mut world = self.call("unpin")?;
         let Some(job) = world.jobs.iter_mut().find(|it| it.key.id == job.id) else {
@@ -294,11 +353,16 @@ impl Scheduler for Fake {
 #[async_trait]
 impl Provider for Fake {
     fn name(&self) -> &'static str {
-        "fake"
+        self.1
+    }
+
+    async fn obstacles(&self, _: &Instance) -> Result<Vec<String>, ActionError> {
+        Ok(self.call("obstacles")?.obstacles.clone())
     }
 
     async fn look_up(&self, host: &str) -> Result<Instance, ActionError> {
-        let id = self.call("look_up")?.instance_id.clone();
+        let world = self.call("look_up")?;
+        let id = world.instance_ids.get(host).unwrap_or(&world.instance_id).clone();
         Ok(Instance { id, resource: host.into(), ..Instance::default() })
     }
 
@@ -329,4 +393,9 @@ impl Provider for Fake {
 
 pub fn down() -> ActionError {
     ActionError::Unavailable("it is down".into())
+}
+
+/// The analyzer dies before it has stored how the call went.
+pub fn crash() -> ActionError {
+    ActionError::Unavailable("the analyzer crashed".into())
 }
