@@ -89,13 +89,7 @@ function casesView({ now_s: now, automation: { holds } }, cases) {
   return [
     h("h1", "Cases"),
     card("Newest first", null, cases.length ? casesTable(cases, now) : h("p.dim", "No host has been suspected yet.")),
-    holds.length > 0 && card("Hosts on hold", null, table(holds, [
-      ["Host", "name", ({ host }) => host],
-      ["Reason", "prose", ({ reason }) => reason],
-      ["By", null, ({ by }) => by],
-      ["Since", "number", ({ since_s }) => clock.dated(since_s)],
-      ["", "number", (hold) => holdButton(hold, true)],
-    ])),
+    holdsCard(holds),
   ];
 }
 

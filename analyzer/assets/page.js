@@ -1,21 +1,6 @@
-// Fetches, routes and refreshes the live page. The token goes in a header, never in a cookie, so
-// no other site can borrow it.
+// Routes and refreshes the live page.
 
 const POLL_MS = 2000;
-
-/** Gets `path`, or posts `body` to it. A `token` that is accepted is kept for this tab. */
-async function api(path, body, token = sessionStorage.getItem("token")) {
-  const reply = await fetch(`api/v1/${path}`, {
-    method: body ? "POST" : "GET",
-    body: body && JSON.stringify(body),
-    headers: { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) },
-    signal: AbortSignal.timeout(20000),
-  });
-  const answer = await reply.json().catch(() => null);
-  if (!reply.ok) throw Object.assign(new Error(answer?.error ?? `The analyzer answered ${reply.status}`), { status: reply.status });
-  if (body) sessionStorage.setItem("token", token);
-  return answer;
-}
 
 function address() {
   const [name, query] = location.hash.slice(1).split("?");
@@ -59,46 +44,35 @@ const VIEWS = {
   },
 };
 
-const notice = (tone, title, text) => h(`p.notice.${tone}`, h("b", title), " ", text);
+const notice = (tone, title, text, button) => h(`p.notice.${tone}`, h("b", title), " ", text, " ", button);
 
 /** Leaves equal content alone, so that it is not announced or unfocused again. */
 function update(id, ...content) {
   const [box, fresh] = [document.getElementById(id), h("div", content)];
-  if (box.textContent !== fresh.textContent) box.replaceChildren(...fresh.childNodes);
+  if (box.innerHTML !== fresh.innerHTML) box.replaceChildren(...fresh.childNodes);
 }
 
 function showState({ detecting, simulated, evaluated_s: evaluated, automation }) {
-  const { paused, breakers, store_error: storeError, reports } = automation;
+  const { pauses, breakers, store_error: storeError, reports } = automation;
   update("state",
     h(`span.badge.${detecting ? "good" : "bad"}`, detecting ? "● Detecting" : "✕ Not detecting"),
     h("span.badge.plain", `Mode: ${automation.mode}`),
-    pauseButton(Boolean(paused) || Object.keys(breakers).length > 0));
+    pauseButton(),
+    sessionView());
   update("notices",
     simulated && notice("info", "Simulated.", "This fleet and its scheduler are not real, and time runs fast."),
     !detecting && notice("bad", "Detection has stopped.", evaluated ? `These verdicts are from ${clock.dated(evaluated)}.` : ""),
     storeError && notice("bad", "The store cannot be used.", `Detection goes on, and nothing is acted on: ${storeError}`),
-    paused && notice("warn", `Paused by ${paused.by}.`, paused.reason),
+    pauses.map((stop, index) => notice("warn", `Paused by ${stop.by}.`, stop.reason, resumeButton("resume", "Resume automation", stop, index))),
     reports.failed > 0 && notice("bad", `${count(reports.failed, "report")} failed.`, h("a", { href: "#cases" }, "See the cases.")),
-    Object.entries(breakers).map(([cluster, { reason }]) => notice("warn", `The breaker has stopped automation in ${cluster}.`, reason)));
+    Object.entries(breakers).map(([cluster, stop], index) =>
+      notice("warn", `The breaker has stopped automation in ${cluster}.`, stop.reason, resumeButton("reset", "Reset the breaker", stop, index))));
 }
 
 const failureView = (error, job) => h("section.card.stack.empty",
   h("h1", "Nothing to show"),
   h("p.dim", `${capital(error.message)}.`),
   h("a", { href: route("history", job ? { job, range: "30 days" } : {}) }, "Past verdicts"));
-
-function signInView(why) {
-  function submit(event) {
-    event.preventDefault();
-    sessionStorage.setItem("token", new FormData(event.target).get("token").trim());
-    refresh(true);
-  }
-  return h("form.card.stack.empty", { submit },
-    h("h1", "Sign in"),
-    h("div.stack", h("label.stack", "Token", h("input", { name: "token", type: "password", required: true, pattern: "[ -~]+" }))),
-    h("p.dim", `${capital(why)}. It is kept until this tab closes.`),
-    h("button.main", "Sign in"));
-}
 
 function showKeepingState(content) {
   const opened = [...document.querySelectorAll("details[open]")].map(({ id }) => id);
@@ -122,10 +96,14 @@ async function refresh(asked) {
   clearTimeout(timer);
   let fleet, content, lost;
   try {
-    fleet = await api("fleet");
+    [fleet, me] = await Promise.all([api("fleet"), api("me")]);
     content = await VIEWS[name](fleet, query);
   } catch (error) {
-    if (!fleet && [401, 403].includes(error.status)) return mine === turn && show(signInView(error.message));
+    if (!fleet && [401, 403].includes(error.status)) {
+      if (mine !== turn) return;
+      for (const box of ["state", "notices"]) update(box);
+      return show(signInView(error.message));
+    }
     if (fleet) content = failureView(error, name === "job" && query.get("id"));
     else lost = error;
   }

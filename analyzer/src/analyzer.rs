@@ -23,7 +23,7 @@ pub struct Analyzer {
     pub engine: Arc<Mutex<Engine>>,
     pub cases: Cases,
     pub simulated: bool,
-    /// The detector's proposed reports are Compute Engine's, and mean nothing to another provider.
+    /// Proposed reports are Compute Engine's, and mean nothing to another provider.
     proposes_reports: bool,
     started_s: f64,
     latest: watch::Sender<Arc<Snapshot>>,
@@ -99,8 +99,8 @@ impl Analyzer {
             let _timer = this.counters.evaluation_seconds.start_timer();
             let now_s = (this.clock)();
             let mut document = engine.evaluate(now_s);
-            for suspect in document.jobs.iter_mut().flat_map(|job| &mut job.suspects) {
-                suspect.proposed_report.take_if(|_| !this.proposes_reports);
+            if this.proposes_reports {
+                crate::proposal::propose_reports(&mut document);
             }
             this.cases.observe(engine, &document);
             (now_s, Arc::new(Snapshot::new(engine, document, now_s)))

@@ -88,6 +88,11 @@ impl Config {
         Ok(config)
     }
 
+    /// Whether reports go to Compute Engine, so that its commands and warnings apply.
+    pub fn is_on_compute_engine(&self) -> bool {
+        self.schedulers.cases.compute_engine.is_some()
+    }
+
     pub fn parse(text: &str) -> Result<Config> {
         let config = Config::read(text).map_err(|mut error| {
             error.set_input(Some(text));

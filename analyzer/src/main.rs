@@ -11,6 +11,7 @@ mod logging;
 mod manual;
 mod metrics;
 mod page;
+mod proposal;
 mod server;
 mod snapshot;
 mod text;

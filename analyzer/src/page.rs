@@ -10,8 +10,17 @@ macro_rules! assets {
 }
 
 const STYLE: &str = assets!("page.css");
-const LIVE_SCRIPT: &str =
-    assets!("dom.js", "charts.js", "heatmap.js", "job.js", "fleet.js", "case.js", "page.js");
+const LIVE_SCRIPT: &str = assets!(
+    "dom.js",
+    "charts.js",
+    "heatmap.js",
+    "job.js",
+    "session.js",
+    "orders.js",
+    "fleet.js",
+    "case.js",
+    "page.js"
+);
 const FILE_SCRIPT: &str = assets!("dom.js", "charts.js", "heatmap.js", "job.js", "file.js");
 
 /// Nothing from elsewhere, no markup made from text, and no frame through which to steal a click.

@@ -103,6 +103,11 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
     if !job.next_step.is_empty() {
         writeln!(out, "\n  Next step: {}", plain(&job.next_step))?;
     }
+    Ok(())
+}
+
+/// How to report the job's suspects to Compute Engine.
+pub fn report_commands(out: &mut String, job: &JobResult) -> fmt::Result {
     let reportable = job.suspects.iter().filter(|_| can_be_migrated(job));
     let commands: Vec<_> = reportable.filter_map(|it| report_command(it, "", "")).collect();
     if !commands.is_empty() {
@@ -226,6 +231,7 @@ mod tests {
     fn printed(job: &JobResult) -> String {
         let mut out = String::new();
         answer(&mut out, job).unwrap();
+        report_commands(&mut out, job).unwrap();
         out
     }
 

@@ -119,7 +119,8 @@ pub struct JobView {
 pub struct HostView {
     pub host: String,
     pub comparisons: Vec<Comparison>,
-    /// The `gcloud` command that would report it, if it is a suspect in a job of several hosts.
+    /// The `gcloud` command that would report it, if Compute Engine is the provider and it is a
+    /// suspect in a job of several hosts.
     pub report_command: Option<String>,
 }
 
@@ -140,11 +141,12 @@ impl JobView {
         key: JobKey,
         job: Option<JobResult>,
         asked: Option<&str>,
+        on_compute_engine: bool,
     ) -> JobView {
         let suspects = job.as_ref().map_or(&[][..], |job| &job.suspects);
         let others = suspects.iter().map(|it| &*it.host).filter(|&host| Some(host) != asked);
         let hosts: Vec<&str> = asked.into_iter().chain(others.take(MAX_DESCRIBED)).collect();
-        let is_reportable = job.as_ref().is_some_and(can_be_migrated);
+        let is_reportable = on_compute_engine && job.as_ref().is_some_and(can_be_migrated);
         let compared = hosts.iter().zip(engine.compare(&key, &hosts, COLUMNS));
         let hosts = compared.map(|(&host, comparisons)| {
             let identity = engine.host(&key.cluster, host).map(|info| &info.identity);

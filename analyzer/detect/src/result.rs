@@ -188,10 +188,11 @@ pub struct Suspect {
     /// Seconds from the job's first data until the fault began, as far as the window shows.
     pub onset_after_s: f64,
     pub evidence: Vec<String>,
+    /// The detector knows no provider and leaves it empty. `laggard` fills it in.
     pub proposed_report: Option<ProposedReport>,
 }
 
-/// The body of Compute Engine's `reportHostAsFaulty`.
+/// The body of a faulty-host report.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ProposedReport {
@@ -207,7 +208,7 @@ pub struct FaultReason {
 }
 
 impl ProposedReport {
-    /// The report that Google's procedure prescribes for a straggler.
+    /// The report for a straggler.
     pub fn straggler() -> Self {
         let reason =
             FaultReason { behavior: "PERFORMANCE".into(), description: "straggler node".into() };

@@ -7,11 +7,12 @@ use axum::extract::{DefaultBodyLimit, Path, Query, State};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use laggard_cases_core::case::{Action, Case, CaseDetail, CaseFilter, Order};
+use laggard_cases_core::preview::{Control, Preview, Seen};
 use laggard_cases_core::{Cases, Error, LogFilter, Status};
 use serde::{Deserialize, Serialize};
-use utoipa::{OpenApi, ToSchema};
+use utoipa::{IntoParams, OpenApi, ToSchema};
 
 const MAX_BODY_BYTES: usize = 16 << 10;
 
@@ -21,7 +22,9 @@ pub fn reading(cases: Cases) -> Router {
         .route("/api/v1/cases", get(list_cases))
         .route("/api/v1/cases/{id}", get(show_case))
         .route("/api/v1/cases/{id}/bundle", get(export_case))
+        .route("/api/v1/cases/{id}/preview", get(preview_case))
         .route("/api/v1/automation", get(automation))
+        .route("/api/v1/automation/preview", get(preview_control))
         .route("/api/v1/logs", get(logs))
         .with_state(cases)
 }
@@ -47,7 +50,9 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
         list_cases,
         show_case,
         export_case,
+        preview_case,
         automation,
+        preview_control,
         logs,
         test_case,
         approve_case,
@@ -71,13 +76,62 @@ pub(crate) struct LogList {
     pub entries: Vec<serde_json::Value>,
 }
 
+/// The name that goes with a request's token, as an extension of the request.
+#[derive(Clone)]
+pub struct OperatorName(pub String);
+
+/// An order, with what its sender saw.
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(crate) struct SeenOrder {
+    #[serde(flatten)]
+    pub order: Order,
+    #[serde(flatten)]
+    pub seen: Seen,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub(crate) struct PauseOrder {
+    /// The hold, pause or breaker to end. By default the only one, or else the sender's oldest.
+    pub id: Option<u64>,
+    /// Adds a hold or pause even if the sender has one with the same reason.
+    #[serde(default)]
+    pub another: bool,
+    #[serde(flatten)]
+    pub order: SeenOrder,
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 pub(crate) struct HoldOrder {
     pub host: String,
     /// By default, the analyzer's own.
     pub cluster: Option<String>,
     #[serde(flatten)]
-    pub order: Order,
+    pub order: PauseOrder,
+}
+
+#[derive(Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct CaseQuery {
+    /// `test` if left out.
+    #[param(inline)]
+    pub action: Option<Action>,
+    /// For a test, also ask the scheduler how it would move the job.
+    pub plan: bool,
+}
+
+#[derive(Default, Serialize, Deserialize, IntoParams)]
+#[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct ControlQuery {
+    /// Preview a hold or a pause, and not the end of one.
+    pub stop: bool,
+    /// Without it, the order is about pauses and breakers.
+    pub host: Option<String>,
+    pub cluster: Option<String>,
+    pub id: Option<u64>,
+    /// The sender's name.
+    pub by: String,
 }
 
 /// The body of every refusal.
@@ -139,33 +193,71 @@ async fn logs(State(cases): State<Cases>, filter: Filter<LogFilter>) -> Answer<L
 }
 
 async fn act(cases: Cases, id: Id, action: Action, body: Bytes) -> Answer<Case> {
-    cases.act(id.map_err(invalid)?.0, action, parse(&body)?).await.map(Json)
+    let SeenOrder { order, seen } = parse(&body)?;
+    cases.act_as_seen(id.map_err(invalid)?.0, action, order, &seen).await.map(Json)
+}
+
+/// Show all that an order on a case would do, and change nothing
+#[utoipa::path(get, path = "/api/v1/cases/{id}/preview", tag = "cases", params(("id" = i64, Path), CaseQuery),
+    responses((status = 200, body = Preview), (status = "default", body = CaseError)))]
+async fn preview_case(
+    State(cases): State<Cases>,
+    id: Id,
+    query: Filter<CaseQuery>,
+) -> Answer<Preview> {
+    let CaseQuery { action, plan } = query.map_err(invalid)?.0;
+    cases.preview(id.map_err(invalid)?.0, action.unwrap_or(Action::Test), plan).await.map(Json)
+}
+
+/// Show all that a hold or a pause, or the end of one, would do, and change nothing
+#[utoipa::path(get, path = "/api/v1/automation/preview", tag = "cases", params(ControlQuery),
+    responses((status = 200, body = Preview), (status = "default", body = CaseError)))]
+async fn preview_control(
+    State(cases): State<Cases>,
+    name: Option<Extension<OperatorName>>,
+    query: Filter<ControlQuery>,
+) -> Answer<Preview> {
+    let ControlQuery { stop, host, cluster, id, by } = query.map_err(invalid)?.0;
+    let control =
+        if stop { Control::Stop { host, another: true } } else { Control::Lift { host, id } };
+    let order = Order { by: name.map_or(by, |name| name.0.0), ..Order::default() };
+    cases.preview_control(cluster.as_deref(), &control, &order).await.map(Json)
 }
 
 /// Restart the job without its suspects, and compare
 #[utoipa::path(post, path = "/api/v1/cases/{id}/test", tag = "cases", params(("id" = i64, Path)),
-    request_body = Order, responses((status = 200, body = Case), (status = "default", body = CaseError)))]
+    request_body = SeenOrder, responses((status = 200, body = Case), (status = "default", body = CaseError)))]
 async fn test_case(State(cases): State<Cases>, id: Id, body: Bytes) -> Answer<Case> {
     act(cases, id, Action::Test, body).await
 }
 
 /// File the case's report
 #[utoipa::path(post, path = "/api/v1/cases/{id}/approve", tag = "cases", params(("id" = i64, Path)),
-    request_body = Order, responses((status = 200, body = Case), (status = "default", body = CaseError)))]
+    request_body = SeenOrder, responses((status = 200, body = Case), (status = "default", body = CaseError)))]
 async fn approve_case(State(cases): State<Cases>, id: Id, body: Bytes) -> Answer<Case> {
     act(cases, id, Action::Approve, body).await
 }
 
 /// End the case, and lift Laggard's cordon
 #[utoipa::path(post, path = "/api/v1/cases/{id}/dismiss", tag = "cases", params(("id" = i64, Path)),
-    request_body = Order, responses((status = 200, body = Case), (status = "default", body = CaseError)))]
+    request_body = SeenOrder, responses((status = 200, body = Case), (status = "default", body = CaseError)))]
 async fn dismiss_case(State(cases): State<Cases>, id: Id, body: Bytes) -> Answer<Case> {
     act(cases, id, Action::Dismiss, body).await
 }
 
 async fn set_hold(cases: Cases, held: bool, body: Bytes) -> Answer<Status> {
     let HoldOrder { host, cluster, order } = parse(&body)?;
-    cases.hold(cluster.as_deref(), &host, held, order).await.map(Json)
+    control(cases, held, (cluster, Some(host)), order).await
+}
+
+async fn control(
+    cases: Cases,
+    stops: bool,
+    (cluster, host): (Option<String>, Option<String>),
+    PauseOrder { id, another, order: SeenOrder { order, seen } }: PauseOrder,
+) -> Answer<Status> {
+    let control = if stops { Control::Stop { host, another } } else { Control::Lift { host, id } };
+    cases.control(cluster.as_deref(), &control, order, &seen).await.map(Json)
 }
 
 /// Keep Laggard from acting on a host
@@ -183,15 +275,15 @@ async fn release(State(cases): State<Cases>, body: Bytes) -> Answer<Status> {
 }
 
 /// Stop every action
-#[utoipa::path(post, path = "/api/v1/automation/pause", tag = "cases", request_body = Order,
+#[utoipa::path(post, path = "/api/v1/automation/pause", tag = "cases", request_body = PauseOrder,
     responses((status = 200, body = Status), (status = "default", body = CaseError)))]
 async fn pause(State(cases): State<Cases>, body: Bytes) -> Answer<Status> {
-    cases.pause(true, parse(&body)?).await.map(Json)
+    control(cases, true, (None, None), parse(&body)?).await
 }
 
 /// End a pause, and reset the breakers
-#[utoipa::path(post, path = "/api/v1/automation/resume", tag = "cases", request_body = Order,
+#[utoipa::path(post, path = "/api/v1/automation/resume", tag = "cases", request_body = PauseOrder,
     responses((status = 200, body = Status), (status = "default", body = CaseError)))]
 async fn resume(State(cases): State<Cases>, body: Bytes) -> Answer<Status> {
-    cases.pause(false, parse(&body)?).await.map(Json)
+    control(cases, false, (None, None), parse(&body)?).await
 }

@@ -1,6 +1,7 @@
 //! `laggard analyze`.
 
 use crate::config::Config;
+use crate::proposal::propose_reports;
 use crate::views::{JobView, has_host};
 use crate::{page, text};
 use anyhow::{Context, Result, ensure};
@@ -16,7 +17,7 @@ pub struct Args {
     /// Tables (CSV, plain or gzipped), profiler output, or folders of them; - is standard input
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// The TOML configuration, of which [detect] is used
+    /// The TOML configuration, of which [detect] and the choice of provider are used
     #[arg(long, value_name = "FILE", env = "LAGGARD_CONFIG")]
     config: Option<PathBuf>,
     /// Also write the jobs' pages as one file, to attach to a ticket
@@ -50,21 +51,24 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         );
     }
     let (mut pictures, mut jobs_of_asked) = (Pictures::default(), BTreeSet::new());
-    let outcome = recording.replay_watched(&config.detect, Progress::Terminal, |engine, found| {
-        if args.html.is_some() {
-            pictures.take(engine, found);
-        }
-        for job in &found.jobs {
-            if !jobs_of_asked.contains(&job.key)
-                && asked.is_some_and(|it| has_host(engine, job, it))
-            {
-                jobs_of_asked.insert(job.key.clone());
+    let on_compute_engine = config.is_on_compute_engine();
+    let mut outcome =
+        recording.replay_watched(&config.detect, Progress::Terminal, |engine, found| {
+            if args.html.is_some() {
+                pictures.take(engine, found, on_compute_engine);
             }
-        }
-    });
+            for job in &found.jobs {
+                if !jobs_of_asked.contains(&job.key)
+                    && asked.is_some_and(|it| has_host(engine, job, it))
+                {
+                    jobs_of_asked.insert(job.key.clone());
+                }
+            }
+        });
     for warning in &outcome.warnings {
         eprintln!("laggard: warning: {warning}");
     }
+    propose_reports(&mut outcome.document);
     let document = &outcome.document;
     if let Some(path) = &args.html {
         std::fs::write(path, page::standalone(&pictures.finish(document))?)
@@ -84,6 +88,9 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         let mut job = job.clone();
         job.warnings.retain(|warning| !outcome.warnings.contains(warning));
         text::answer(&mut out, &job)?;
+        if on_compute_engine {
+            text::report_commands(&mut out, &job)?;
+        }
         why.iter().try_for_each(|why| text::why(&mut out, why))?;
     }
     super::print(if out.is_empty() { "The files hold no job.\n" } else { &out })
@@ -100,7 +107,9 @@ struct Picture {
 }
 
 impl Pictures {
-    fn take(&mut self, engine: &Engine, document: &Document) {
+    fn take(&mut self, engine: &Engine, document: &Document, on_compute_engine: bool) {
+        let mut document = document.clone();
+        propose_reports(&mut document);
         for job in &document.jobs {
             let earlier = self.0.get(&job.key);
             let onset_s =
@@ -119,7 +128,7 @@ impl Pictures {
             let recovered =
                 former.iter().filter(|old| job.suspects.iter().all(|it| it.host != old.host));
             shown.suspects.extend(recovered.cloned());
-            let view = JobView::new(engine, job.key.clone(), Some(shown), None);
+            let view = JobView::new(engine, job.key.clone(), Some(shown), None, on_compute_engine);
             self.0.insert(job.key.clone(), Picture { view, data_s: job.last_data_s, onset_s });
         }
     }

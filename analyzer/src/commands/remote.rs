@@ -29,6 +29,10 @@ pub struct Remote {
 }
 
 impl Remote {
+    pub fn has_token(&self) -> bool {
+        self.token_file.is_some()
+    }
+
     /// A client that sends the token, and the analyzer's URL with a closing slash.
     pub fn connect(&self) -> Result<(Client, Url)> {
         let scheme = if self.analyzer.contains("://") { "" } else { "http://" };

@@ -21,7 +21,7 @@ pub async fn run(remote: &Remote, json: bool) -> Result<()> {
         .await
         .with_context(|| format!("{url} is no analyzer: it answered {status}"))?;
     if !status.is_success() {
-        let hint = if status == 401 { "; pass --token-file" } else { "" };
+        let hint = if status == 401 && !remote.has_token() { "; pass --token-file" } else { "" };
         bail!("{}{hint}", plain(body["error"].as_str().unwrap_or(status.as_str())));
     }
     if json {
@@ -49,7 +49,7 @@ fn describe(out: &mut String, fleet: &Fleet) -> fmt::Result {
     if let Some(error) = &automation.store_error {
         writeln!(out, "The store cannot be used, so nothing is acted on: {}", plain(error))?;
     }
-    if let Some(stop) = &automation.paused {
+    for stop in &automation.pauses {
         writeln!(out, "Automation was paused by {}. {}", plain(&stop.by), plain(&stop.reason))?;
     }
     for (cluster, stop) in &automation.breakers {

@@ -2,7 +2,9 @@
 
 use super::script::host_name;
 use laggard_cases_core::Scheduler;
-use laggard_cases_core::outside::{ActionError, Cordon, Migration, Placement, async_trait};
+use laggard_cases_core::outside::{
+    ActionError, Cordon, Migration, MovePlan, Placement, async_trait,
+};
 use laggard_detect::result::JobKey;
 use laggard_simulator::{Job, Spec};
 use laggard_telemetry::report::{Batch, Report};
@@ -100,6 +102,14 @@ impl Scheduler for Cluster {
 
     async fn plan(&self, _job: &JobKey, _hosts: &[String]) -> Result<Value, ActionError> {
         Ok(Value::Null)
+    }
+
+    fn describe(&self, migration: &Migration) -> MovePlan {
+        let spares = (self.state().hosts_used..).take(migration.hosts.len()).map(host_name);
+        let step = format!(
+            "Stops the job, and starts it again after {RESTART_S} s with its other hosts kept."
+        );
+        MovePlan { steps: vec![step], spares: spares.collect(), ..MovePlan::default() }
     }
 
     /// Spare hosts are sound, so a fault stays behind with the host that has it.

@@ -41,7 +41,7 @@ catalogue! {
     CASE_REPORTS: "laggard_case_reports" [status]
         "Open cases that have a faulty-host report.";
     CASES_STUCK: "laggard_cases_stuck" []
-        "Cases with a step that was given up.";
+        "Cases that need a person: a step was given up, or something cannot be undone.";
     CORDONED: "laggard_cordoned_hosts" []
         "Hosts that Laggard has cordoned.";
     BREAKERS: "laggard_breakers_tripped" []

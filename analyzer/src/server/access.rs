@@ -4,17 +4,21 @@ use super::problem::Problem;
 use super::tokens::{self, Holder, Role, Tokens};
 use crate::config::{self, Config};
 use anyhow::{Result, ensure};
+use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
+use laggard::cases::api::OperatorName;
+use serde::Serialize;
 use serde_json::{Map, Value};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
+use utoipa::ToSchema;
 
 /// The file in the data folder that the first start creates.
 pub const OPERATOR_TOKEN_FILE: &str = "operator.token";
@@ -94,29 +98,45 @@ impl Gate {
         }
     }
 
+    /// Where an operator's token is to be had, as the end of a sentence.
+    fn operator_hint(&self) -> &'static str {
+        match &self.token_folder {
+            None => "from the file that the setting access.operator_tokens_file names",
+            Some(folder) if folder.join(OPERATOR_TOKEN_FILE).is_file() => {
+                "such as operator.token in the analyzer's data folder"
+            }
+            Some(_) => "and the analyzer has none on disk: see its log",
+        }
+    }
+
     /// Lets a request act in `role`, and gives its token's holder if it has one.
     pub fn admit(&self, role: Role, headers: &HeaderMap) -> Result<Option<Arc<Holder>>, Problem> {
         let refuse = |why: &str| Err(Problem::new(StatusCode::FORBIDDEN, why));
         if is_from_another_origin(headers) && !matches!(role, Role::Reader) {
             return refuse("a page from another origin may change nothing");
         }
-        let token = text(headers, header::AUTHORIZATION)
-            .and_then(|value| value.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let holder = token.and_then(|(_, token)| self.tokens.borrow().holder(token.trim()));
+        let token = bearer(headers);
+        let holder = token.and_then(|token| self.tokens.borrow().holder(token));
         let (fits, needed) = match role {
             Role::Agent => (
                 matches!(holder.as_deref(), Some(Holder::AnyAgent | Holder::AgentOf { .. })),
-                "this needs an agent's token",
+                "this needs an agent's token".into(),
             ),
             Role::Reader => (
                 matches!(holder.as_deref(), Some(Holder::Reader | Holder::Operator { .. })),
-                "this needs a reader's or an operator's token",
+                "this needs a reader's or an operator's token".into(),
             ),
             Role::Operator => (
                 matches!(holder.as_deref(), Some(Holder::Operator { .. })),
-                "this needs an operator's token, such as operator.token in the analyzer's data folder",
+                format!("this needs an operator's token, {}", self.operator_hint()),
             ),
+        };
+        let needed: String = match holder.as_deref() {
+            None if token.is_none() => needed,
+            None => format!("the token is wrong, or has been replaced; {needed}"),
+            Some(Holder::Reader) => format!("the token is a reader's; {needed}"),
+            Some(Holder::Operator { .. }) => format!("the token is an operator's; {needed}"),
+            Some(_) => format!("the token is an agent's; {needed}"),
         };
         let open_to_all = self.file(role).is_none() && !matches!(role, Role::Operator);
         match holder {
@@ -125,7 +145,7 @@ impl Gate {
             _ if open_to_all => {
                 refuse("the Host header is not an address, localhost or in access.server_names")
             }
-            Some(_) => refuse(needed),
+            Some(_) => refuse(&needed),
             None => Err(Problem::new(StatusCode::UNAUTHORIZED, needed)),
         }
     }
@@ -148,6 +168,37 @@ fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = text(headers, header::AUTHORIZATION)?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
+}
+
+/// Whom a request's token stands for.
+#[derive(Serialize, ToSchema)]
+pub struct Me {
+    /// `operator`, `reader`, `agent`, `unknown` for a wrong or replaced token, or `null` for none.
+    role: Option<&'static str>,
+    /// An operator's, if the token file gives one.
+    name: Option<String>,
+    /// Where an operator's token is to be had.
+    operator_token_hint: &'static str,
+}
+
+/// Whom the token stands for.
+#[utoipa::path(get, path = "/api/v1/me", tag = "access",
+    responses((status = 200, description = "Its holder", body = Me)))]
+pub async fn me(State(gate): State<Arc<Gate>>, headers: HeaderMap) -> Json<Me> {
+    let holder = bearer(&headers).map(|token| gate.tokens.borrow().holder(token));
+    let (role, name) = match holder.as_ref().map(Option::as_deref) {
+        None => (None, None),
+        Some(None) => (Some("unknown"), None),
+        Some(Some(Holder::Operator { name })) => (Some("operator"), name.clone()),
+        Some(Some(Holder::Reader)) => (Some("reader"), None),
+        Some(Some(_)) => (Some("agent"), None),
+    };
+    Json(Me { role, name, operator_token_hint: gate.operator_hint() })
+}
+
 /// The browser's own word comes first, since a proxy may have rewritten `Host`.
 fn is_from_another_origin(headers: &HeaderMap) -> bool {
     match (text(headers, HeaderName::from_static("sec-fetch-site")), text(headers, header::ORIGIN))
@@ -163,11 +214,14 @@ fn is_from_another_origin(headers: &HeaderMap) -> bool {
 /// Asks for a reader to look, and an operator for anything else.
 pub async fn guard(
     State(gate): State<Arc<Gate>>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
     let role = if request.method().is_safe() { Role::Reader } else { Role::Operator };
     let holder = gate.admit(role, request.headers())?;
+    if let Some(Holder::Operator { name: Some(name) }) = holder.as_deref() {
+        request.extensions_mut().insert(OperatorName(name.clone()));
+    }
     let request = match (role, holder.as_deref()) {
         (Role::Operator, Some(Holder::Operator { name })) => {
             signed(request, name.as_deref(), gate.patience).await?

@@ -36,7 +36,7 @@ pub fn document() -> utoipa::openapi::OpenApi {
     #[derive(OpenApi)]
     #[openapi(
         info(title = "Laggard", description = "Times are Unix seconds. Replies may gain fields and values."),
-        paths(jobs, job, fleet, targets, scrape, health, super::ingest::push),
+        paths(jobs, job, fleet, targets, scrape, health, super::ingest::push, super::access::me),
         security(("token" = []))
     )]
     struct Api;
@@ -87,8 +87,11 @@ async fn job(
     let latest = running.rfind(|key| key.cluster == cluster && key.id == id).map(|key| key.attempt);
     let key = JobKey { cluster, id, attempt: query.attempt.or(latest).unwrap_or(0) };
     let job = snapshot.job(&key).cloned();
+    let on_compute_engine = analyzer.config.is_on_compute_engine();
     let view = analyzer
-        .with_engine(move |engine| JobView::new(engine, key, job, query.host.as_deref()))
+        .with_engine(move |engine| {
+            JobView::new(engine, key, job, query.host.as_deref(), on_compute_engine)
+        })
         .await?;
     if view.job.is_none() && view.heat_map.is_none() && view.steps.is_empty() {
         return Err(Problem::new(StatusCode::NOT_FOUND, "the window holds no such job"));

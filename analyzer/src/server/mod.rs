@@ -51,6 +51,7 @@ impl Server {
         let router = api::routes()
             .merge(laggard::cases::api::reading(analyzer.cases.clone()).with_state(()))
             .merge(laggard::cases::api::actions(analyzer.cases.clone()).with_state(()))
+            .route("/api/v1/me", get(access::me).with_state(gate.clone()))
             .layer(middleware::from_fn_with_state(gate.clone(), access::guard))
             .route("/healthz", get(api::health))
             .with_state(analyzer.clone())

@@ -36,8 +36,9 @@ fn the_example_gives_one_answer_as_text_as_json_and_as_a_page() {
     let job = &json(&mut laggard(&["analyze", example]))["jobs"][0];
     assert_eq!(job["verdict"], "straggler");
     let host = job["suspects"][0]["host"].as_str().unwrap();
+    assert_eq!(job["suspects"][0]["proposed_report"]["disruptionSchedule"], "IMMEDIATE");
     let text = output(laggard(&["analyze", example, "--html=job.html"]).current_dir(&dir));
-    assert!(text.contains(&format!("report-host-as-faulty {host} ")), "{text}");
+    assert!(text.contains(&format!("Suspect {host};")), "{text}");
     let page = std::fs::read_to_string(dir.path().join("job.html")).unwrap();
     assert!(page.contains(&job["summary"].to_string()));
 }

@@ -7,3 +7,4 @@ mod faults;
 mod harness;
 mod ingest;
 mod monitoring;
+mod orders;

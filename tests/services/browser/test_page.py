@@ -1,37 +1,17 @@
-"""The page in headless Chromium. With LAGGARD_SCREENSHOTS=DIR, each view is saved there."""
+"""The page in headless Chromium."""
 
 import json
-import os
 import subprocess
-from pathlib import Path
 
-from browser.webdriver import BrowserTest
+from browser.page import CONFIRM, PageCase
 from harness import BIN, fetch, fetch_json
-from prometheus.fleet import ANALYZER, JOB, FleetTest
+from prometheus.fleet import ANALYZER, JOB
 
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)>"
 HOSTS = ["node-0", HOSTILE, "node-2", "node-3"]
-READER = "reader-0123456789"
 
 
-class PageTest(BrowserTest, FleetTest):
-    def see(self, text, picture=None):
-        self.wait_for(f"{text!r} on the page", lambda: text in self.browser.text())
-        if picture and (folder := os.environ.get("LAGGARD_SCREENSHOTS")):
-            Path(folder, f"{picture}.png").write_bytes(self.browser.screenshot())
-
-    def click(self, xpath):
-        """Tries again if the page redraws between finding and clicking."""
-        self.wait_for(xpath, lambda: self.browser.click(xpath))
-
-    def order(self, button, token=None, consent=False):
-        self.click(f"//button[@id='{button}']")
-        if token:
-            self.browser.type("//dialog//input[@name='token']", token)
-        if consent:
-            self.click("//dialog//input[@type='checkbox']")
-        self.click("//dialog//button[contains(@class, 'main')]")
-
+class PageTest(PageCase):
     def open_recording(self, rows):
         (self.dir / "timings.csv").write_text("\n".join(["host,rank,group,seq,op,start_s,duration_s", *rows]))
         analyze = [BIN / "laggard", "analyze", "timings.csv", "--html", "job.html"]
@@ -44,9 +24,7 @@ class PageTest(BrowserTest, FleetTest):
 
     def test_from_the_fleet_to_an_approved_report(self):
         reports = self.start_receiver(9099)
-        (self.dir / "secret").write_text("webhook-secret-0123456789abcdef0123456789")
-        webhook = f"[cases.webhook]\nurl = 'http://127.0.0.1:9099'\nsecret_file = '{self.dir}/secret'\n"
-        analyzer = self.start_analyzer("[cases]\nmode = 'approve'\n" + webhook)
+        analyzer = self.start_analyzer("[cases]\nmode = 'approve'\n" + self.webhook(9099))
         token = (self.dir / "data/operator.token").read_text().strip()
         self.browser.open(ANALYZER)
         self.see("No agent has reported yet", "empty")
@@ -58,6 +36,7 @@ class PageTest(BrowserTest, FleetTest):
 
         self.click(f"//td/a[.='{JOB}']")
         self.see("against its peers", "job")
+        self.assertNotRegex(self.browser.run("return document.body.textContent"), "gcloud|SSD")
         self.assert_names_stay_text()
         self.click("//a[.='Case 1']")
         self.see("Timeline", "case")
@@ -66,11 +45,11 @@ class PageTest(BrowserTest, FleetTest):
         self.order("hold", token)
         self.see("Release the hold")
         self.order("release")
-        self.see("Hold the host")
+        self.see("Released")
         self.order("pause")
         self.see("Paused by operator", "paused")
         self.order("resume")
-        self.see("Pause automation")
+        self.wait_for("the end of the pause", lambda: "Paused by" not in self.browser.text())
         self.assertTrue(reports.empty())
         self.order("approve", consent=True)
         self.see("is reported to webhook", "reported")
@@ -96,11 +75,13 @@ class PageTest(BrowserTest, FleetTest):
         self.browser.open(ANALYZER)
         self.see("Simulated.")
         self.click("//td[small='sim-node-26']/a")
-        self.order("test", token)
+        self.assertRegex(self.open_dialog("test", token), r"(?s)Cordons sim-node-26 .*Spare hosts\s+sim-node-\d+")
+        self.see("How the job is moved", "plan")
+        self.click(CONFIRM)
         self.see("Asked for a migration test")
         self.see("The job is faster without sim-node-26", "confirmed")
-        self.click("//summary[.='Report it by hand']")
-        self.see("report-host-as-faulty sim-node-26 --zone=ZONE --project=PROJECT")
+        self.see("instances/sim-node-26/reportHostAsFaulty")
+        self.assertNotRegex(self.browser.run("return document.body.textContent"), "gcloud|SSD")
         self.click("//nav/a[.='Cases']")
         self.see("Newest first", "cases")
         self.assertEqual(self.browser.complaints(), [])
@@ -147,17 +128,6 @@ class PageTest(BrowserTest, FleetTest):
         self.browser.open(ANALYZER)
         self.see("Paused by")
         self.assertEqual(self.browser.run(resume, "/api/v1/automation/resume", token), [False, True])
-
-    def test_a_reader_signs_in_and_cannot_act(self):
-        (self.dir / "readers").write_text(READER)
-        self.start_analyzer(f"[access]\nreader_tokens_file = '{self.dir}/readers'\n")
-        self.browser.open(ANALYZER)
-        self.see("Sign in", "sign-in")
-        self.browser.type("//input[@name='token']", READER)
-        self.click("//button[.='Sign in']")
-        self.see("Detecting")
-        self.order("pause")
-        self.see("needs an operator's token", "refused")
 
     def test_one_bad_host_among_2048_stands_out_in_the_saved_file(self):
         names = [HOSTILE if rank == 1234 else f"node-{rank:04}" for rank in range(2048)]

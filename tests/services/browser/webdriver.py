@@ -52,6 +52,19 @@ class Browser:
     def open(self, url):
         self.call("/url", {"url": url})
 
+    def new_tab(self):
+        """Opens a tab, goes to it, and gives its handle."""
+        handle = self.call("/window/new", {"type": "tab"})["handle"]
+        self.go_to(handle)
+        return handle
+
+    def go_to(self, handle):
+        self.call("/window", {"handle": handle})
+
+    def press(self, key):
+        strokes = [{"type": "keyDown", "value": key}, {"type": "keyUp", "value": key}]
+        self.call("/actions", {"actions": [{"type": "key", "id": "keyboard", "actions": strokes}]})
+
     def run(self, script, *arguments):
         """Gives what the script returns, or what that resolves to."""
         return self.call("/execute/sync", {"script": script, "args": arguments})

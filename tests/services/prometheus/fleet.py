@@ -57,10 +57,11 @@ class FleetTest(ServiceTest):
             self.start(f"agent-{rank}", BIN / "laggard-agent", *words, *more, env={"FAKE_NVML_SCRIPT": str(script)})
         self.wait_for("the sockets", lambda: all((self.dir / f"{rank}.sock").exists() for rank in range(len(hosts))))
 
-    def start_job(self, size, slow_rank, hang=(None, None)):
+    def start_job(self, size, slow_rank, hang=(None, None), also_slow=()):
         """Tells each agent of one all-reduce a step. Returns a function that stops doing so.
 
-        `hang` is a rank, and the step at which the others begin to wait for it for ever.
+        `hang` is a rank, and the step at which the others begin to wait for it for ever. `also_slow` is a
+        collection of ranks that may be added to while the job runs.
         """
         missing_rank, last_seq = hang
         stopped, noise = threading.Event(), random.Random(1)
@@ -69,9 +70,8 @@ class FleetTest(ServiceTest):
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 seq, began = 0, time.time()
                 while seq != last_seq:
-                    arrivals = [
-                        began + noise.gauss(WORK_S, 0.001) + DELAY_S * (rank == slow_rank) for rank in range(size)
-                    ]
+                    slow = {slow_rank, *also_slow}
+                    arrivals = [began + noise.gauss(WORK_S, 0.001) + DELAY_S * (rank in slow) for rank in range(size)]
                     seq, began = seq + 1, max(arrivals) + TRANSFER_S
                     if stopped.wait(began - time.time()):
                         return
@@ -91,14 +91,14 @@ class FleetTest(ServiceTest):
         self.addCleanup(stop)
         return stop
 
-    def start_receiver(self, port):
+    def start_receiver(self, port, status=204):
         """A webhook. Returns the queue of the JSON bodies that it is sent."""
         bodies = queue.Queue()
 
         class Receiver(BaseHTTPRequestHandler):
             def do_POST(self):
                 bodies.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-                self.send_response(204)
+                self.send_response(status)
                 self.end_headers()
 
             def log_message(self, *_):

@@ -5,7 +5,7 @@ use crate::impact::Basis;
 use crate::impact::late_ranks::PricedRank;
 use crate::memory::{Suspicion, UsualLateness};
 use crate::model::Snapshot;
-use crate::result::{Cause, MAX_LISTED, ProposedReport, Suspect, rounded};
+use crate::result::{MAX_LISTED, Suspect, rounded};
 use crate::stats;
 use std::collections::BTreeMap;
 
@@ -77,7 +77,7 @@ fn suspect(snapshot: &Snapshot, Decision { candidate, diagnosis, .. }: &Decision
         onset_after_s: tenths((candidate.onset_s - snapshot.job.first_data_s).max(0.0))
             .min(flagged_after_s),
         evidence: Vec::new(),
-        proposed_report: (diagnosis.cause != Cause::Input).then(ProposedReport::straggler),
+        proposed_report: None,
     }
 }
 

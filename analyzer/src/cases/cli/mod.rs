@@ -1,17 +1,20 @@
 //! The subcommands of `laggard` that concern cases.
 
+mod orders;
+mod request;
 mod text;
 
+pub use orders::{CaseArgs, HostArgs, LiftArgs, OrderArgs};
 pub use text::plain;
 
-use super::api::{CaseError, CaseList, HoldOrder, LogList};
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use laggard_cases_core::case::{CaseFilter, Order};
-use laggard_cases_core::{Config, LogFilter, bundle, copy_store};
-use laggard_integrations::http;
-use reqwest::{Client, RequestBuilder, Url};
+use super::api::{CaseList, LogList};
+use anyhow::{Context, Result, ensure};
+use laggard_cases_core::case::{Action, CaseFilter};
+use laggard_cases_core::config::Mode;
+use laggard_cases_core::{Config, LogFilter, Status, bundle, copy_store};
+use request::{Analyzer, ask, fetch, get};
+use reqwest::{Client, Url};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::json;
 use std::io::{ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
@@ -28,12 +31,12 @@ pub enum Command {
     Cases(CaseCommand),
     /// Keep Laggard from cordoning, uncordoning, testing or reporting a host
     Hold(HostArgs),
-    /// End a hold
-    Release(HostArgs),
+    /// End one hold; the host is free once it has none
+    Release(LiftArgs<HostArgs>),
     /// Stop every action; detection goes on
     Pause(OrderArgs),
-    /// End a pause, and reset the breakers
-    Resume(OrderArgs),
+    /// End one pause, and reset the breakers
+    Resume(LiftArgs<OrderArgs>),
     /// Search the stored log of verdicts, cases and detection
     Logs(LogArgs),
     /// Copy a stopped analyzer's SQLite store into an empty PostgreSQL database
@@ -56,7 +59,7 @@ pub enum CaseCommand {
     Show { case: i64 },
     /// Restart the job without its suspects, and compare; work since its last checkpoint is lost
     Test(CaseArgs),
-    /// File the report; on Compute Engine that stops the VM and erases its local SSD
+    /// File the report, which cannot be withdrawn; --plan says what it does to the host
     Approve {
         #[command(flatten)]
         args: CaseArgs,
@@ -75,33 +78,6 @@ pub enum CaseCommand {
     },
     /// Judge an evidence bundle again, offline; fails if the verdict differs
     Replay { bundle: PathBuf },
-}
-
-#[derive(Debug, clap::Args)]
-pub struct OrderArgs {
-    /// Why, for the timeline
-    #[arg(long)]
-    reason: Option<String>,
-    /// Your name, for the timeline
-    #[arg(long, value_name = "NAME", env = "USER")]
-    by: Option<String>,
-}
-
-#[derive(Debug, clap::Args)]
-pub struct CaseArgs {
-    case: i64,
-    #[command(flatten)]
-    order: OrderArgs,
-}
-
-#[derive(Debug, clap::Args)]
-pub struct HostArgs {
-    host: String,
-    /// The host's cluster [default: the analyzer's own]
-    #[arg(long)]
-    cluster: Option<String>,
-    #[command(flatten)]
-    order: OrderArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -142,12 +118,6 @@ fn parse_time(text: &str) -> Result<f64, String> {
     })
 }
 
-impl From<OrderArgs> for Order {
-    fn from(OrderArgs { by, reason }: OrderArgs) -> Order {
-        Order { by: by.unwrap_or_default(), reason: reason.unwrap_or_default(), unconfirmed: false }
-    }
-}
-
 impl Command {
     /// Runs it and prints the result. `connect` gives a client that sends the token, and the
     /// analyzer's URL; commands that work offline do not call it.
@@ -156,15 +126,12 @@ impl Command {
         json: bool,
         connect: impl FnOnce() -> Result<(Client, Url)>,
     ) -> Result<()> {
-        let hold = |args: HostArgs| {
-            json!(HoldOrder { host: args.host, cluster: args.cluster, order: args.order.into() })
-        };
-        let (path, body) = match self {
-            Command::Cases(command) => return command.run(json, connect).await,
-            Command::Hold(args) => ("holds", hold(args)),
-            Command::Release(args) => ("holds/release", hold(args)),
-            Command::Pause(args) => ("automation/pause", json!(Order::from(args))),
-            Command::Resume(args) => ("automation/resume", json!(Order::from(args))),
+        match self {
+            Command::Cases(command) => command.run(json, connect).await,
+            Command::Hold(args) => orders::stop(&connect()?, json, args.into()).await,
+            Command::Pause(args) => orders::stop(&connect()?, json, args.into()).await,
+            Command::Release(args) => orders::lift(&connect()?, json, args).await,
+            Command::Resume(args) => orders::lift(&connect()?, json, args).await,
             Command::Logs(LogArgs {
                 kind,
                 cluster,
@@ -178,8 +145,8 @@ impl Command {
                 let (job_id, since_s, until_s, limit) = (job, since, until, Some(limit));
                 let filter =
                     LogFilter { kind, cluster, job_id, host, instance_id, since_s, until_s, limit };
-                let list: LogList = ask(get(connect()?, "logs")?.query(&filter)).await?;
-                return print(json, &list, |list| text::logs(&list.entries));
+                let list: LogList = ask(get(&connect()?, "logs")?.query(&filter)).await?;
+                print(json, &list, |list| text::logs(&list.entries))
             }
             Command::CopyStore { data_dir, database_url_file } => {
                 let config =
@@ -187,37 +154,43 @@ impl Command {
                 let rows = copy_store(&data_dir, &config.location(&data_dir)?).await?;
                 let line =
                     format!("Copied {} cases and {} log entries.", rows["cases"], rows["log"]);
-                return print(json, &json!({ "rows": rows }), |_| vec![line]);
+                print(json, &json!({ "rows": rows }), |_| vec![line])
             }
-        };
-        print(json, &ask(post(connect()?, path, &body)?).await?, text::status)
+        }
     }
 }
 
 impl CaseCommand {
     async fn run(self, json: bool, connect: impl FnOnce() -> Result<(Client, Url)>) -> Result<()> {
-        let (verb, args, unconfirmed) = match self {
-            CaseCommand::Test(args) => ("test", args, false),
-            CaseCommand::Approve { args, unconfirmed } => ("approve", args, unconfirmed),
-            CaseCommand::Dismiss(args) => ("dismiss", args, false),
+        match self {
+            CaseCommand::Test(args) => {
+                orders::act(&connect()?, json, (Action::Test, false), args).await
+            }
+            CaseCommand::Approve { args, unconfirmed } => {
+                orders::act(&connect()?, json, (Action::Approve, unconfirmed), args).await
+            }
+            CaseCommand::Dismiss(args) => {
+                orders::act(&connect()?, json, (Action::Dismiss, false), args).await
+            }
             CaseCommand::List(filter) => {
-                let list: CaseList = ask(get(connect()?, "cases")?.query(&filter)).await?;
-                return print(json, &list, |list| text::list(&list.cases));
+                let analyzer = &connect()?;
+                let mode = mode(analyzer).await?;
+                let list: CaseList = ask(get(analyzer, "cases")?.query(&filter)).await?;
+                print(json, &list, |list| text::list(&list.cases, mode))
             }
             CaseCommand::Show { case } => {
-                return print(
-                    json,
-                    &ask(get(connect()?, &format!("cases/{case}"))?).await?,
-                    text::detail,
-                );
+                let analyzer = &connect()?;
+                let mode = mode(analyzer).await?;
+                let detail = ask(get(analyzer, &format!("cases/{case}"))?).await?;
+                print(json, &detail, |detail| text::detail(detail, mode))
             }
             CaseCommand::Export { case, output } => {
-                let bytes = fetch(get(connect()?, &format!("cases/{case}/bundle"))?).await?;
-                return save_bundle(
+                let bytes = fetch(get(&connect()?, &format!("cases/{case}/bundle"))?).await?;
+                save_bundle(
                     json,
                     &bytes,
                     &output.unwrap_or(format!("laggard-case-{case}.json").into()),
-                );
+                )
             }
             CaseCommand::Replay { bundle: path } => {
                 let replay = || bundle::replay(std::fs::File::open(&path)?.take(MAX_BUNDLE_BYTES));
@@ -225,13 +198,14 @@ impl CaseCommand {
                     replay().with_context(|| format!("cannot replay {}", path.display()))?;
                 print(json, &replayed, text::replayed)?;
                 ensure!(replayed.reproduced, "the verdict differs from the recorded one");
-                return Ok(());
+                Ok(())
             }
-        };
-        let order = Order { unconfirmed, ..args.order.into() };
-        let request = post(connect()?, &format!("cases/{}/{verb}", args.case), &order)?;
-        print(json, &ask(request).await?, text::brief)
+        }
     }
+}
+
+async fn mode(analyzer: &Analyzer) -> Result<Option<Mode>> {
+    Ok(Some(ask::<Status>(get(analyzer, "automation")?).await?.mode))
 }
 
 fn save_bundle(json: bool, bytes: &[u8], path: &Path) -> Result<()> {
@@ -245,30 +219,6 @@ fn save_bundle(json: bool, bytes: &[u8], path: &Path) -> Result<()> {
         ),
     };
     print(json, &json!({"file": file, "replayable": has_window}), |_| vec![line])
-}
-
-fn get((client, url): (Client, Url), path: &str) -> Result<RequestBuilder> {
-    Ok(client.get(url.join(&format!("api/v1/{path}"))?))
-}
-
-fn post((client, url): (Client, Url), path: &str, body: &impl Serialize) -> Result<RequestBuilder> {
-    Ok(client.post(url.join(&format!("api/v1/{path}"))?).json(body))
-}
-
-async fn fetch(request: RequestBuilder) -> Result<Vec<u8>> {
-    let response = request.send().await.context("cannot reach the analyzer")?;
-    let reply = http::Reply { status: response.status(), body: response.bytes().await?.into() };
-    if !reply.status.is_success() {
-        let unexplained = |_| anyhow!("the analyzer answered {}", reply.status);
-        let CaseError { error } = serde_json::from_slice(&reply.body).map_err(unexplained)?;
-        let lacks_token = reply.status == reqwest::StatusCode::UNAUTHORIZED;
-        bail!("{}{}", plain(&error), if lacks_token { "; pass --token-file" } else { "" });
-    }
-    Ok(reply.body)
-}
-
-async fn ask<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
-    serde_json::from_slice(&fetch(request).await?).context("the analyzer's answer cannot be read")
 }
 
 /// Every line is made plain here, so no name can reach the terminal as a control sequence.

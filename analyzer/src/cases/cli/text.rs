@@ -1,7 +1,9 @@
 //! Answers as lines for a terminal.
 
 use laggard_cases_core::bundle::Replayed;
-use laggard_cases_core::case::{Case, CaseDetail};
+use laggard_cases_core::case::{Case, CaseDetail, OtherJob};
+use laggard_cases_core::config::Mode;
+use laggard_cases_core::preview::Preview;
 use laggard_cases_core::status::{Status, Stop};
 use laggard_cases_core::timestamp;
 
@@ -22,7 +24,65 @@ pub fn plain(text: &str) -> String {
     out
 }
 
-pub(super) fn list(cases: &[Case]) -> Vec<String> {
+/// The flags by which a command that is pasted later is refused if things have changed.
+fn unchanged(version: Option<u64>, mode: Option<Mode>) -> String {
+    let version = version.map(|version| format!(" --if-version {version}"));
+    version.into_iter().chain(mode.map(|mode| format!(" --if-mode {}", mode.name()))).collect()
+}
+
+fn next_step(case: &Case, mode: Option<Mode>) -> String {
+    ["test", "approve", "dismiss"].iter().fold(case.next_step.clone(), |text, verb| {
+        let command = format!("`laggard cases {verb} {}", case.id);
+        text.replace(&command, &(command.clone() + &unchanged(Some(case.version), mode)))
+    })
+}
+
+/// `command` is the one that gives the order.
+pub(super) fn preview(preview: &Preview, command: Option<String>) -> Vec<String> {
+    if preview.refusal.is_some() {
+        return Vec::new();
+    }
+    let mut lines = vec![format!("{}, which has not been done:", preview.title)];
+    lines.extend(preview.effects.iter().map(|effect| format!("  {effect}")));
+    if let Some(plan) = &preview.plan {
+        section(&mut lines, "How the job is moved".into(), plan.steps.clone());
+        section(&mut lines, "Spare hosts".into(), plan.spares.clone());
+        let consent =
+            plan.needs_consent.iter().map(|why| format!("Ask its owner first, because {why}."));
+        section(
+            &mut lines,
+            "What else the job loses or risks".into(),
+            plan.losses.iter().cloned().chain(consent).collect(),
+        );
+    }
+    if let Some(problem) = &preview.problem {
+        let title =
+            if problem.given_up { "Laggard cannot move the job" } else { "The test would wait" };
+        section(
+            &mut lines,
+            title.into(),
+            [&problem.reason].into_iter().chain(&problem.manual_step).cloned().collect(),
+        );
+    }
+    if let Some(request) = &preview.request {
+        let items = vec![format!("{} {}", request.method, request.url), request.body.to_string()];
+        section(&mut lines, "Request".into(), items);
+    }
+    let command = command.filter(|_| preview.problem.as_ref().is_none_or(|it| !it.given_up));
+    let command =
+        command.map(|command| command + &unchanged(preview.seen.version, preview.seen.mode));
+    section(&mut lines, "To do it".into(), Vec::from_iter(command));
+    lines
+}
+
+fn section(lines: &mut Vec<String>, title: String, items: Vec<String>) {
+    if !items.is_empty() {
+        lines.extend([String::new(), title]);
+        lines.extend(items.iter().map(|item| format!("  {item}")));
+    }
+}
+
+pub(super) fn list(cases: &[Case], mode: Option<Mode>) -> Vec<String> {
     if cases.is_empty() {
         return vec!["No cases.".into()];
     }
@@ -32,7 +92,7 @@ pub(super) fn list(cases: &[Case]) -> Vec<String> {
         let next = case
             .problem
             .as_ref()
-            .map_or(case.next_step.clone(), |it| format!("Problem: {}", it.reason));
+            .map_or(next_step(case, mode), |it| format!("Problem: {}", it.reason));
         let (state, cause) = (case.state.name().into(), case.suspect.cause.name().into());
         [
             case.id.to_string(),
@@ -58,9 +118,15 @@ pub(super) fn list(cases: &[Case]) -> Vec<String> {
     rows.iter().map(line).collect()
 }
 
-pub(super) fn brief(case: &Case) -> Vec<String> {
+pub(super) fn brief(case: &Case, mode: Option<Mode>) -> Vec<String> {
     let mut lines = vec![
-        format!("Case {}, {}: {}", case.id, case.host, case.state.name()),
+        format!(
+            "Case {}, {}: {} (version {})",
+            case.id,
+            case.host,
+            case.state.name(),
+            case.version
+        ),
         format!("  {}", case.summary),
     ];
     lines.extend(case.warnings.iter().map(|warning| format!("  Warning: {warning}")));
@@ -68,27 +134,31 @@ pub(super) fn brief(case: &Case) -> Vec<String> {
         let outlook = if problem.given_up { "given up" } else { "will be tried again" };
         format!("  Problem ({}, {outlook}): {}", problem.task.name(), problem.reason)
     }));
-    lines.push(format!("  Next step: {}", case.next_step));
+    lines.push(format!("  Next step: {}", next_step(case, mode)));
     lines
 }
 
-pub(super) fn detail(CaseDetail { case, timeline, history, .. }: &CaseDetail) -> Vec<String> {
-    let mut lines = brief(case);
-    let mut section = |title: String, items: Vec<String>| {
-        if !items.is_empty() {
-            lines.extend(
-                [String::new(), title]
-                    .into_iter()
-                    .chain(items.iter().map(|item| format!("  {item}"))),
-            );
-        }
-    };
+pub(super) fn detail(
+    CaseDetail { case, timeline, history, .. }: &CaseDetail,
+    mode: Option<Mode>,
+) -> Vec<String> {
+    let mut lines = brief(case, mode);
+    let mut section = |title, items| section(&mut lines, title, items);
     let (job, cause) = (&case.job, case.suspect.cause.name());
     let title = format!(
         "Evidence (cluster {}, job {}, attempt {}, cause {cause})",
         case.cluster, job.id, job.attempt
     );
     section(title, case.suspect.evidence.clone());
+    for OtherJob { job, suspect, .. } in &case.also_slowed {
+        let title = format!(
+            "Evidence (job {}, attempt {}, cause {})",
+            job.id,
+            job.attempt,
+            suspect.cause.name()
+        );
+        section(title, suspect.evidence.clone());
+    }
     let facts = [
         (
             "Instance",
@@ -116,7 +186,11 @@ pub(super) fn detail(CaseDetail { case, timeline, history, .. }: &CaseDetail) ->
             items.push(format!("Gain: {estimate:.1}% (95% interval {low:.1}% to {high:.1}%)"));
         }
         section(
-            format!("Test ({})", test.outcome.map_or(test.phase.name(), |state| state.name())),
+            format!(
+                "Test of job {} ({})",
+                test.migration.job.id,
+                test.outcome.map_or(test.phase.name(), |state| state.name())
+            ),
             items,
         );
     }
@@ -126,6 +200,7 @@ pub(super) fn detail(CaseDetail { case, timeline, history, .. }: &CaseDetail) ->
             vec![format!("{} {}", request.method, request.url), request.body.to_string()];
         items.extend(report.operation.iter().map(|operation| format!("Operation: {operation}")));
         items.extend(report.error.iter().map(|error| format!("Error: {error}")));
+        items.extend(case.report_command.iter().map(|command| format!("By hand: {command}")));
         section(format!("Report ({})", report.status.name()), items);
     }
     let other = |it: &Case| {
@@ -140,16 +215,14 @@ pub(super) fn detail(CaseDetail { case, timeline, history, .. }: &CaseDetail) ->
 }
 
 pub(super) fn status(status: &Status) -> Vec<String> {
-    let why = |Stop { by, since_s, reason }: &Stop| {
-        format!(
-            "by {by} at {}{}{reason}",
-            timestamp(*since_s),
-            if reason.is_empty() { "" } else { ": " }
-        )
+    let why = |Stop { id, by, since_s, reason }: &Stop| {
+        let colon = if reason.is_empty() { "" } else { ": " };
+        format!("by {by} at {} (number {id}){colon}{reason}", timestamp(*since_s))
     };
     let running =
         status.paused.as_ref().map_or("not paused".into(), |stop| format!("paused {}", why(stop)));
     let mut lines = vec![format!("Mode {}, {running}", status.mode.name())];
+    lines.extend(status.pauses.iter().skip(1).map(|stop| format!("Also paused {}", why(stop))));
     lines.extend(
         status
             .breakers
