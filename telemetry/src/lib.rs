@@ -4,6 +4,8 @@
 //! into bounded [`report::Report`]s. Nothing here reads a clock, a file or a socket.
 
 pub mod lines;
+#[doc(hidden)]
+pub mod pod;
 pub mod report;
 pub mod sample;
 mod summarise;

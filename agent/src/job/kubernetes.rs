@@ -4,6 +4,7 @@ use super::process::job;
 use crate::board::Panel;
 use crate::reason::{Fault, Reason};
 use crate::{Agent, client, lock};
+use laggard_telemetry::pod::Metadata;
 use laggard_telemetry::sample::JobRef;
 use reqwest::{Client, Url};
 use serde::Deserialize;
@@ -47,56 +48,13 @@ struct Pod {
     metadata: Metadata,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    uid: String,
-    namespace: String,
-    labels: HashMap<String, String>,
-    annotations: HashMap<String, String>,
-    owner_references: Vec<Owner>,
-}
-
-#[derive(Deserialize)]
-struct Owner {
-    kind: String,
-    name: String,
-}
-
-impl Metadata {
-    /// Replicas of a Deployment and the like do not wait for each other, so they form no job.
-    fn job(&self) -> Option<JobRef> {
-        let label = |name: &str| self.labels.get(name).map(String::as_str);
-        let named = |kind: &str, name: &str, attempt| {
-            job(&format!("{}/{}/{name}", self.namespace, kind.to_lowercase()), attempt)
-        };
-        if let Some(name) = label("jobset.sigs.k8s.io/jobset-name") {
-            let attempt = label("jobset.sigs.k8s.io/restart-attempt").and_then(|n| n.parse().ok());
-            return named("jobset", name, attempt);
-        }
-        let owner = self.owner_references.iter().find(|owner| owner.kind.ends_with("Job"));
-        if let Some(name) = label("training.kubeflow.org/job-name") {
-            // An MPIJob's launcher belongs to a plain Job.
-            let kind = match (owner, label("training.kubeflow.org/operator-name")) {
-                (Some(owner), _) if owner.kind != "Job" => &owner.kind,
-                (_, Some("mpi-operator")) => "mpijob",
-                (_, operator) => operator?.trim_end_matches("-controller"),
-            };
-            return named(kind, name, None);
-        }
-        let name = label("batch.kubernetes.io/job-name");
-        let owned = owner.map(|owner| (&*owner.kind, &*owner.name));
-        let (kind, name) = owned.or(name.map(|name| ("job", name)))?;
-        named(kind, name, None)
-    }
-}
-
 pub(super) fn parse(list: &[u8]) -> serde_json::Result<HashMap<String, Option<JobRef>>> {
     let pods = serde_json::from_slice::<List>(list)?.items.into_iter().flatten();
     let entry = |Pod { metadata }| {
         // A static pod runs under the UID of its file, not that of its mirror.
-        let uid = metadata.annotations.get("kubernetes.io/config.mirror").unwrap_or(&metadata.uid);
-        (uid.clone(), metadata.job())
+        let uid = metadata.annotation("kubernetes.io/config.mirror").unwrap_or(&metadata.uid);
+        let named = metadata.job().and_then(|id| job(&id.to_string(), Some(metadata.attempt())));
+        (uid.to_owned(), named)
     };
     Ok(pods.map(entry).collect())
 }
