@@ -77,15 +77,15 @@ class Cluster(ServiceTest):
     def patch(self, path, body):
         self._send("PATCH", path, body, "application/merge-patch+json")
 
-    def delete(self, path):
-        self._send("DELETE", path, {"gracePeriodSeconds": 0, "propagationPolicy": "Background"})
+    def delete(self, path, grace_s=0):
+        self._send("DELETE", path, {"gracePeriodSeconds": grace_s, "propagationPolicy": "Background"})
 
     def kubectl(self, *arguments):
         options = [f"--kubeconfig={self.dir}/kubeconfig", f"--cache-dir={self.dir}/cache"]
         return subprocess.check_output([PROGRAMS / "kubectl", *options, *arguments], text=True, timeout=120)
 
     def define(self, group, version, kind):
-        """Defines a custom resource that takes any fields. Its controller does not run here."""
+        """Defines a custom resource that takes any fields."""
         plural = f"{kind.lower()}s"
         schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
         spec = {

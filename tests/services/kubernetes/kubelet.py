@@ -3,12 +3,15 @@
 import subprocess
 import sys
 import threading
+import time
 
 # The agents read a procfs of links to the real one, in which only the cgroup is made up.
 ENTER = """
 mkdir "$0/$$" && ln -s /proc/$$/stat /proc/$$/status /proc/$$/environ /proc/$$/root "$0/$$" &&
 echo "0::/kubepods.slice/kubepods-pod$1.slice/cri-containerd-0.scope" >"$0/$$/cgroup" && shift && exec "$@"
 """
+# How long a pod that replaces another takes to start, as a container does.
+RESTART_S = 5
 
 
 class Kubelet(threading.Thread):
@@ -16,6 +19,11 @@ class Kubelet(threading.Thread):
         super().__init__(daemon=True)
         self.cluster, self.procfs = cluster, procfs
         self.processes, self.ending = {}, threading.Event()
+        # The UID of every pod that has run.
+        self.started = set()
+        # While this is set, pods that are told to stop use up their grace period.
+        self.is_slow = False
+        self.stopped_s = -RESTART_S
         procfs.mkdir()
 
     def run(self):
@@ -40,19 +48,31 @@ class Kubelet(threading.Thread):
         if process := self.processes.pop(uid, None):
             process.kill()
             process.wait()
+            self.stopped_s = time.monotonic()
+
+    def fail(self, path, code):
+        container = {"name": "rank", "image": "rank", "state": {"terminated": {"exitCode": code}}}
+        self.cluster.patch(f"{path}/status", {"status": {"phase": "Failed", "containerStatuses": [container]}})
 
     def sync(self, pod):
         meta = pod["metadata"]
         uid, path = meta["uid"], f"/api/v1/namespaces/{meta['namespace']}/pods/{meta['name']}"
         if "deletionTimestamp" in meta:
             self.kill(uid)
-            self.cluster.patch(f"{path}/status", {"status": {"phase": "Failed"}})
-            self.cluster.delete(path)
+            if not self.is_slow:
+                self.fail(path, 143)
+                self.cluster.delete(path)
             return
         if pod["status"]["phase"] == "Pending":
+            if time.monotonic() < self.stopped_s + RESTART_S:
+                return
             ready = [{"type": "Ready", "status": "True"}]
             self.cluster.patch(f"{path}/status", {"status": {"phase": "Running", "conditions": ready}})
-        if uid not in self.processes or self.processes[uid].poll() is not None:
+        has_exited = uid in self.processes and self.processes[uid].poll() is not None
+        if has_exited and pod["spec"]["restartPolicy"] == "Never":
+            self.fail(path, 1)
+        elif has_exited or uid not in self.processes:
+            self.started.add(uid)
             rank = meta["annotations"]["batch.kubernetes.io/job-completion-index"]
             command = [sys.executable, *pod["spec"]["containers"][0]["args"]]
             self.processes[uid] = subprocess.Popen(

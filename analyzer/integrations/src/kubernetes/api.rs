@@ -16,6 +16,11 @@ const SERVICE: &str = "Kubernetes";
 const PAGE_ITEMS: &str = "250";
 /// Kubernetes is built for 150,000 pods.
 const MAX_PAGES: usize = 1000;
+/// How often an update is tried while other writers get in first.
+const MAX_CONFLICTS: usize = 5;
+/// The name under which the server records the fields that Laggard has set.
+pub const FIELD_MANAGER: &str = "laggard";
+const MERGE_PATCH: &str = "application/merge-patch+json";
 
 #[derive(Clone)]
 pub struct Api {
@@ -63,12 +68,12 @@ impl Api {
         })
     }
 
-    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.client.request(method, format!("{}{path}", self.url))
     }
 
     /// The kubelet renews the token, so it is read each time.
-    pub async fn send(&self, request: RequestBuilder) -> Result<Reply, ActionError> {
+    async fn send(&self, request: RequestBuilder) -> Result<Reply, ActionError> {
         let token = tokio::fs::read_to_string(&self.token_file).await.map_err(|error| {
             ActionError::Busy(format!("cannot read {}: {error}", self.token_file.display()))
         })?;
@@ -81,6 +86,7 @@ impl Api {
         (reply.status != StatusCode::NOT_FOUND).then(|| parse(&reply)).transpose()
     }
 
+    /// A kind that is not installed has no objects.
     pub async fn list<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -90,7 +96,11 @@ impl Api {
         for _ in 0..MAX_PAGES {
             let paging = [("limit", PAGE_ITEMS), ("continue", &bookmark)];
             let request = self.request(Method::GET, path).query(selectors).query(&paging);
-            let page: Page<T> = parse(&self.send(request).await?)?;
+            let reply = self.send(request).await?;
+            if reply.status == StatusCode::NOT_FOUND && path.starts_with("/apis/") {
+                return Ok(items);
+            }
+            let page: Page<T> = parse(&reply)?;
             items.extend(page.items.into_iter().flatten());
             bookmark = page.metadata.r#continue;
             if bookmark.is_empty() {
@@ -100,25 +110,55 @@ impl Api {
         Err(ActionError::Refused(format!("{SERVICE} listed over {MAX_PAGES} pages of {path}")))
     }
 
-    /// With a `resourceVersion` in the patch, it is [`ActionError::Busy`] if the object has changed.
+    /// A strategic merge patch, which only built-in kinds take.
     pub async fn patch(&self, path: &str, patch: &Value) -> Result<(), ActionError> {
         let request = (self.request(Method::PATCH, path))
             .header(CONTENT_TYPE, "application/strategic-merge-patch+json");
         parse::<IgnoredAny>(&self.send(request.body(patch.to_string())).await?).map(drop)
     }
+
+    fn merge_patch(&self, path: &str, patch: &Value) -> RequestBuilder {
+        let request = self.request(Method::PATCH, path).query(&[("fieldManager", FIELD_MANAGER)]);
+        request.header(CONTENT_TYPE, MERGE_PATCH).body(patch.to_string())
+    }
+
+    /// What a merge patch would make of an object. Rights and admission are checked as for real.
+    pub async fn dry_run(&self, path: &str, patch: &Value) -> Result<Value, ActionError> {
+        parse(&self.send(self.merge_patch(path, patch).query(&[("dryRun", "All")])).await?)
+    }
+
+    /// Reads an object, and applies the merge patch that `change` gives for it, if any. The patch
+    /// holds only while the object is as it was read. Returns the object as it then is.
+    pub async fn update(
+        &self,
+        path: &str,
+        change: impl Fn(&Value) -> Option<Value>,
+    ) -> Result<Option<Value>, ActionError> {
+        for _ in 0..MAX_CONFLICTS {
+            let Some(object) = self.get::<Value>(path).await? else { return Ok(None) };
+            let Some(mut patch) = change(&object) else { return Ok(Some(object)) };
+            patch["metadata"]["resourceVersion"] = object["metadata"]["resourceVersion"].clone();
+            let reply = self.send(self.merge_patch(path, &patch)).await?;
+            if !matches!(reply.status, StatusCode::CONFLICT | StatusCode::NOT_FOUND) {
+                return parse(&reply).map(Some);
+            }
+        }
+        Err(ActionError::Busy(format!("{path} keeps changing in {SERVICE}")))
+    }
 }
 
-pub fn parse<T: DeserializeOwned>(reply: &Reply) -> Result<T, ActionError> {
+fn parse<T: DeserializeOwned>(reply: &Reply) -> Result<T, ActionError> {
     if reply.status.is_success() {
         return serde_json::from_slice(&reply.body).map_err(|error| {
             ActionError::Unavailable(format!("the answer of {SERVICE} cannot be read: {error}"))
         });
     }
     let status = serde_json::from_slice::<Value>(&reply.body).unwrap_or_default();
-    // Only the cause names the disruption budget.
-    let said = [&status["message"], &status["details"]["causes"][0]["message"]];
-    let said: Vec<_> = said.into_iter().filter_map(Value::as_str).collect();
-    let text = format!("{SERVICE} answered {}: {:.500}", reply.status, said.join(" "));
+    let said = status["message"].as_str().unwrap_or_default();
+    let mut text = format!("{SERVICE} answered {}: {said:.500}", reply.status);
+    if reply.status == StatusCode::FORBIDDEN {
+        text += "; see that this release's deploy/kubernetes/rbac.yaml is applied";
+    }
     Err(match reply.status {
         // A token that was being renewed, a lost race, or a listing that took too long.
         StatusCode::UNAUTHORIZED | StatusCode::CONFLICT | StatusCode::GONE => {

@@ -1,9 +1,22 @@
-//! Kubernetes: a taint keeps new work off a node, and an eviction moves a job.
+//! Kubernetes: a taint keeps new work off a node, and a job moves by being suspended and resumed.
+//!
+//! Nothing is evicted. An evicted pod counts as failed, its peers fail with it, and few training
+//! jobs are allowed that many failures.
 
 mod api;
+mod by_hand;
 mod gke;
+mod kueue;
+mod nodes;
 mod objects;
+mod plan;
+mod planner;
+mod selectors;
 mod spares;
+mod survival;
+mod suspension;
+#[cfg(test)]
+mod tests;
 mod workload;
 
 use crate::command::plain_name;
@@ -11,22 +24,22 @@ use crate::settings::{DEFAULT_TIMEOUT_S, stored_plan};
 use crate::{ConfigError, Integration, Outside};
 use api::Api;
 use laggard_cases_core::outside::{
-    ActionError, Cordon, Migration, Placement, Scheduler, async_trait,
+    ActionError, Cordon, Migration, MovePlan, NodeState, Placement, Scheduler, async_trait,
 };
 use laggard_detect::result::JobKey;
-use objects::{Node, Pod};
-use reqwest::{Method, StatusCode};
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use nodes::MoveMarks;
+use objects::{Node, Pod, UNFINISHED};
+use plan::{Method, StoredPlan};
+use planner::Planner;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use workload::Workload;
+use suspension::{Mover, PATIENCE, Patience};
+use workload::{Workload, parse_id};
 
-/// Unlike `spec.unschedulable`, a taint of our own cannot be mistaken for a person's cordon.
-const TAINT: &str = "laggard/suspect";
-const CONDITION: &str = "LaggardSuspect";
-const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
+/// The most names that a sentence lists.
+const MAX_LISTED: usize = 8;
 
 /// `[schedulers.kubernetes]`.
 #[derive(Clone, Debug, Deserialize)]
@@ -35,8 +48,10 @@ pub struct Settings {
     url: String,
     /// The folder with the service account's `token` and `ca.crt`.
     credentials_dir: PathBuf,
-    /// Whether a move waits for a free node. An autoscaler adds one only after the eviction.
+    /// Whether a move waits for a free node. An autoscaler adds one only for a pod that waits.
     require_spare: bool,
+    /// Whether the cordon's taint has a key that Cluster Autoscaler does not copy.
+    status_taint: bool,
     timeout_s: f64,
     gke: Option<gke::Settings>,
 }
@@ -47,6 +62,7 @@ impl Default for Settings {
             url: "https://kubernetes.default.svc".into(),
             credentials_dir: "/var/run/secrets/kubernetes.io/serviceaccount".into(),
             require_spare: true,
+            status_taint: false,
             timeout_s: DEFAULT_TIMEOUT_S,
             gke: None,
         }
@@ -55,97 +71,51 @@ impl Default for Settings {
 
 impl Integration for Settings {
     fn add_to(&self, outside: &mut Outside) -> Result<(), ConfigError> {
-        let api = Api::new(self)?;
+        let scheduler = Kubernetes::new(self)?;
         if let Some(settings) = self.gke.clone() {
-            outside.report_to(gke::Gke { api: api.clone(), settings })?;
+            outside.report_to(gke::Gke { api: scheduler.api.clone(), settings })?;
         }
-        outside.schedule_with(Kubernetes { api, require_spare: self.require_spare })
+        outside.schedule_with(scheduler)
     }
 }
 
 struct Kubernetes {
     api: Api,
     require_spare: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Plan {
-    /// The UIDs of the pods to evict. A later pod of the same name has another.
-    pods: BTreeSet<String>,
-}
-
-fn taint(case: i64) -> Value {
-    json!({"key": TAINT, "value": format!("case-{case}"), "effect": "NoSchedule"})
-}
-
-fn is_ours(taint: &Value) -> bool {
-    taint["key"] == TAINT
+    /// The key of the cordon's taint.
+    taint: &'static str,
+    reports_to_gke: bool,
+    patience: Patience,
 }
 
 fn hosts_of(pods: &[Pod]) -> BTreeSet<String> {
-    pods.iter().map(|pod| pod.spec.node_name.clone()).collect()
+    pods.iter().map(|pod| pod.spec.node_name.clone()).filter(|name| !name.is_empty()).collect()
+}
+
+/// The first few names, and a count of the rest.
+fn listed(names: impl IntoIterator<Item: AsRef<str>>) -> String {
+    let mut names = names.into_iter();
+    let first = names.by_ref().take(MAX_LISTED).map(|name| format!("{:.253}", name.as_ref()));
+    let first = first.collect::<Vec<_>>().join(", ");
+    match names.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
 }
 
 impl Kubernetes {
-    /// A job's pods that have not finished.
-    async fn pods(&self, job: &str) -> Result<Vec<Pod>, ActionError> {
-        let workload = Workload::parse(job)?;
-        let path = format!("/api/v1/namespaces/{}/pods", workload.namespace);
-        let selectors = [("labelSelector", &*workload.selector()), ("fieldSelector", UNFINISHED)];
-        let mut pods: Vec<Pod> = self.api.list(&path, &selectors).await?;
-        pods.retain(|pod| pod.job().as_deref() == Some(job));
-        Ok(pods)
+    fn new(settings: &Settings) -> Result<Self, ConfigError> {
+        Ok(Kubernetes {
+            api: Api::new(settings)?,
+            require_spare: settings.require_spare,
+            taint: if settings.status_taint { nodes::STATUS_TAINT } else { nodes::TAINT },
+            reports_to_gke: settings.gke.is_some(),
+            patience: PATIENCE,
+        })
     }
 
-    /// A job's object, if its kind is known and it has not ended.
-    async fn object(&self, job: &str) -> Result<Option<Value>, ActionError> {
-        let Some(path) = Workload::parse(job)?.path() else { return Ok(None) };
-        Ok(self.api.get(&path).await?.filter(|object| !workload::has_ended(object)))
-    }
-
-    /// The list is replaced whole, so the patch holds only while the node is as it was read.
-    async fn set_taint(&self, node: &Node, ours: Option<Value>) -> Result<(), ActionError> {
-        let others = node.spec.taints.iter().filter(|taint| !is_ours(taint)).cloned();
-        let patch = json!({
-            "metadata": {"resourceVersion": node.metadata.resource_version},
-            "spec": {"taints": others.chain(ours).collect::<Vec<_>>()},
-        });
-        self.api.patch(&Node::path(&node.metadata.name)?, &patch).await
-    }
-
-    async fn set_condition(&self, host: &str, condition: Value) -> Result<(), ActionError> {
-        let patch = json!({"status": {"conditions": [condition]}});
-        self.api.patch(&format!("{}/status", Node::path(host)?), &patch).await
-    }
-
-    /// A disruption budget makes it [`ActionError::Busy`].
-    async fn evict(&self, pod: &Pod, dry_run: bool) -> Result<(), ActionError> {
-        let objects::Metadata { name, namespace, uid, .. } = &pod.metadata;
-        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction");
-        let eviction = json!({
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": name, "namespace": namespace},
-            "deleteOptions": {"preconditions": {"uid": uid}, "dryRun": dry_run.then_some(["All"])},
-        });
-        let reply = self.api.send(self.api.request(Method::POST, &path).json(&eviction)).await?;
-        if reply.status == StatusCode::NOT_FOUND {
-            return Ok(());
-        }
-        api::parse::<IgnoredAny>(&reply).map(drop)
-    }
-
-    async fn check_spares(&self, leaving: &[&Pod], job: &[Pod]) -> Result<(), ActionError> {
-        let (mut nodes, own): (Vec<Node>, _) =
-            (self.api.list("/api/v1/nodes", &[]).await?, hosts_of(job));
-        nodes.retain(|node| !own.contains(&node.metadata.name));
-        let running = self.api.list("/api/v1/pods", &[("fieldSelector", UNFINISHED)]).await?;
-        let (found, needed) = (spares::places(leaving, &nodes, &running), leaving.len());
-        if found < needed {
-            let text = format!("other nodes have room for {found} of the {needed} pods to move");
-            return Err(ActionError::NoSpare(text));
-        }
-        Ok(())
+    async fn node(&self, host: &str) -> Result<Option<Node>, ActionError> {
+        self.api.get(&Node::path(host)?).await
     }
 }
 
@@ -156,19 +126,22 @@ impl Scheduler for Kubernetes {
     }
 
     async fn placement(&self, job: &str) -> Result<Placement, ActionError> {
-        let mut pods = self.pods(job).await?;
-        pods.retain(|pod| !pod.is_stopping());
+        let job = parse_id(job)?;
+        let mut pods = workload::pods(&self.api, &job).await?;
+        pods.retain(Pod::is_active);
+        let alive = nodes::alive(&self.api, &hosts_of(&pods)).await?;
+        pods.retain(|pod| pod.spec.node_name.is_empty() || alive.contains(&pod.spec.node_name));
         if let Some(pod) = pods.iter().find(|pod| pod.status.phase != "Running") {
             let unmet = pod.status.conditions.iter().find(|c| c.status == "False");
             let (name, why) = (&pod.metadata.name, unmet.map_or(&pod.status.phase, |c| &c.message));
             return Ok(Placement::Waiting(format!("pod {name}: {why:.300}")));
         }
-        let Some(restarts) = pods.iter().map(Pod::jobset_restarts).max() else {
+        let Some(attempt) = pods.iter().map(|pod| pod.metadata.attempt()).max() else {
             let waiting = |_| Placement::Waiting("it has no pods".into());
-            return Ok(self.object(job).await?.map_or(Placement::Ended, waiting));
+            return Ok(Workload::find(&self.api, &job).await?.map_or(Placement::Ended, waiting));
         };
-        pods.retain(|pod| pod.jobset_restarts() == restarts);
-        Ok(Placement::Running { attempt: Some(restarts), hosts: Vec::from_iter(hosts_of(&pods)) })
+        pods.retain(|pod| pod.metadata.attempt() == attempt);
+        Ok(Placement::Running { attempt: Some(attempt), hosts: Vec::from_iter(hosts_of(&pods)) })
     }
 
     /// A pod of no job counts if it holds a device, as a model server does.
@@ -177,92 +150,81 @@ impl Scheduler for Kubernetes {
         let pods: Vec<Pod> = self.api.list("/api/v1/pods", &[("fieldSelector", &fields)]).await?;
         let jobs = pods.iter().filter(|pod| !pod.is_part_of_node()).filter_map(|pod| {
             let alone = || format!("{}/pod/{}", pod.metadata.namespace, pod.metadata.name);
-            pod.job().or_else(|| (!pod.devices().is_empty()).then(alone))
+            let job = pod.metadata.job().map(|job| job.to_string());
+            job.or_else(|| pod.holds_devices().then(alone))
         });
         Ok(Vec::from_iter(jobs.collect::<BTreeSet<_>>()))
     }
 
     async fn cordon(&self, host: &str, case: i64) -> Result<Cordon, ActionError> {
-        let node: Option<Node> = self.api.get(&Node::path(host)?).await?;
-        let node =
-            node.ok_or_else(|| ActionError::Refused(format!("Kubernetes has no node {host}")))?;
-        if node.spec.unschedulable && !node.spec.taints.iter().any(is_ours) {
-            return Ok(Cordon::Theirs("the node is unschedulable".into()));
-        }
-        self.set_taint(&node, Some(taint(case))).await?;
-        let condition = json!({
-            "type": CONDITION,
-            "status": "True",
-            "reason": "Straggler",
-            "message": format!("See `laggard cases show {case}`."),
-            "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now()),
-        });
-        self.set_condition(host, condition).await?;
-        Ok(Cordon::Ours)
+        nodes::cordon(&self.api, host, self.taint, case).await
     }
 
     async fn uncordon(&self, host: &str) -> Result<bool, ActionError> {
-        let Some(node) = self.api.get::<Node>(&Node::path(host)?).await? else { return Ok(false) };
-        let tainted = node.spec.taints.iter().any(is_ours);
-        if tainted {
-            self.set_taint(&node, None).await?;
-        }
-        if node.is(CONDITION) {
-            self.set_condition(host, json!({"type": CONDITION, "$patch": "delete"})).await?;
-        }
-        Ok(tainted)
+        nodes::uncordon(&self.api, host).await
     }
 
     async fn plan(&self, key: &JobKey, hosts: &[String]) -> Result<Value, ActionError> {
-        let (id, workload) = (&key.id, Workload::parse(&key.id)?);
-        let pods = self.pods(id).await?;
-        let leaving: Vec<_> =
-            pods.iter().filter(|pod| hosts.contains(&pod.spec.node_name)).collect();
-        if leaving.is_empty() {
-            return Err(ActionError::Refused(format!("job {id} has left {}", hosts.join(", "))));
+        Ok(json!(Planner::plan(self, &parse_id(&key.id)?, hosts).await?))
+    }
+
+    fn describe(&self, migration: &Migration) -> MovePlan {
+        match stored_plan(migration) {
+            Ok(StoredPlan::Current(plan)) => plan.describe(),
+            _ => MovePlan::default(),
         }
-        let danger = match self.object(id).await? {
-            None if workload.path().is_none() => {
-                Some(format!("Laggard does not know whether a {} outlives that", workload.kind))
-            }
-            None => return Err(ActionError::Refused(format!("job {id} has ended"))),
-            Some(_) if leaving.iter().any(|pod| pod.tolerates(&taint(0))) => {
-                Some(format!("its pods tolerate the taint {TAINT}, and could come back there"))
-            }
-            Some(object) => workload.danger(&object, &pods),
-        };
-        if let Some(why) = danger {
-            return Err(ActionError::Manual {
-                reason: format!("job {id} is not safe to move by eviction: {why}"),
-                step: format!(
-                    "Run `kubectl cordon {}`, and have the job's owner submit it again under a new \
-                     name. Laggard judges the move.",
-                    hosts.join(" ")
-                ),
-            });
-        }
-        for pod in &leaving {
-            self.evict(pod, true).await?;
-        }
-        if self.require_spare {
-            self.check_spares(&leaving, &pods).await?;
-        }
-        let pods = leaving.iter().map(|pod| pod.metadata.uid.clone()).collect();
-        Ok(json!(Plan { pods }))
     }
 
     async fn migrate(&self, migration: &Migration) -> Result<(), ActionError> {
-        let plan: Plan = stored_plan(migration)?;
-        for pod in self.pods(&migration.job.id).await? {
-            if plan.pods.contains(&pod.metadata.uid) && !pod.is_stopping() {
-                self.evict(&pod, false).await?;
+        let job = &parse_id(&migration.job.id)?;
+        let plan = match stored_plan(migration)? {
+            StoredPlan::Current(plan) => plan,
+            // An eviction that is yet to be made was judged by rules that could end the job.
+            StoredPlan::Eviction { pods: planned } => {
+                let pods = workload::pods(&self.api, job).await?;
+                if pods.iter().any(|pod| pod.is_active() && planned.contains(&pod.metadata.uid)) {
+                    let why = "an earlier release planned this move as an eviction: test again";
+                    return Err(ActionError::Refused(why.into()));
+                }
+                return Ok(());
             }
+        };
+        match &plan.method {
+            Method::Suspend(suspension) => {
+                let mover =
+                    Mover { api: &self.api, patience: self.patience, job, plan: suspension };
+                mover.migrate(&migration.hosts, &plan.spares).await
+            }
+            Method::ByHand(step) => Err(ActionError::Manual {
+                reason: format!("Laggard cannot tell whether job {job} would outlive a restart"),
+                step: format!("{step} Laggard judges the move."),
+            }),
+        }
+    }
+
+    async fn restore(&self, migration: &Migration) -> Result<(), ActionError> {
+        // No other plan leaves anything behind.
+        if let Ok(StoredPlan::Current(plan)) = stored_plan(migration)
+            && let Method::Suspend(plan) = &plan.method
+        {
+            let job = &parse_id(&migration.job.id)?;
+            Mover { api: &self.api, patience: self.patience, job, plan }.restore().await?;
+            self.unpin(migration).await?;
         }
         Ok(())
     }
 
-    /// An eviction leaves nothing on the job.
-    async fn restore(&self, _: &Migration) -> Result<(), ActionError> {
-        Ok(())
+    async fn unpin(&self, migration: &Migration) -> Result<bool, ActionError> {
+        MoveMarks::new(&self.api, &migration.job.id).remove_all().await.map(|()| true)
+    }
+
+    async fn inspect(&self, host: &str) -> Result<NodeState, ActionError> {
+        let node = self.node(host).await?;
+        let steps = node.as_ref().filter(|_| self.reports_to_gke).map(gke::remaining_steps);
+        Ok(NodeState { is_gone: node.is_none(), remaining_steps: steps.unwrap_or_default() })
+    }
+
+    async fn instance_name(&self, host: &str) -> Result<Option<String>, ActionError> {
+        Ok(self.node(host).await?.and_then(|node| node.instance_name()))
     }
 }
