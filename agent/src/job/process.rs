@@ -5,10 +5,13 @@ use laggard_telemetry::wire::MAX_NAME_BYTES;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use std::fs::{File, read_to_string};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
 const MAX_JOB_AD_BYTES: u64 = 1 << 20;
+/// A task is a few launchers and shells below its `slurmstepd`.
+const MAX_ANCESTORS: usize = 32;
+const MAX_TITLE_BYTES: u64 = 256;
 /// Under srun, torchrun's workers all inherit its `SLURM_PROCID`, so `RANK` comes first.
 const RANK_VARIABLES: [&str; 5] =
     ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "_CONDOR_PROCNO"];
@@ -51,20 +54,25 @@ pub fn started(procfs: &Path, pid: u32) -> Option<u64> {
 pub fn identify(procfs: &Path, pid: u32) -> Option<Identity> {
     let folder = procfs.join(pid.to_string());
     let started = started(procfs, pid)?;
-    let status = std::fs::read(folder.join("status")).ok()?;
-    let uid = String::from_utf8_lossy(&status).lines().find_map(|line| {
-        line.strip_prefix("Uid:")?.split_ascii_whitespace().next()?.parse().ok()
-    })?;
+    let uid = status(&folder, "Uid:")?;
     let cgroups = read_to_string(folder.join("cgroup")).unwrap_or_default();
     let text = File::open(folder.join("environ")).and_then(|f| read(f, MAX_ENVIRONMENT_BYTES));
     let hidden = text.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
     let environment = Environment(text.unwrap_or_default());
-    let job = slurm(&cgroups, &environment)
+    let job = slurm(procfs, pid, &cgroups, &environment)
         .or_else(|| Some((htcondor(&folder, &environment)?, Proof::Stated)))
         .or_else(|| Some((aws_batch(&environment)?, Proof::Stated)))
         .or_else(|| torchrun(&environment));
     let rank = RANK_VARIABLES.iter().find_map(|name| environment.number(name));
     Some(Identity { started, uid, job, pod: pod(&cgroups), rank, hidden })
+}
+
+/// The first number on a line of a process's `status`.
+fn status(process: &Path, label: &str) -> Option<u32> {
+    let status = std::fs::read(process.join("status")).ok()?;
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| line.strip_prefix(label)?.split_ascii_whitespace().next()?.parse().ok())
 }
 
 fn read(file: File, limit: u64) -> io::Result<String> {
@@ -101,14 +109,43 @@ fn cgroup_parts<'a>(cgroups: &'a str, marker: &'a str) -> impl Iterator<Item = &
     lines.flat_map(|line| line.split('/'))
 }
 
-fn slurm(cgroups: &str, environment: &Environment) -> Option<(JobRef, Proof)> {
+fn slurm(
+    procfs: &Path,
+    pid: u32,
+    cgroups: &str,
+    environment: &Environment,
+) -> Option<(JobRef, Proof)> {
     let proven = cgroup_parts(cgroups, "slurm")
-        .find_map(|part| part.strip_prefix("job_").filter(|id| id.parse::<u32>().is_ok()));
+        .find_map(|part| part.strip_prefix("job_")?.parse::<u32>().ok())
+        .or_else(|| job_of_stepd(procfs, pid, sluid(cgroups)?));
     let (id, proof) = match proven {
-        Some(id) => (id, Proof::Kernel),
-        None => (environment.get("SLURM_JOB_ID")?, Proof::Stated),
+        Some(id) => (id.to_string(), Proof::Kernel),
+        None => (environment.get("SLURM_JOB_ID")?.into(), Proof::Stated),
     };
-    Some((job(id, environment.number("SLURM_RESTART_COUNT"))?, proof))
+    Some((job(&id, environment.number("SLURM_RESTART_COUNT"))?, proof))
+}
+
+/// From 26.05, Slurm names a job's cgroup by its SLUID: `s` and 13 digits of Crockford's base 32.
+fn sluid(cgroups: &str) -> Option<&str> {
+    cgroup_parts(cgroups, "slurm").find(|part| {
+        let is_digit = |byte: u8| byte.is_ascii_digit() || byte.is_ascii_uppercase();
+        part.strip_prefix('s').is_some_and(|rest| rest.len() == 13 && rest.bytes().all(is_digit))
+    })
+}
+
+/// A SLUID does not hold the job's id. The step's daemon has it in its title, `slurmstepd: [7.0]`,
+/// and is an ancestor in the same job's cgroup that no user can pose as, since it is root's.
+fn job_of_stepd(procfs: &Path, pid: u32, own_sluid: &str) -> Option<u32> {
+    let folder = |pid: u32| procfs.join(pid.to_string());
+    let parent = |process: &PathBuf| status(process, "PPid:").map(folder);
+    let in_job = |process: &PathBuf| {
+        read_to_string(process.join("cgroup")).is_ok_and(|text| sluid(&text) == Some(own_sluid))
+    };
+    let ancestors = std::iter::successors(parent(&folder(pid)), parent).take(MAX_ANCESTORS);
+    ancestors.take_while(in_job).filter(|it| status(it, "Uid:") == Some(0)).find_map(|process| {
+        let title = File::open(process.join("cmdline")).and_then(|f| read(f, MAX_TITLE_BYTES));
+        title.ok()?.strip_prefix("slurmstepd: [")?.split_once('.')?.0.parse().ok()
+    })
 }
 
 fn pod(cgroups: &str) -> Option<String> {
@@ -167,4 +204,44 @@ fn torchrun(environment: &Environment) -> Option<(JobRef, Proof)> {
     };
     let id = format!("torch-{address}:{}", environment.number("MASTER_PORT")?);
     Some((job(&id, attempt)?, Proof::Guessed))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixture::Tree;
+
+    const STEP: &str = "0::/system.slice/slurmstepd.scope/sEKNKTV3WPV500/step_0";
+
+    /// The job of a task that says it is in job 8, below a shell and then this process.
+    fn job_below(uid: u32, cgroup: &str, title: &str) -> (String, Proof) {
+        let (procfs, task) = (Tree::new(), format!("{STEP}/user/task_0"));
+        let processes =
+            [(2, uid, cgroup, title), (3, 1000, &task, "sh"), (4, 1000, &task, "python")];
+        for (pid, uid, cgroup, title) in processes {
+            procfs.process(pid, uid, cgroup, "SLURM_JOB_ID=8 SLURM_RESTART_COUNT=1");
+            procfs.write(format!("{pid}/status"), format!("PPid:\t{}\nUid:\t{uid}\t0\n", pid - 1));
+            procfs.write(format!("{pid}/cmdline"), format!("{title}\0"));
+        }
+        let (job, proof) = identify(procfs.path(), 4).unwrap().job.unwrap();
+        (format!("{} {}", job.id, job.attempt), proof)
+    }
+
+    #[test]
+    fn a_cgroup_named_by_sluid_proves_the_job_of_its_step_daemon() {
+        for title in ["slurmstepd: [7.0]", "slurmstepd: [7.batch stepmgr]"] {
+            assert_eq!(
+                job_below(0, &format!("{STEP}/slurm"), title),
+                ("7 1".into(), Proof::Kernel)
+            );
+        }
+    }
+
+    #[test]
+    fn a_title_counts_only_from_root_in_the_same_job() {
+        let (own, other) = (format!("{STEP}/slurm"), STEP.replace("V500", "V600"));
+        for (uid, cgroup) in [(1000, own), (0, other)] {
+            assert_eq!(job_below(uid, &cgroup, "slurmstepd: [7.0]"), ("8 1".into(), Proof::Stated));
+        }
+    }
 }
