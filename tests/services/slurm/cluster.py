@@ -1,5 +1,6 @@
 """A real Slurm cluster on loopback, with one slurmd for each node."""
 
+import re
 import subprocess
 
 SETTINGS = """
@@ -8,7 +9,7 @@ SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort=16817
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket={dir}/munge.sock
+AuthInfo=socket={dir}/munge.sock,cred_expire={requeue_delay_s}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 StateSaveLocation={dir}/state
 SlurmdSpoolDir={dir}/spool/%n
@@ -31,11 +32,11 @@ KillWait=2
 class Cluster:
     """`partitions` gives the nodes of each partition. `extras` gives more settings of some nodes."""
 
-    def __init__(self, test, partitions, extras=None):
+    def __init__(self, test, partitions, extras=None, requeue_delay_s=120):
         self.test, self.dir = test, test.dir / "slurm"
         self.env = {"SLURM_CONF": str(self.dir / "slurm.conf"), "PATH": "/usr/sbin:/usr/bin:/bin"}
         nodes = [node for members in partitions.values() for node in members]
-        lines = [SETTINGS.format(dir=self.dir)]
+        lines = [SETTINGS.format(dir=self.dir, requeue_delay_s=requeue_delay_s)]
         for port, node in enumerate(nodes, 17001):
             (self.dir / "spool" / node).mkdir(parents=True)
             extra = (extras or {}).get(node, "")
@@ -76,6 +77,13 @@ class Cluster:
     def node(self, name):
         """A node's state, and why it is out of service."""
         return tuple(self.run("sinfo", "-hN", "--nodes", name, "-o", "%T|%E").strip().split("|"))
+
+    def node_lists(self, job):
+        """The nodes that a job requires, and those that it excludes."""
+        return tuple(self.run("squeue", "-h", "--jobs", job, "-o", "%n|%x").strip().split("|"))
+
+    def reservations(self):
+        return re.findall(r"^ReservationName=(\S+)", self.run("scontrol", "show", "reservations"), re.MULTILINE)
 
     def cancel_jobs(self):
         """Steps outlive slurmd, so they must end before it does."""

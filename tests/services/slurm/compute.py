@@ -52,6 +52,8 @@ class Compute:
         self.faults, self.hook = defaultdict(deque), lambda step, moment: None
         self.reported, self.request_ids, self.mistakes, self.steps = [], [], [], []
         self.operations, self.looked_up, self.generation, self.ending = {}, set(), 0, None
+        #: The names that no VM has.
+        self.absent = set()
         self.is_token = lambda token: token == "test-token"
         self.lock, self.closing = threading.Lock(), threading.Event()
         compute = self
@@ -126,10 +128,13 @@ class Compute:
         return 200, {"access_token": "test-token", "expires_in": 3600, "token_type": "Bearer"}
 
     def instance(self, name, *_):
+        if name in self.absent:
+            return failure(404, "notFound")
         self.looked_up.add(name)
         place = {"physicalHostTopology": {"host": f"machine-of-{name}"}}
         number = str(2**63 + zlib.crc32(name.encode()) + self.generation)
-        return 200, {"id": number, "name": name, "status": "RUNNING", "resourceStatus": place}
+        kind = {"machineType": "machineTypes/a4-highgpu-8g", "scheduling": {"provisioningModel": "RESERVATION_BOUND"}}
+        return 200, {"id": number, "name": name, "status": "RUNNING", "resourceStatus": place, **kind}
 
     def send(self, name, query, headers, body):
         require(name in self.looked_up, "the instance's id was not checked since the last try")

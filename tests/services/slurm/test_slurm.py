@@ -17,9 +17,10 @@ from slurm.rig import Analyzer, report_is, shared, start_agents
 
 AUTOMATIC = {"mode": "auto", "test": "auto", "test_after_s": 20}
 THROTTLED = "* throttle 64\n* clock 1200\n* temperature 91\n"
-# Ends its caller with SIGKILL after each command that it has not run before.
+# Ends its caller with SIGKILL after each change that it has not made before.
 DEADLY_SCONTROL = """#!/bin/sh
 /usr/bin/scontrol "$@" || exit
+case " $* " in *" show "*) exit ;; esac
 grep -qxF "$*" "$0.seen" || { echo "$*" >>"$0.seen"; kill -9 $PPID; }
 """
 
@@ -82,14 +83,10 @@ class Slurm(unittest.TestCase):
         self.assertEqual(case["test"]["outcome"], outcome, case["timeline"])
         return case
 
-    def requeue_and_expect(self, required, excluded):
-        """Slurm keeps a running job's lists of nodes, so Laggard puts them back when it is next queued."""
-        self.slurm.run("scontrol", "requeuehold", self.job)
-        self.rig.wait_for(
-            "the job's own lists",
-            lambda: self.slurm.run("squeue", "-h", "-j", self.job, "-o", "%n|%x") == f"{required}|{excluded}\n",
-        )
-        self.assertEqual(self.slurm.job(self.job, "Reason"), "job requeued in held state", "a person's hold stays")
+    def expect_nothing_left(self, required, excluded):
+        own = f"laggard-job-{self.job}-"
+        self.rig.wait_for("no reservation", lambda: not any(own in name for name in self.slurm.reservations()))
+        self.assertEqual(self.slurm.node_lists(self.job), (required, excluded))
 
     def export_and_replay(self):
         """The analyzer is stopped before the bundle is judged again."""
@@ -138,7 +135,7 @@ class Slurm(unittest.TestCase):
         analyzer.command("cases", "dismiss", 1)
         analyzer.case(1, lambda case: [task["kind"] for task in case["tasks"]] in [[], ["unpin"]])
         self.rig.wait_for("the job to run again", lambda: slurm.job(self.job, "State") == "RUNNING")
-        self.requeue_and_expect("stuck1", "")
+        self.expect_nothing_left("stuck1", "")
         analyzer.case(1, lambda case: not case["tasks"])
         self.assertEqual(slurm.node("stuck2")[1], "a loud fan")
 
@@ -156,10 +153,20 @@ class Slurm(unittest.TestCase):
             return analyzer.get("cases/1")["test"]["phase"] == "measuring"
 
         self.rig.wait_for("the move", moved, 120)
-        self.assertEqual(deaths, 4, "a drain, a requeue, an update and a release")
+        changes = (self.rig.dir / "tools/scontrol.seen").read_text()
+        for change in [
+            "State=DRAIN",
+            "create reservation",
+            "ReservationName=\n",
+            "delete",
+            "requeue",
+            "StartTime=now\n",
+        ]:
+            self.assertIn(change, changes)
+        self.assertEqual(deaths, len(changes.splitlines()))
         self.wait_for_job(1, 1, 3, 4, 6)
-        self.assertEqual(self.slurm.run("squeue", "-h", "-j", self.job, "-o", "%x"), "crash[2,5]\n")
         self.judged("confirmed")
+        self.expect_nothing_left("", "crash5")
         request = analyzer.case(1, report_is("dry_run"))["report"]["request"]
         self.assertIn("/zones/test-zone/instances/crash2/reportHostAsFaulty?requestId=", request["url"])
         self.assertNotIn("send", analyzer.compute.steps)
@@ -204,11 +211,11 @@ class Slurm(unittest.TestCase):
         self.assertEqual(heir["host"], "rank3")
         self.wait_for_job(1, 1, 3, 4, 5)
 
-        # The first move made the job require rank3, which must not stand in the way of a second.
+        # The first move must not stand in the way of a second.
         self.ask_for_test(2)
         self.wait_for_job(2, 1, 2, 4, 5)
         self.analyzer.command("cases", "dismiss", 2)
-        self.analyzer.case(2, lambda case: [task["kind"] for task in case["tasks"]] == ["unpin"])
-        self.requeue_and_expect("", "")
+        self.analyzer.case(2, lambda case: not case["tasks"])
+        self.expect_nothing_left("", "")
         self.export_and_replay()
         self.assertNotIn("send", self.analyzer.compute.steps)
