@@ -9,6 +9,7 @@ pub mod command;
 mod compute_engine;
 mod htcondor;
 pub mod http;
+mod instance_names;
 mod kubernetes;
 mod settings;
 mod slurm;
@@ -23,6 +24,9 @@ use std::sync::Arc;
 /// With no provider configured, a dry run records what Compute Engine would be sent.
 pub const EXAMPLE_REPORT: ExampleReport =
     ExampleReport { provider: compute_engine::NAME, write: compute_engine::example };
+
+/// The most hosts that a plan names where the scheduler chooses among them.
+const MAX_NAMED_SPARES: usize = 16;
 
 /// The settings of a scheduler, a provider, or both.
 trait Integration {
@@ -150,6 +154,8 @@ mod tests {
             (signed.clone(), "schedulers.aws.batch"),
             (format!("{}[aws.ec2]", signed.replace("us-east-1", "x.example/")), "aws.region"),
             (format!("{signed}[aws.batch]\n[htcondor]"), "choose one"),
+            (format!("{signed}[aws.ec2]\n[aws.hyperpod]\ncluster = 'a'"), "choose one"),
+            (format!("{signed}[aws.hyperpod]\ncluster = 'a b'"), "aws.hyperpod.cluster"),
         ] {
             let error = build(&text).err().unwrap();
             assert!(error.contains(named), "{error}");

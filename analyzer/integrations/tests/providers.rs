@@ -1,45 +1,19 @@
 //! Compute Engine and the webhook, against loopback servers that answer from a script.
 
-use axum::http::{HeaderMap, StatusCode, Uri};
+mod common;
+
+use common::{Heard, assert_says, scripted};
 use laggard_cases_core::Provider;
 use laggard_cases_core::case::{Case, Report};
 use laggard_cases_core::outside::{ActionError, Filing, Instance, Progress};
 use laggard_integrations::{Config, ConfigError};
 use serde_json::{Value, json};
-use std::sync::{Arc, Mutex};
-
-type Heard = Arc<Mutex<Vec<(Uri, HeaderMap, String)>>>;
-
-/// Gives each request the next answer, and hands out tokens as a metadata server does.
-async fn scripted(answers: Vec<(u16, Value)>) -> (String, Heard) {
-    let (heard, answers) = (Heard::default(), Arc::new(Mutex::new(answers.into_iter())));
-    let record = heard.clone();
-    let answer = move |uri: Uri, headers: HeaderMap, body: String| async move {
-        if uri.path().starts_with("/computeMetadata/") {
-            let token =
-                json!({"access_token": "token", "expires_in": 3600, "token_type": "Bearer"});
-            return (StatusCode::OK, axum::Json(token));
-        }
-        record.lock().unwrap().push((uri, headers, body));
-        let (status, body) = answers.lock().unwrap().next().unwrap();
-        (StatusCode::from_u16(status).unwrap(), axum::Json(body))
-    };
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, axum::Router::new().fallback(answer)).into_future());
-    (url, heard)
-}
+use std::sync::Arc;
 
 fn provider(settings: Value) -> Result<Arc<dyn Provider>, ConfigError> {
     let mut config = Config::default();
     config.cases = serde_json::from_value(settings).unwrap();
     config.build().map(|outside| outside.provider.unwrap())
-}
-
-#[track_caller]
-fn assert_says(text: impl ToString, phrase: &str) {
-    let text = text.to_string();
-    assert!(text.contains(phrase), "{text:?} lacks {phrase:?}");
 }
 
 async fn compute(answers: Vec<(u16, Value)>) -> (Arc<dyn Provider>, Heard) {
@@ -77,6 +51,34 @@ async fn an_instance_is_found_by_a_name_that_exactly_one_zone_has() {
     assert_says(compute.look_up("n1").await.unwrap_err(), "has 0 instances called n1");
     assert_says(compute.look_up("../n2").await.unwrap_err(), "not a plain name");
     assert_eq!(heard.lock().unwrap().len(), 6);
+}
+
+#[tokio::test]
+async fn a_vm_that_google_may_turn_down_is_warned_of() {
+    let consumed = json!({"reservationConsumptionInfo": {"consumedReservation": "r"}});
+    let sound = json!({"status": "RUNNING", "machineType": "zones/b/machineTypes/a3-highgpu-8g", "resourceStatus": consumed});
+    for (change, warning) in [
+        (json!({}), None),
+        (
+            json!({"resourceStatus": {}, "scheduling": {"provisioningModel": "RESERVATION_BOUND"}}),
+            None,
+        ),
+        (
+            json!({"resourceStatus": {}, "reservationAffinity": {"consumeReservationType": "SPECIFIC_RESERVATION"}}),
+            None,
+        ),
+        (json!({"status": "TERMINATED"}), Some("is TERMINATED")),
+        (json!({"machineType": "machineTypes/a3-highgpu-4g"}), Some("type a3-highgpu-4g")),
+        (json!({"resourceStatus": {}}), Some("no reservation")),
+        (json!({"resourceStatus": {}, "scheduling": {"provisioningModel": "SPOT"}}), Some("Spot")),
+    ] {
+        let mut vm = sound.clone();
+        vm.as_object_mut().unwrap().extend(change.as_object().unwrap().clone());
+        let (compute, _) = compute(vec![(200, vm)]).await;
+        let obstacles = compute.obstacles(&report(&*compute).instance).await.unwrap();
+        assert_eq!(obstacles.len(), warning.iter().len(), "{change}: {obstacles:?}");
+        assert_says(obstacles.concat(), warning.unwrap_or_default());
+    }
 }
 
 #[tokio::test]

@@ -19,6 +19,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from botocore.serialize import create_serializer
 from botocore.validate import validate_parameters
+from harness import ROOT
 
 REGION = "us-east-1"
 SECRET, SESSION = "made-up-secret", "made-up-session"
@@ -26,9 +27,16 @@ THROTTLING = {
     "batch": (429, "TooManyRequestsException"),
     "ecs": (400, "ThrottlingException"),
     "ec2": (503, "RequestLimitExceeded"),
+    "sagemaker": (400, "ThrottlingException"),
 }
 EC2_ERROR = "<Response><Errors><Error><Code>{}</Code><Message>{}</Message></Error></Errors></Response>"
 EC2_TAKEN = '<ReportInstanceStatusResponse xmlns="http://ec2.amazonaws.com/doc/2016-11-15/"><return>true</return></ReportInstanceStatusResponse>'
+
+
+def allowed_by(page):
+    """The actions of the policy on a page of the manual."""
+    policy = re.search(r"```json\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+    return {action for statement in json.loads(policy)["Statement"] for action in statement["Action"]}
 
 
 def issue(source):
@@ -37,10 +45,12 @@ def issue(source):
 
 
 class Front(ThreadingHTTPServer):
-    def __init__(self, batch, moto, allowed):
+    """`model` has a method for each call that is not moto's."""
+
+    def __init__(self, model, moto, allowed):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.batch, self.moto, self.allowed = batch, moto, allowed
+        self.model, self.moto, self.allowed = model, moto, allowed
         self.models = {name: botocore.session.get_session().get_service_model(name) for name in THROTTLING}
         self.lock = threading.Lock()
         #: By action: an error to answer with, for as long as it is there.
@@ -91,15 +101,15 @@ class Front(ThreadingHTTPServer):
             assert set(parameters["ReasonCodes"]) <= set(reasons)
             self.reports.append(parameters)
             return EC2_TAKEN
-        if hasattr(self.batch, name):
-            reply = getattr(self.batch, name)(parameters)
+        if hasattr(self.model, name):
+            reply = getattr(self.model, name)(parameters)
             validate_parameters(reply, operation.output_shape)
             return json.dumps(reply)
         reply = self.moto(path, headers, body)
         if name == "DescribeContainerInstances":
             described = json.loads(reply)
             for instance in described["containerInstances"]:
-                instance["runningTasksCount"] = len(self.batch.tasks_on(instance["containerInstanceArn"]))
+                instance["runningTasksCount"] = len(self.model.tasks_on(instance["containerInstanceArn"]))
             return json.dumps(described)
         return reply
 
@@ -156,7 +166,10 @@ class Handler(BaseHTTPRequestHandler):
                 service = front.check_signature(self.path, self.headers, body)
                 text, status = front.answer(service, self.path, self.headers, body), 200
         except AwsError as error:
-            status, fault = error.status, {"message": str(error)} | ({"__type": error.code} if service == "ecs" else {})
+            status, fault = (
+                error.status,
+                {"message": str(error)} | ({} if service == "batch" else {"__type": error.code}),
+            )
             text = EC2_ERROR.format(error.code, error) if service == "ec2" else json.dumps(fault)
         except Exception:  # noqa: BLE001 - whatever the mock did not expect fails the test
             front.violations.append(traceback.format_exc())

@@ -2,12 +2,11 @@
 
 import json
 import os
-import re
 import sys
 import time
 import urllib.request
 
-from harness import ROOT, SERVICES
+from harness import SERVICES
 from scheduled import SLOW, SchedulerTest
 from scheduled.fabric import COMPUTE_S, TRANSFER_S
 
@@ -19,7 +18,8 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "MOTO_EC2_LOAD_DEFAULT_AMIS"
 
 import boto3
 from batch import AwsError, Batch
-from front import REGION, SECRET, SESSION, Front
+from front import REGION, SECRET, SESSION, Front, allowed_by
+from hyperpod import CLUSTER, HyperPod
 
 MOTO = "http://127.0.0.1:15000"
 
@@ -28,6 +28,14 @@ def call_moto(path, headers, body):
     kept = {name: headers[name] for name in ["Authorization", "Content-Type", "X-Amz-Target"] if name in headers}
     with urllib.request.urlopen(urllib.request.Request(MOTO + path, body, kept), timeout=120) as reply:
         return reply.read().decode()
+
+
+def start_front(test, model, page):
+    front = Front(model, call_moto, allowed_by(page))
+    test.addCleanup(front.server_close)
+    test.addCleanup(front.shutdown)
+    test.addCleanup(lambda: test.assertEqual(front.violations, []))
+    return front
 
 
 class Aws(SchedulerTest):
@@ -40,12 +48,7 @@ class Aws(SchedulerTest):
         ecs, ec2 = (session.client(name, endpoint_url=MOTO) for name in ["ecs", "ec2"])
         self.batch = Batch(ecs, ec2, self.rank_arguments("train", 3))
         self.addCleanup(self.batch.kill)
-        policy = re.search(r"```json\n(.*?)```", (ROOT / "docs/aws-batch.md").read_text(), re.DOTALL)[1]
-        allowed = {action for statement in json.loads(policy)["Statement"] for action in statement["Action"]}
-        self.front = Front(self.batch, call_moto, allowed)
-        self.addCleanup(self.front.server_close)
-        self.addCleanup(self.front.shutdown)
-        self.addCleanup(lambda: self.assertEqual(self.front.violations, []))
+        self.front = start_front(self, self.batch, "aws-batch.md")
         self.analyzer = None
 
     def restart_analyzer(self, source, drain=False):
@@ -143,3 +146,38 @@ class Aws(SchedulerTest):
 
         self.dismiss(case)
         self.assertEqual(self.state(), ("ACTIVE", []))
+
+
+class SageMaker(SchedulerTest):
+    def test_a_node_is_replaced_once_though_answers_are_lost_and_the_analyzer_dies(self):
+        cluster = HyperPod(3)
+        front, suspect = start_front(self, cluster, "hyperpod.md"), cluster.hosts[2]
+        first_id = cluster.nodes[suspect]["InstanceId"]
+        tables = (
+            f'[schedulers.aws]\nregion = "{REGION}"\ncredentials = "environment"\nendpoint = "{front.url}"\n'
+            f'[schedulers.aws.hyperpod]\ncluster = "{CLUSTER}"\n'
+        )
+        keys = {"AWS_ACCESS_KEY_ID": "environment", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_SESSION_TOKEN": SESSION}
+        analyzer = self.start_analyzer(tables, keys)
+        self.fabric.slowness[suspect] = SLOW
+        for rank, host in enumerate(cluster.hosts):
+            self.start_agent(host)
+            env = {"SLURM_JOB_ID": "7", "RANK": str(rank), "MACHINE": host}
+            self.start("ranks", sys.executable, *self.rank_arguments("train", 3), env=env)
+        case = self.wait_for_case("the instance", suspect, lambda case: case["instance"])
+        self.assertEqual(case["instance"]["id"], first_id)
+
+        # The call has its effect, its answer is lost, and the listing does not show that yet.
+        cluster.loses_answers = True
+        self.order(case, "approve", unconfirmed=True)
+        self.wait_for("the call to be repeated", lambda: len(cluster.requests) > 1)
+        analyzer.kill()
+        analyzer.wait()
+
+        # By the analyzer's return, a new instance has the old one's name.
+        with front.lock:
+            cluster.finish_replacements()
+        self.start_analyzer(tables, keys)
+        self.wait_for_case("the report", suspect, lambda case: case["report"]["status"] == "done")
+        self.assertEqual((cluster.replaced, set(cluster.requests)), ([first_id], {first_id}))
+        self.assertNotEqual(cluster.nodes[suspect]["InstanceId"], first_id)

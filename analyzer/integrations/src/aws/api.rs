@@ -1,4 +1,4 @@
-//! Calls to Batch, ECS and EC2, each in its own protocol.
+//! Calls to Batch, ECS, EC2 and SageMaker, each in its own protocol.
 
 use super::Settings;
 use super::signing::Signing;
@@ -25,16 +25,23 @@ pub enum Service {
     Batch,
     Ecs,
     Ec2,
+    SageMaker,
 }
 
 impl Service {
-    /// Its name in URLs and signatures, and in messages.
+    /// Its name in signatures, and in messages.
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Service::Batch => ("batch", "AWS Batch"),
             Service::Ecs => ("ecs", "ECS"),
             Service::Ec2 => ("ec2", "EC2"),
+            Service::SageMaker => ("sagemaker", "SageMaker"),
         }
+    }
+
+    /// Its name in URLs.
+    fn endpoint_prefix(self) -> &'static str {
+        if self == Service::SageMaker { "api.sagemaker" } else { self.names().0 }
     }
 }
 
@@ -48,7 +55,7 @@ pub struct Api {
 
 impl Api {
     pub fn new(config: &Settings, service: Service) -> Result<Self, ConfigError> {
-        let (id, region) = (service.names().0, &*config.region);
+        let (id, region) = (service.endpoint_prefix(), &*config.region);
         let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
         let url = config.endpoint.clone().unwrap_or(format!("https://{id}.{region}.{domain}"));
         let url = settings::private_url("aws.endpoint", &url.replace("{service}", id))?;
@@ -56,7 +63,7 @@ impl Api {
         Ok(Api {
             url: format!("{}/", url.as_str().trim_end_matches('/')),
             service,
-            signing: Signing::new(config.credentials, (id, region), &url, timeout)?,
+            signing: Signing::new(config.credentials, (service.names().0, region), &url, timeout)?,
             client: settings::client("aws.endpoint", http::client(&url, timeout))?,
         })
     }
@@ -89,7 +96,7 @@ impl Api {
         ActionError::Unavailable(format!("the answer of {name} cannot be read: {error}"))
     }
 
-    /// Calls Batch or ECS.
+    /// Calls any service but EC2.
     pub async fn call<T: DeserializeOwned>(
         &self,
         action: &str,
@@ -99,7 +106,10 @@ impl Api {
             let path = format!("v1/{}", action.to_lowercase());
             self.post(&path, &[("content-type", "application/json")], &input.to_string()).await?
         } else {
-            let target = format!("AmazonEC2ContainerServiceV20141113.{action}");
+            let target = match self.service {
+                Service::SageMaker => format!("SageMaker.{action}"),
+                _ => format!("AmazonEC2ContainerServiceV20141113.{action}"),
+            };
             let headers =
                 [("content-type", "application/x-amz-json-1.1"), ("x-amz-target", &target)];
             self.post("", &headers, &input.to_string()).await?
@@ -115,14 +125,15 @@ impl Api {
         field: &str,
     ) -> Result<Vec<T>, ActionError> {
         let mut items = Vec::new();
+        let next = if self.service == Service::SageMaker { "NextToken" } else { "nextToken" };
         for _ in 0..MAX_PAGES {
             let page: Value = self.call(action, &input).await?;
             let listed =
                 Option::<Vec<T>>::deserialize(&page[field]).map_err(|e| self.unreadable(e))?;
             items.extend(listed.into_iter().flatten());
-            match page["nextToken"].as_str() {
+            match page[next].as_str() {
                 None | Some("") => return Ok(items),
-                Some(token) => input["nextToken"] = token.into(),
+                Some(token) => input[next] = token.into(),
             }
         }
         Err(ActionError::Refused(format!("{action} gave over {MAX_PAGES} pages")))

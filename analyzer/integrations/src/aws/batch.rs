@@ -6,10 +6,11 @@ use super::api::Api;
 use super::ecs::{self, ContainerInstance, Ecs};
 use super::is_instance_id;
 use super::job::{Job, STOP_REASON, Task};
+use crate::MAX_NAMED_SPARES;
 use crate::command::plain_name;
 use crate::settings::stored_plan;
 use laggard_cases_core::outside::{
-    ActionError, Cordon, Migration, Placement, Scheduler, async_trait,
+    ActionError, Cordon, Migration, MovePlan, NodeState, Placement, Scheduler, async_trait,
 };
 use laggard_detect::result::JobKey;
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,9 @@ pub struct Batch {
 struct Plan {
     /// Only the main node's failure starts a new attempt, and each attempt has its own task.
     main_task: String,
+    /// Absent from the plans of Laggard 0.1.0.
+    #[serde(default)]
+    spares: Vec<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -79,14 +83,14 @@ fn undrained(instance: &ContainerInstance) -> ActionError {
 }
 
 impl Batch {
-    async fn describe(&self, ids: &[String]) -> Result<Vec<Job>, ActionError> {
+    async fn jobs(&self, ids: &[String]) -> Result<Vec<Job>, ActionError> {
         self.api.describe("DescribeJobs", json!({}), "jobs", ids).await
     }
 
     /// A job that has not ended. The child of an array job is `ID:INDEX`.
     async fn job(&self, id: &str) -> Result<Option<Job>, ActionError> {
         id.splitn(2, ':').try_for_each(|part| plain_name(part).map(drop))?;
-        let job = self.describe(&[id.into()]).await?.pop().filter(|job| !job.has_ended());
+        let job = self.jobs(&[id.into()]).await?.pop().filter(|job| !job.has_ended());
         if job.as_ref().is_some_and(|job| !job.has_instances()) {
             return Err(ActionError::Refused(format!("job {id} runs on Fargate or EKS")));
         }
@@ -99,7 +103,7 @@ impl Batch {
             return Ok(None);
         }
         let ids = job.node_ids();
-        let nodes = self.describe(&ids).await?;
+        let nodes = self.jobs(&ids).await?;
         let task =
             |id: &String| nodes.iter().find(|node| node.job_id == *id)?.task_in(job).cloned();
         Ok(ids.iter().map(task).collect())
@@ -125,14 +129,21 @@ impl Batch {
 
     /// `None` once Batch has given the instance up.
     async fn instance(&self, host: &str) -> Result<Option<ContainerInstance>, ActionError> {
+        self.instance_in(&self.environments().await?, host).await
+    }
+
+    async fn instance_in(
+        &self,
+        environments: &[Environment],
+        host: &str,
+    ) -> Result<Option<ContainerInstance>, ActionError> {
         if !is_instance_id(host) {
             return Err(ActionError::Refused(format!(
                 "{host:?} is not an instance id: start its agent with --host INSTANCE_ID"
             )));
         }
-        for Environment { ecs_cluster_arn, .. } in self.environments().await? {
-            let found =
-                self.ecs.find(&ecs_cluster_arn, &format!("ec2InstanceId == {host}")).await?;
+        for Environment { ecs_cluster_arn, .. } in environments {
+            let found = self.ecs.find(ecs_cluster_arn, &format!("ec2InstanceId == {host}")).await?;
             if let Some(instance) = found.into_iter().find(|found| found.ec2_instance_id == host) {
                 return Ok(Some(instance));
             }
@@ -140,8 +151,8 @@ impl Batch {
         Ok(None)
     }
 
-    /// How many instances like this one its environment has idle, or may add.
-    async fn spares(&self, like: &ContainerInstance) -> Result<u64, ActionError> {
+    /// The instances like this one that its environment has idle, and how many more it may add.
+    async fn spares(&self, like: &ContainerInstance) -> Result<(Vec<String>, u64), ActionError> {
         let cluster = ecs::cluster_of(&like.container_instance_arn)?;
         let mut idle = self.ecs.find(cluster, "runningTasksCount == 0").await?;
         idle.retain(|instance| instance.is_idle() && instance.vcpus() >= like.vcpus());
@@ -150,7 +161,7 @@ impl Batch {
             environments.iter().find(|e| e.ecs_cluster_arn.rsplit('/').next() == Some(cluster));
         let room = |r: &Resources| r.maxv_cpus.saturating_sub(r.desiredv_cpus);
         let more = own.map_or(0, |own| room(&own.compute_resources) / like.vcpus().max(1));
-        Ok(more.saturating_add(idle.len() as u64))
+        Ok((idle.into_iter().map(|instance| instance.ec2_instance_id).collect(), more))
     }
 }
 
@@ -229,16 +240,53 @@ impl Scheduler for Batch {
         if let Some(instance) = leaving.iter().find(|i| i.is_active() && !self.settings.drain) {
             return Err(undrained(instance));
         }
-        if let Some(like) = leaving.first().filter(|_| self.settings.require_spare) {
-            let (found, needed) = (self.spares(like).await?, leaving.len());
-            if found < needed as u64 {
-                return Err(ActionError::NoSpare(format!(
-                    "the compute environment has {found} instances idle or within maxvCpus, and the \
-                     job needs {needed}"
-                )));
-            }
+        let (mut spares, more) = match leaving.first() {
+            Some(like) => self.spares(like).await?,
+            None => Default::default(),
+        };
+        let (found, needed) = (more.saturating_add(spares.len() as u64), leaving.len());
+        if self.settings.require_spare && found < needed as u64 {
+            return Err(ActionError::NoSpare(format!(
+                "the compute environment has {found} instances idle or within maxvCpus, and the \
+                 job needs {needed}"
+            )));
         }
-        Ok(json!(Plan { main_task: tasks[0].task_arn.clone() }))
+        spares.truncate(MAX_NAMED_SPARES);
+        Ok(json!(Plan { main_task: tasks[0].task_arn.clone(), spares }))
+    }
+
+    fn describe(&self, migration: &Migration) -> MovePlan {
+        let JobKey { id, attempt, .. } = &migration.job;
+        let spares = stored_plan(migration).map(|plan: Plan| plan.spares).unwrap_or_default();
+        let place = match spares.is_empty() {
+            true => "No instance is idle, so it waits for Batch to start or free one.",
+            false => "Batch chooses its instances, and may change the healthy ones too.",
+        };
+        MovePlan {
+            steps: vec![
+                format!("Stop the main task of job {id}, which ends attempt {attempt} on all its nodes."),
+                format!("Batch queues the next attempt. {place}"),
+            ],
+            spares,
+            losses: vec![
+                "It uses up one of the attempts in its retryStrategy.".into(),
+                "The files in its containers are lost.".into(),
+                "Its instances are not kept for it, so another job can take them.".into(),
+            ],
+            needs_consent: Some(
+                "Batch counts a job that exits 0 on SIGTERM as succeeded and does not retry it, and \
+                 Laggard cannot tell how this one exits"
+                    .into(),
+            ),
+        }
+    }
+
+    /// ECS lists an instance until it is deregistered, which ends its drain too. A listing with no
+    /// environment at all may be that of the wrong account or region, and proves nothing.
+    async fn inspect(&self, host: &str) -> Result<NodeState, ActionError> {
+        let environments = self.environments().await?;
+        let is_listed = self.instance_in(&environments, host).await?.is_some();
+        Ok(NodeState { is_gone: !is_listed && !environments.is_empty(), ..NodeState::default() })
     }
 
     async fn migrate(&self, migration: &Migration) -> Result<(), ActionError> {

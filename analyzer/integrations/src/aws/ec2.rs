@@ -3,19 +3,24 @@
 use super::api::Api;
 use super::is_instance_id;
 use crate::command::plain_name;
+use crate::instance_names::{InstanceNames, check_namesakes};
 use laggard_cases_core::case::Report;
 use laggard_cases_core::outside::{
     ActionError, Filing, Instance, Progress, Provider, Request, async_trait,
 };
 use laggard_detect::result::Cause;
 use serde::Deserialize;
+use std::net::Ipv4Addr;
 
 /// `[schedulers.aws.ec2]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {}
 
-pub struct Ec2(pub Api);
+pub struct Ec2 {
+    pub api: Api,
+    pub names: InstanceNames,
+}
 
 #[derive(Deserialize)]
 struct Set<T> {
@@ -52,6 +57,37 @@ fn form(action: &str, fields: &[(&str, &str)]) -> String {
     serde_urlencoded::to_string(fields).unwrap_or_default()
 }
 
+impl Ec2 {
+    /// The running instances with this id, private address, or private DNS name with or without
+    /// the domain.
+    async fn running(&self, name: &str) -> Result<Vec<Instance>, ActionError> {
+        let with_domain = format!("{}.*", plain_name(name)?);
+        let mut fields = vec![
+            ("Filter.1.Name", "instance-state-name"),
+            ("Filter.1.Value.1", "running"),
+            ("Filter.2.Value.1", name),
+        ];
+        if is_instance_id(name) {
+            fields.push(("Filter.2.Name", "instance-id"));
+        } else if name.parse::<Ipv4Addr>().is_ok() {
+            fields.push(("Filter.2.Name", "network-interface.addresses.private-ip-address"));
+        } else {
+            fields.extend([
+                ("Filter.2.Name", "private-dns-name"),
+                ("Filter.2.Value.2", &with_domain),
+            ]);
+        }
+        let described: Described = self.api.query(&form("DescribeInstances", &fields)).await?;
+        let listed = described.reservation_set.item.into_iter().flat_map(|r| r.instances_set.item);
+        let instance = |Listed { instance_id: id }| Instance {
+            resource: id.clone(),
+            id,
+            ..Instance::default()
+        };
+        Ok(listed.map(instance).collect())
+    }
+}
+
 #[async_trait]
 impl Provider for Ec2 {
     fn name(&self) -> &'static str {
@@ -62,26 +98,16 @@ impl Provider for Ec2 {
         "That is feedback to AWS: the instance keeps running, and no repair is promised."
     }
 
-    /// A host is named by its instance id, or by its private DNS name with or without the domain.
     async fn look_up(&self, host: &str) -> Result<Instance, ActionError> {
-        let filter = if is_instance_id(host) { "instance-id" } else { "private-dns-name" };
-        let fields = [
-            ("Filter.1.Name", "instance-state-name"),
-            ("Filter.1.Value.1", "running"),
-            ("Filter.2.Name", filter),
-            ("Filter.2.Value.1", plain_name(host)?),
-            ("Filter.2.Value.2", &format!("{host}.*")),
-        ];
-        let described: Described = self.0.query(&form("DescribeInstances", &fields)).await?;
-        let reservations = described.reservation_set.item.into_iter();
-        let found: Vec<_> = reservations.flat_map(|r| r.instances_set.item).collect();
-        let [Listed { instance_id: id }] = &found[..] else {
-            let count = found.len();
-            return Err(ActionError::Refused(format!(
-                "{count} running instances are called {host}"
-            )));
-        };
-        Ok(Instance { id: id.clone(), resource: id.clone(), ..Instance::default() })
+        let given = self.names.of(host).await?;
+        let name = given.as_deref().unwrap_or(host);
+        let [instance] = <[_; 1]>::try_from(self.running(name).await?).map_err(|found| {
+            ActionError::Refused(format!("{} running instances are called {name}", found.len()))
+        })?;
+        if given.is_some() {
+            check_namesakes(host, &instance, &self.running(host).await?)?;
+        }
+        Ok(instance)
     }
 
     fn request(&self, Filing { request_id, instance, case }: Filing<'_>) -> Request {
@@ -93,12 +119,12 @@ impl Provider for Ec2 {
             ("Description", &format!("straggler node (report {request_id})")),
         ];
         let body = form("ReportInstanceStatus", &fields).into();
-        Request { method: "POST".into(), url: self.0.url.clone(), body }
+        Request { method: "POST".into(), url: self.api.url.clone(), body }
     }
 
     async fn send(&self, report: &Report) -> Result<Progress, ActionError> {
         let reply: Acknowledged =
-            self.0.query(report.request.body.as_str().unwrap_or_default()).await?;
+            self.api.query(report.request.body.as_str().unwrap_or_default()).await?;
         Ok(match reply.r#return {
             Some(false) => Progress::Failed("EC2 did not take the report".into()),
             _ => Progress::Done,

@@ -1,12 +1,14 @@
-//! AWS: Batch as a scheduler, and EC2 as a provider.
+//! AWS: Batch as a scheduler, and EC2 or SageMaker HyperPod as a provider.
 
 mod api;
 mod batch;
 mod ec2;
 mod ecs;
+mod hyperpod;
 mod job;
 mod signing;
 
+use crate::instance_names::InstanceNames;
 use crate::settings::{DEFAULT_TIMEOUT_S, invalid};
 use crate::{ConfigError, Integration, Outside};
 use api::{Api, Service};
@@ -18,12 +20,14 @@ use serde::Deserialize;
 pub struct Settings {
     region: String,
     credentials: signing::Source,
-    /// In place of the region's endpoints. `{service}` stands for `batch`, `ecs` or `ec2`.
+    /// In place of the region's endpoints. `{service}` stands for `batch`, `ecs`, `ec2` or
+    /// `api.sagemaker`.
     endpoint: Option<String>,
     #[serde(default = "default_timeout_s")]
     timeout_s: f64,
     batch: Option<batch::Settings>,
     ec2: Option<ec2::Settings>,
+    hyperpod: Option<hyperpod::Settings>,
 }
 
 fn default_timeout_s() -> f64 {
@@ -36,15 +40,22 @@ impl Integration for Settings {
         if self.region.is_empty() || !self.region.bytes().all(plain) {
             return Err(invalid("aws.region", "write it like us-east-1"));
         }
-        if self.batch.is_none() && self.ec2.is_none() {
-            return Err(invalid("aws", "add [schedulers.aws.batch], [schedulers.aws.ec2] or both"));
+        if self.batch.is_none() && self.ec2.is_none() && self.hyperpod.is_none() {
+            let tables =
+                "[schedulers.aws.batch], [schedulers.aws.ec2] or [schedulers.aws.hyperpod]";
+            return Err(invalid("aws", format!("add {tables}")));
         }
         if let Some(settings) = self.batch.clone() {
             let (api, ecs) = (Api::new(self, Service::Batch)?, Api::new(self, Service::Ecs)?);
             outside.schedule_with(batch::Batch { api, ecs: ecs::Ecs(ecs), settings })?;
         }
         if self.ec2.is_some() {
-            outside.report_to(ec2::Ec2(Api::new(self, Service::Ec2)?))?;
+            let (api, names) = (Api::new(self, Service::Ec2)?, InstanceNames::new(outside));
+            outside.report_to(ec2::Ec2 { api, names })?;
+        }
+        if let Some(settings) = &self.hyperpod {
+            let (api, names) = (Api::new(self, Service::SageMaker)?, InstanceNames::new(outside));
+            outside.report_to(hyperpod::HyperPod::new(api, &self.region, settings, names)?)?;
         }
         Ok(())
     }

@@ -1,8 +1,11 @@
 //! Files reports with Compute Engine's `reportHostAsFaulty`.
 
+mod vm;
+
 use crate::case_tables::{ComputeEngineConfig, GoogleCredentials, compute_endpoint};
 use crate::command::plain_name;
 use crate::http::{self, Reply};
+use crate::instance_names::{InstanceNames, check_namesakes};
 use crate::{Integration, Outside};
 use google_cloud_auth::credentials::{self, CacheableResource, Credentials};
 use laggard_cases_core::ConfigError;
@@ -13,8 +16,10 @@ use laggard_cases_core::outside::{
 use laggard_detect::result::ProposedReport;
 use reqwest::{RequestBuilder, StatusCode};
 use serde_json::{Value, json};
+use std::net::Ipv4Addr;
 use std::time::Duration;
 use tokio::sync::Mutex;
+use vm::Vm;
 
 pub(crate) const NAME: &str = "compute_engine";
 const SERVICE: &str = "Compute Engine";
@@ -42,6 +47,7 @@ const ERRORS: [(&str, &str); 7] = [
 pub(crate) struct ComputeEngine {
     config: ComputeEngineConfig,
     client: reqwest::Client,
+    names: InstanceNames,
     /// Kept only while they work: after one refusal, Google's crate never asks for a token again.
     credentials: Mutex<Option<Credentials>>,
 }
@@ -71,15 +77,15 @@ fn instance_name(host: &str) -> &str {
 
 impl Integration for ComputeEngineConfig {
     fn add_to(&self, outside: &mut Outside) -> Result<(), crate::ConfigError> {
-        outside.report_to(ComputeEngine::new(self.clone())?)
+        outside.report_to(ComputeEngine::new(self.clone(), InstanceNames::new(outside))?)
     }
 }
 
 impl ComputeEngine {
-    pub fn new(mut config: ComputeEngineConfig) -> Result<Self, ConfigError> {
+    pub fn new(mut config: ComputeEngineConfig, names: InstanceNames) -> Result<Self, ConfigError> {
         // A project of a domain is `example.com:name`.
-        let mut names = config.project.split(':').chain(config.zones.iter().map(String::as_str));
-        if config.zones.is_empty() || !names.all(|name| plain_name(name).is_ok()) {
+        let mut parts = config.project.split(':').chain(config.zones.iter().map(String::as_str));
+        if config.zones.is_empty() || !parts.all(|name| plain_name(name).is_ok()) {
             return Err(ConfigError::new(
                 "compute_engine needs a project and zones, by their plain names",
             ));
@@ -89,11 +95,15 @@ impl ComputeEngine {
         config.endpoint = config.endpoint.trim_end_matches('/').into();
         let (_, client) =
             http::provider_client("compute_engine.endpoint", &config.endpoint, config.timeout_s)?;
-        Ok(ComputeEngine { config, client, credentials: Mutex::default() })
+        Ok(ComputeEngine { config, client, names, credentials: Mutex::default() })
     }
 
     async fn authorisation(&self) -> anyhow::Result<reqwest::header::HeaderMap> {
         let mut kept = self.credentials.lock().await;
+        if kept.is_none() {
+            // Google's crate panics where this fails, as on a machine with no CA certificates.
+            reqwest::Client::builder().build()?;
+        }
         let credentials = match (kept.take(), &self.config.credentials) {
             (Some(credentials), _) => credentials,
             (None, GoogleCredentials::ApplicationDefault) => {
@@ -127,6 +137,40 @@ impl ComputeEngine {
     fn get(&self, resource: &str) -> RequestBuilder {
         self.client.get(format!("{}/compute/v1/{resource}", self.config.endpoint))
     }
+
+    /// The VMs with this name or id, in all the zones.
+    async fn vms(&self, name: &str) -> Result<Vec<(Instance, Vm)>, ActionError> {
+        let (name, mut found) = (plain_name(instance_name(name))?, Vec::new());
+        for zone in &self.config.zones {
+            let zone = format!("projects/{}/zones/{zone}", self.config.project);
+            let reply = self.call(self.get(&format!("{zone}/instances/{name}"))).await?;
+            if reply.status != StatusCode::NOT_FOUND {
+                let vm = Vm(parse(reply)?);
+                let no_id = || ActionError::Unavailable(format!("{SERVICE} gave no id for {name}"));
+                found.push((vm.instance(&zone, name).ok_or_else(no_id)?, vm));
+            }
+        }
+        Ok(found)
+    }
+
+    async fn only_vm(&self, name: &str) -> Result<(Instance, Vm), ActionError> {
+        <[_; 1]>::try_from(self.vms(name).await?).map(|[vm]| vm).map_err(|found| {
+            let (project, zones) = (&self.config.project, self.config.zones.join(", "));
+            let (count, name) = (found.len(), instance_name(name));
+            ActionError::Refused(format!(
+                "{project} has {count} instances called {name} in {zones}"
+            ))
+        })
+    }
+}
+
+/// Whether a VM could have this name. Google answers 400, and not 404, for any other.
+fn is_valid_name(name: &str) -> bool {
+    const MAX_NAME_BYTES: usize = 63;
+    name.starts_with(|c: char| c.is_ascii_lowercase())
+        && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
+        && !name.ends_with('-')
+        && name.len() <= MAX_NAME_BYTES
 }
 
 /// The operations of the zone that a report went to.
@@ -198,28 +242,29 @@ impl Provider for ComputeEngine {
     }
 
     async fn look_up(&self, host: &str) -> Result<Instance, ActionError> {
-        let (name, project) = (plain_name(instance_name(host))?, &self.config.project);
-        let mut found = Vec::new();
-        for zone in &self.config.zones {
-            let resource = format!("projects/{project}/zones/{zone}/instances/{name}");
-            let reply = self.call(self.get(&resource)).await?;
-            if reply.status == StatusCode::NOT_FOUND {
-                continue;
-            }
-            let instance = parse(reply)?;
-            let no_id = || ActionError::Unavailable(format!("{SERVICE} gave no id for {name}"));
-            let id = instance["id"].as_str().ok_or_else(no_id)?.into();
-            let status = &instance["resourceStatus"];
-            let host =
-                status["physicalHostTopology"]["host"].as_str().or(status["physicalHost"].as_str());
-            found.push(Instance { id, resource, physical_host: host.unwrap_or_default().into() });
+        let Some(given) = self.names.of(host).await? else {
+            return Ok(self.only_vm(host).await?.0);
+        };
+        // A VM cannot be fetched by its address, so that only checks the host's name.
+        if given.parse::<Ipv4Addr>().is_ok() {
+            let (instance, vm) = self.only_vm(host).await?;
+            let conflict =
+                format!("the scheduler has {host} at {given}, and {} is not", instance.resource);
+            return vm
+                .has_address(&given)
+                .then_some(instance)
+                .ok_or(ActionError::Refused(conflict));
         }
-        <[Instance; 1]>::try_from(found).map(|[instance]| instance).map_err(|found| {
-            let (count, zones) = (found.len(), self.config.zones.join(", "));
-            ActionError::Refused(format!(
-                "{project} has {count} instances called {name} in {zones}"
-            ))
-        })
+        let (instance, _) = self.only_vm(&given).await?;
+        if is_valid_name(instance_name(host)) {
+            let namesakes = self.vms(host).await?.into_iter().map(|(instance, _)| instance);
+            check_namesakes(host, &instance, &Vec::from_iter(namesakes))?;
+        }
+        Ok(instance)
+    }
+
+    async fn obstacles(&self, instance: &Instance) -> Result<Vec<String>, ActionError> {
+        Ok(Vm(parse(self.call(self.get(&instance.resource)).await?)?).obstacles())
     }
 
     fn request(&self, filing: Filing<'_>) -> Request {
