@@ -71,6 +71,10 @@ class HtCondor(SchedulerTest):
         pool.run("condor_qedit", train, "PeriodicRemove", "NumShadowStarts > 5", user="trainer")
         with pool.configured("cm.test", "SYSTEM_PERIODIC_HOLD = JobRunCount > 2", SCHEDD, "-schedd"):
             self.expect_manual_step(case, "would set off SYSTEM_PERIODIC_HOLD", "submit it again")
+        pool.run("condor_qedit", train, "ShouldTransferFiles", '"YES"', user="trainer")
+        self.expect_manual_step(case, "its sandbox would be lost", "ON_EXIT_OR_EVICT")
+        # The default, under which the job works in place on machines of its own file system domain.
+        pool.run("condor_qedit", train, "ShouldTransferFiles", '"IF_NEEDED"', user="trainer")
         with pool.configured(SUSPECT, "START = true", SUSPECT, "-startd"):
             self.expect_manual_step(case, "its START does not test LaggardCase", "condor_reconfig")
 

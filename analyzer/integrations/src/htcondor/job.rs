@@ -1,5 +1,6 @@
 //! A job in a schedd's queue.
 
+use super::sandbox::{self, Transfer};
 use super::tools::{Tools, expression, unreadable};
 use crate::command::plain_name;
 use laggard_cases_core::outside::{ActionError, Placement};
@@ -41,6 +42,11 @@ impl<'a> JobId<'a> {
     pub async fn read(&self, tools: &Tools) -> Result<Option<Job>, ActionError> {
         let arguments = ["-name", self.schedd, "-allusers", &self.local()];
         Ok(tools.ads("condor_q", &arguments, ATTRIBUTES).await?.pop())
+    }
+
+    pub async fn transfer(&self, tools: &Tools) -> Result<Transfer, ActionError> {
+        let arguments = ["-name", self.schedd, "-allusers", &self.local()];
+        Ok(tools.ads("condor_q", &arguments, sandbox::ATTRIBUTES).await?.pop().unwrap_or_default())
     }
 
     /// The values of some expressions in its ad.

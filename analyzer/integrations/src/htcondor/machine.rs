@@ -5,7 +5,7 @@ use crate::command::plain_name;
 use laggard_cases_core::outside::ActionError;
 use serde::Deserialize;
 use serde_json::Value;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub const MARK: &str = "LaggardCase";
@@ -33,8 +33,7 @@ impl Slot {
 
 /// A machine's slots as its startds have them now. The collector's copy can be minutes old.
 pub async fn slots(tools: &Tools, host: &str) -> Result<Vec<Slot>, ActionError> {
-    let constraint = format!("Machine == \"{}\"", plain_name(host)?);
-    let listed = tools.ads("condor_status", &["-constraint", &constraint], "MyAddress").await?;
+    let listed = listed_slots(tools, host).await?;
     let mut slots = Vec::new();
     for address in startds(&listed) {
         slots.extend(tools.ads("condor_status", &["-direct", address], ATTRIBUTES).await?);
@@ -44,6 +43,23 @@ pub async fn slots(tools: &Tools, host: &str) -> Result<Vec<Slot>, ActionError> 
         return Err(ActionError::Busy(format!("HTCondor's collector lists no machine {host}")));
     }
     Ok(slots)
+}
+
+/// A machine's slots as the collector has them.
+pub async fn listed_slots(tools: &Tools, host: &str) -> Result<Vec<Slot>, ActionError> {
+    let constraint = format!("Machine == \"{}\"", plain_name(host)?);
+    tools.ads("condor_status", &["-constraint", &constraint], "MyAddress").await
+}
+
+/// The `FileSystemDomain` of each machine that has a slot which meets a constraint.
+pub async fn domains(
+    tools: &Tools,
+    constraint: &str,
+) -> Result<BTreeMap<String, String>, ActionError> {
+    let arguments = ["-constraint", constraint, "-af", "Machine", "FileSystemDomain"];
+    let listing = tools.ask("condor_status", &arguments).await?;
+    let pairs = listing.lines().filter_map(|line| line.split_once(' '));
+    Ok(pairs.map(|(machine, domain)| (machine.into(), domain.trim().into())).collect())
 }
 
 fn startds(slots: &[Slot]) -> BTreeSet<&str> {

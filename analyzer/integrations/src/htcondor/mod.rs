@@ -1,24 +1,33 @@
 //! HTCondor: a startd attribute keeps new work off a machine, and `condor_vacate_job` moves a job.
 //! `condor_drain` is never used, since it evicts the jobs in the machine's other slots too.
 
+mod absence;
 mod job;
 mod machine;
+mod plan;
+mod sandbox;
 mod tools;
 
-use crate::settings::{self, DEFAULT_TIMEOUT_S};
-use crate::{ConfigError, Integration, Outside};
+use crate::settings::{self, DEFAULT_TIMEOUT_S, stored_plan};
+use crate::{ConfigError, Integration, MAX_NAMED_SPARES, Outside};
+use absence::Absences;
 use job::{Job, JobId};
 use laggard_cases_core::outside::{
-    ActionError, Cordon, Migration, Placement, Scheduler, async_trait,
+    ActionError, Cordon, Migration, MovePlan, NodeState, Placement, Scheduler, async_trait,
 };
 use laggard_detect::result::JobKey;
 use machine::{MARK, Slot};
+use plan::Plan;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::Value;
-use std::collections::BTreeSet;
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 use tools::Tools;
+
+/// A day outlasts a reboot, a reinstallation and an outage of the network.
+const DEFAULT_GONE_AFTER_S: u32 = 86_400;
 
 /// `[schedulers.htcondor]`.
 #[derive(Clone, Debug, Deserialize)]
@@ -28,12 +37,19 @@ pub struct Settings {
     bin_dir: PathBuf,
     /// Whether a move waits for a free slot. A pool that is always full frees one only by matching.
     require_spare: bool,
+    /// For how long the collector must lack a cordoned machine before that counts as gone.
+    gone_after_s: u32,
     timeout_s: f64,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Settings { bin_dir: PathBuf::new(), require_spare: true, timeout_s: DEFAULT_TIMEOUT_S }
+        Settings {
+            bin_dir: PathBuf::new(),
+            require_spare: true,
+            gone_after_s: DEFAULT_GONE_AFTER_S,
+            timeout_s: DEFAULT_TIMEOUT_S,
+        }
     }
 }
 
@@ -41,12 +57,14 @@ impl Integration for Settings {
     fn add_to(&self, outside: &mut Outside) -> Result<(), ConfigError> {
         let timeout = settings::timeout("htcondor", self.timeout_s)?;
         let tools = Tools { bin_dir: self.bin_dir.clone(), timeout };
-        outside.schedule_with(HtCondor { tools, require_spare: self.require_spare })
+        let absences = Absences::new(Duration::from_secs(self.gone_after_s.into()));
+        outside.schedule_with(HtCondor { tools, absences, require_spare: self.require_spare })
     }
 }
 
 struct HtCondor {
     tools: Tools,
+    absences: Absences,
     require_spare: bool,
 }
 
@@ -71,8 +89,13 @@ impl HtCondor {
         Ok(policy.map(|name| format!("one more start would set off {name}")))
     }
 
-    /// The machines outside the job that have a free slot large enough for it.
-    async fn spares(&self, id: JobId<'_>, job: &Job) -> Result<usize, ActionError> {
+    /// The machines outside the job that have a free slot large enough for it, with their
+    /// file system domains.
+    async fn spares(
+        &self,
+        id: JobId<'_>,
+        job: &Job,
+    ) -> Result<BTreeMap<String, String>, ActionError> {
         // The dedicated scheduler keeps its claims on idle slots.
         let free = match job.is_parallel() {
             true => {
@@ -82,11 +105,15 @@ impl HtCondor {
         };
         let needs = id.needs(&self.tools).await?;
         let constraint = format!("{free} && Activity == \"Idle\" && Start =!= false && {needs}");
-        let arguments = ["-constraint", &constraint, "-af", "Machine"];
-        let listing = self.tools.ask("condor_status", &arguments).await?;
-        let machines: BTreeSet<_> = listing.lines().map(String::from).collect();
-        Ok(machines.difference(&job.machines()).count())
+        let (mut spares, own) = (machine::domains(&self.tools, &constraint).await?, job.machines());
+        spares.retain(|machine, _| !own.contains(machine));
+        Ok(spares)
     }
+}
+
+/// A requirement that keeps a job off some machines.
+fn elsewhere(hosts: &[String]) -> String {
+    hosts.iter().map(|host| format!("Machine != \"{host}\"")).collect::<Vec<_>>().join(" && ")
 }
 
 #[async_trait]
@@ -113,6 +140,9 @@ impl Scheduler for HtCondor {
     }
 
     async fn uncordon(&self, host: &str) -> Result<bool, ActionError> {
+        if self.inspect(host).await?.is_gone {
+            return Ok(false);
+        }
         machine::mark(&self.tools, host, None).await
     }
 
@@ -121,17 +151,31 @@ impl Scheduler for HtCondor {
         let job = id.read(&self.tools).await?;
         let job = job.ok_or_else(|| ActionError::Refused(format!("job {name} has ended")))?;
         if let Some(why) = self.danger(id, &job, hosts).await? {
-            let elsewhere: Vec<_> =
-                hosts.iter().map(|host| format!("Machine != \"{host}\"")).collect();
             return Err(ActionError::Manual {
                 reason: format!("job {name} is not safe to vacate: {why}"),
                 step: format!(
                     "Have its owner remove it and submit it again with `requirements = {}`. \
                      Laggard judges the move.",
-                    elsewhere.join(" && ")
+                    elsewhere(hosts)
                 ),
             });
         }
+        let (transfer, machines) = (id.transfer(&self.tools).await?, job.machines());
+        let pool = machine::domains(&self.tools, "true").await?;
+        // A machine that the collector lacks is in no domain that the job can have.
+        let own = machines.iter().map(|name| pool.get(name).map_or("unknown", String::as_str));
+        let sandbox = transfer.sandbox(own).ok_or_else(|| ActionError::Manual {
+            reason: format!(
+                "job {name} is not safe to vacate: its sandbox would be lost, with any checkpoint in it"
+            ),
+            step: format!(
+                "If it keeps its checkpoints elsewhere, have its owner add `{}` to its requirements \
+                 and run `condor_vacate_job {}`. Laggard judges the move. Else it needs \
+                 `when_to_transfer_output = ON_EXIT_OR_EVICT` or `checkpoint_exit_code`.",
+                elsewhere(hosts),
+                id.local()
+            ),
+        })?;
         for host in hosts {
             if !machine::slots(&self.tools, host).await?.iter().all(Slot::heeds_mark) {
                 return Err(ActionError::Manual {
@@ -143,15 +187,32 @@ impl Scheduler for HtCondor {
                 });
             }
         }
-        if self.require_spare {
-            let (found, needed) = (self.spares(id, &job).await?, hosts.len());
-            if found < needed {
-                let text =
-                    format!("{found} other machines have room for the job, and it needs {needed}");
-                return Err(ActionError::NoSpare(text));
-            }
+        let spares = self.spares(id, &job).await?;
+        let (found, needed) = (spares.len(), hosts.len());
+        if self.require_spare && found < needed {
+            let text =
+                format!("{found} other machines have room for the job, and it needs {needed}");
+            return Err(ActionError::NoSpare(text));
         }
-        Ok(Value::Null)
+        Ok(json!(Plan {
+            spares: spares.into_keys().take(MAX_NAMED_SPARES).collect(),
+            sandbox,
+            is_parallel: job.is_parallel(),
+            pool_has_other_domains: !transfer.is_shared_by(pool.values().map(String::as_str)),
+        }))
+    }
+
+    fn describe(&self, migration: &Migration) -> MovePlan {
+        let describe = |plan: Plan| plan.describe(&migration.job.id);
+        stored_plan(migration).map(describe).unwrap_or_default()
+    }
+
+    async fn inspect(&self, host: &str) -> Result<NodeState, ActionError> {
+        let is_listed = !machine::listed_slots(&self.tools, host).await?.is_empty();
+        let is_gone = self.absences.is_gone(host, is_listed, Instant::now());
+        let step = format!("HTCondor's collector does not list {host}. Start its startd.");
+        let remaining_steps = Vec::from_iter((!is_listed && !is_gone).then_some(step));
+        Ok(NodeState { is_gone, remaining_steps })
     }
 
     async fn migrate(&self, migration: &Migration) -> Result<(), ActionError> {
