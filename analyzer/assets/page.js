@@ -80,7 +80,7 @@ function showKeepingState(content) {
   const scrollers = () => [...document.querySelectorAll("main :is(pre, .scroll)")];
   const scrolled = scrollers().map((box) => [box.scrollLeft, box.scrollTop]);
   show(content, opened);
-  scrollers().forEach((box, index) => box.scrollTo(...(scrolled[index] ?? [0, 0])));
+  for (const [index, box] of scrollers().entries()) box.scrollTo(...(scrolled[index] ?? [0, 0]));
   const same = focused ? document.getElementById(focused) : [...document.querySelectorAll("main a")].find(({ hash }) => hash === followed);
   same?.focus({ preventScroll: true });
 }
@@ -123,7 +123,9 @@ async function refresh(asked) {
 
 if (localStorage.getItem("theme")) document.documentElement.dataset.theme = localStorage.getItem("theme");
 document.getElementById("theme").addEventListener("click", () => {
-  localStorage.setItem("theme", (document.documentElement.dataset.theme = isDark() ? "light" : "dark"));
+  const theme = isDark() ? "light" : "dark";
+  document.documentElement.dataset.theme = theme;
+  localStorage.setItem("theme", theme);
   refresh(true);
 });
 addEventListener("hashchange", async () => {

@@ -3,15 +3,12 @@
 import subprocess
 import sys
 import threading
-import time
 
 # The agents read a procfs of links to the real one, in which only the cgroup is made up.
 ENTER = """
 mkdir "$0/$$" && ln -s /proc/$$/stat /proc/$$/status /proc/$$/environ /proc/$$/root "$0/$$" &&
 echo "0::/kubepods.slice/kubepods-pod$1.slice/cri-containerd-0.scope" >"$0/$$/cgroup" && shift && exec "$@"
 """
-# How long a pod that replaces another takes to start, as a container does.
-RESTART_S = 5
 
 
 class Kubelet(threading.Thread):
@@ -23,7 +20,6 @@ class Kubelet(threading.Thread):
         self.started = set()
         # While this is set, pods that are told to stop use up their grace period.
         self.is_slow = False
-        self.stopped_s = -RESTART_S
         procfs.mkdir()
 
     def run(self):
@@ -48,7 +44,6 @@ class Kubelet(threading.Thread):
         if process := self.processes.pop(uid, None):
             process.kill()
             process.wait()
-            self.stopped_s = time.monotonic()
 
     def fail(self, path, code):
         container = {"name": "rank", "image": "rank", "state": {"terminated": {"exitCode": code}}}
@@ -64,8 +59,6 @@ class Kubelet(threading.Thread):
                 self.cluster.delete(path)
             return
         if pod["status"]["phase"] == "Pending":
-            if time.monotonic() < self.stopped_s + RESTART_S:
-                return
             ready = [{"type": "Ready", "status": "True"}]
             self.cluster.patch(f"{path}/status", {"status": {"phase": "Running", "conditions": ready}})
         has_exited = uid in self.processes and self.processes[uid].poll() is not None

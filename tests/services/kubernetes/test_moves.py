@@ -164,6 +164,9 @@ class Moves(Running):
         """Starts a test, and returns while the job is suspended and its pods are terminating."""
         case = self.wait_for_job(kind)
         self.open_free_nodes()
+        before = self.placement()
+        plan = self.wait_for("a plan", lambda: self.plan(case))
+        self.assertEqual((plan["spares"], self.marked_nodes(), self.placement()), ([SPARE], [], before))
         self.kubelet.is_slow = True
         self.order(case, "test")
         self.wait_for_pods_to_be_stopping()

@@ -109,6 +109,11 @@ class SchedulerTest(ServiceTest):
         url = f"{ANALYZER}/api/v1/cases/{case['id']}/{action}"
         return fetch_json(url, order, {"Authorization": f"Bearer {self.token}"})
 
+    @staticmethod
+    def plan(case):
+        """How the scheduler would move the case's job."""
+        return fetch_json(f"{ANALYZER}/api/v1/cases/{case['id']}/preview?plan=true")["plan"]
+
     def expect_manual_step(self, case, reason, step):
         """Asks for a test, which must leave the case as it was and tell a person what to do."""
         self.order(case, "test")

@@ -81,6 +81,9 @@ class Moves(unittest.TestCase):
         self.begin("queue")
         rival = self.queue("--nodes=3")
         self.slurm.run("scontrol", "update", f"JobId={rival}", "Priority=4294967000")
+        plan = self.rig.wait_for("a plan", lambda: self.analyzer.try_command("cases", "test", 1, "--plan").stdout)
+        self.assertRegex(plan, r"(?s)Cordons queue2 .*Reserve .*Spare hosts\s+queue5\s.*batch script starts again")
+        self.assertEqual((self.slurm.node("queue2")[1], self.analyzer.case(1)["test"]), ("none", None))
         # The scheduler makes several passes while the nodes are free.
         self.after_requeue("sleep 6")
         self.ask_for_test()

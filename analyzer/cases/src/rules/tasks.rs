@@ -295,7 +295,10 @@ impl Ledger {
             ActionError::Manual { step, .. } => Some(step.clone()),
             _ => (is_hopeless || was_shown).then(|| leftover(work)).flatten(),
         };
-        let backoff_s = (config.retry_s * f64::from(earlier.failures).exp2()).min(MAX_BACKOFF_S);
+        // A job that may be held costs all its GPUs meanwhile.
+        let longest_s =
+            if kind == TaskKind::Restore { SLOW_POLLS * config.retry_s } else { MAX_BACKOFF_S };
+        let backoff_s = (config.retry_s * f64::from(earlier.failures).exp2()).min(longest_s);
         // Laggard never stops trying to free a job or a host.
         let due_s = (!is_hopeless || kind.is_undo()).then_some(self.now_s + backoff_s);
         let name = kind.name();
