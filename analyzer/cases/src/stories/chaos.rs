@@ -5,6 +5,7 @@
 use super::fleet::{Fleet, Trouble};
 use super::world::{crash, down};
 use super::*;
+use crate::case::TaskKind;
 use crate::outside::ActionError;
 use crate::preview::Seen;
 use laggard_simulator::FaultKind;
@@ -162,6 +163,31 @@ impl Chaos {
             let is_shown = listed.iter().any(|case| case.host == *host && case.cordoned);
             assert!(is_shown, "seed {seed}: the cordon on {host} was forgotten");
         }
+        let held =
+            self.story.world().jobs.iter().find(|job| job.held).map(|job| job.key.id.clone());
+        if let Some(job) = held {
+            self.check_held_job(&job, &cases).await;
+        }
+    }
+
+    /// Laggard is at work on freeing it, or an operator has taken that over, and now does it.
+    async fn check_held_job(&self, job: &str, cases: &[Case]) {
+        let moved_it =
+            |case: &&Case| case.test.as_ref().is_some_and(|it| it.migration.job.id == job);
+        let restores = |case: &Case| case.tasks.iter().any(|task| task.kind == TaskKind::Restore);
+        if cases.iter().any(restores)
+            || cases.iter().filter(moved_it).any(|it| it.state == State::Testing)
+        {
+            return;
+        }
+        let mut is_taken_over = false;
+        for case in cases.iter().filter(moved_it) {
+            let timeline = self.story.cases.show(case.id).await.unwrap().timeline;
+            is_taken_over |=
+                timeline.iter().any(|it| it.text.starts_with("Dismissed what was left"));
+        }
+        assert!(is_taken_over, "seed {}: job {job} was left held", self.seed);
+        self.story.world().jobs.iter_mut().for_each(|job| job.held = false);
     }
 
     /// `count` is how often the provider has now acted on this host, under any request id.
@@ -184,7 +210,7 @@ impl Chaos {
             |trouble: &Trouble| matches!(trouble, Trouble::Host(name, _) if name == host);
         assert!(
             self.fleet.troubles.iter().any(is_faulty),
-            "seed {seed}: auto reported {host}, which is sound"
+            "seed {seed}: auto reported {host}, which is sound: {awaited:?}"
         );
         assert_eq!(count, 1, "seed {seed}: auto reported {host} again");
         self.count("automatic reports");

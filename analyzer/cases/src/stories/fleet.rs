@@ -13,7 +13,8 @@ pub enum Trouble {
     Host(String, FaultKind),
     /// Whichever host has this place in the job does.
     Rank(usize),
-    /// The same, until the job is restarted.
+    /// The same, until the job is restarted. It befalls each host in one job only: one that is slow
+    /// in two jobs and cured by a move cannot be told from a faulty one.
     RankUntilRestart(usize),
 }
 
@@ -21,6 +22,8 @@ pub struct Fleet {
     engine: Engine,
     runs: BTreeMap<(JobKey, Vec<String>), Job>,
     pub troubles: Vec<Trouble>,
+    /// The job in which each host has had [`Trouble::RankUntilRestart`].
+    unlucky_in: BTreeMap<String, String>,
     /// Without them, a host is known by its instance id alone.
     pub has_gpus: bool,
     pub has_timings: bool,
@@ -35,19 +38,25 @@ impl Fleet {
             engine,
             runs: BTreeMap::new(),
             troubles,
+            unlucky_in: BTreeMap::new(),
             has_gpus: true,
             has_timings: true,
             dead: Vec::new(),
         }
     }
 
-    fn start(&self, job: &world::Job, start_s: f64) -> Job {
+    fn start(&mut self, job: &world::Job, start_s: f64) -> Job {
         let fault = |trouble: &Trouble| {
             let (place, kind) = match trouble {
                 Trouble::Host(host, kind) => (job.hosts.iter().position(|it| it == host)?, *kind),
                 Trouble::Rank(place) => (*place, FaultKind::PlainSlow),
                 Trouble::RankUntilRestart(place) => {
-                    (job.key.attempt == 0).then_some((*place, FaultKind::PlainSlow))?
+                    let first = self
+                        .unlucky_in
+                        .entry(job.hosts[*place].clone())
+                        .or_insert(job.key.id.clone());
+                    (job.key.attempt == 0 && *first == job.key.id)
+                        .then_some((*place, FaultKind::PlainSlow))?
                 }
             };
             Some(laggard_simulator::Fault::new(place, kind, 0.3, 0.0))
