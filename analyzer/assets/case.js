@@ -73,7 +73,7 @@ function caseView(it, { automation, now_s: now }) {
     holdsCard(holds),
     h("div.columns",
       h("div.stack.wide",
-        card("Next step", null, prose(it.next_step || "None."), byHand && reportByHand("by-hand", "Report it by hand", byHand)),
+        card("Next step", null, prose(it.next_step || "None."), byHand && reportByHand("by-hand", "Report it by hand", byHand, automation.report_consequence)),
         migrationCard(it),
         card(`Evidence from ${attemptName(it.job)}`, h("small", "To keep it: ", h("code", `laggard cases export ${it.id}`)), bullets(it.suspect.evidence)),
         comparisonCard(it.host, it.snapshot.comparisons),

@@ -17,11 +17,11 @@ const processName = ({ host, rank, pid }) => (rank != null ? `rank ${rank} on ${
 
 const caseOf = (cases, cluster, host) => cases.find((it) => it.cluster === cluster && it.host === host);
 
-const reportByHand = (id, title, text) => h("details", { id },
+const reportByHand = (id, title, text, consequence) => h("details", { id },
   h("summary.dim", title),
-  h("div.stack", command(text), h("small", "This stops the VM, erases its local SSD and cannot be withdrawn.")));
+  h("div.stack", command(text), h("small", consequence)));
 
-function suspectCard(suspect, reportCommand, itsCase) {
+function suspectCard(suspect, { report_command: reportCommand, report_consequence: consequence } = {}, itsCase) {
   const where = [
     suspect.instance_id && `instance ${suspect.instance_id}`,
     suspect.ranks.length && `rank ${listed(suspect.ranks)}`,
@@ -34,7 +34,7 @@ function suspectCard(suspect, reportCommand, itsCase) {
       itsCase && h("span", caseLink(itsCase), h("span.dim", `, ${itsCase.state}`))),
     h("small", where.filter(Boolean).join(" · ")),
     bullets(suspect.evidence),
-    reportCommand && reportByHand(`report-${suspect.host}`, "Report it by hand, once a migration confirms it", reportCommand));
+    reportCommand && reportByHand(`report-${suspect.host}`, "Report it by hand, once a migration confirms it", reportCommand, consequence));
 }
 
 function blindSpots(job) {
@@ -95,7 +95,7 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
   const absence = job.stuck_in.some((call) => call.is_mismatch) ? "Ranks that are not in the others' call" : "Ranks that never arrived";
   const details = [
     job.suspects.slice(0, MAX_SUSPECT_CARDS).map((suspect) => suspectCard(
-      suspect, view.hosts.find(({ host }) => host === suspect.host)?.report_command, caseOf(cases, key.cluster, suspect.host))),
+      suspect, view.hosts.find(({ host }) => host === suspect.host), caseOf(cases, key.cluster, suspect.host))),
     job.suspects.length > MAX_SUSPECT_CARDS &&
       card("More suspects", null, h("p", listed(job.suspects.slice(MAX_SUSPECT_CARDS).map(({ host }) => host), MAX_ROWS))),
     job.missing_ranks.length > 0 && card(absence, null, h("p", listed(job.missing_ranks.map(processName), 40))),

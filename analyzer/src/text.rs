@@ -111,10 +111,8 @@ pub fn report_commands(out: &mut String, job: &JobResult) -> fmt::Result {
     let reportable = job.suspects.iter().filter(|_| can_be_migrated(job));
     let commands: Vec<_> = reportable.filter_map(|it| report_command(it, "", "")).collect();
     if !commands.is_empty() {
-        writeln!(
-            out,
-            "  Report only once a migration confirms it. That stops the VM and erases its local SSD:"
-        )?;
+        let consequence = laggard_integrations::COMPUTE_ENGINE_CONSEQUENCE;
+        writeln!(out, "  Report only once a migration confirms it. {consequence}")?;
     }
     commands.iter().try_for_each(|command| writeln!(out, "    {command}"))
 }

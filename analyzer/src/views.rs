@@ -122,6 +122,8 @@ pub struct HostView {
     /// The `gcloud` command that would report it, if Compute Engine is the provider and it is a
     /// suspect in a job of several hosts.
     pub report_command: Option<String>,
+    /// What that command does to the host.
+    pub report_consequence: Option<&'static str>,
 }
 
 /// Whether a host is one of the job's, or one that the job misses.
@@ -155,6 +157,8 @@ impl JobView {
             HostView {
                 host: host.into(),
                 comparisons,
+                report_consequence: suspect
+                    .map(|_| laggard_integrations::COMPUTE_ENGINE_CONSEQUENCE),
                 report_command: suspect.and_then(|it| report_command(it, project, zone)),
             }
         });

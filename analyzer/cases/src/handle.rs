@@ -145,6 +145,7 @@ impl Cases {
             test: config.test,
             scheduler: scheduler.as_ref().map(|scheduler| scheduler.name().into()),
             provider: provider.as_ref().map(|provider| provider.name().into()),
+            report_consequence: provider.as_ref().map(|provider| provider.consequence().into()),
             max_reports_per_day: config.max_reports_per_day.into(),
             max_cordoned_hosts: config.max_cordoned_hosts.into(),
             acting_on: acts.then(|| config.cluster.clone()).into_iter().collect(),

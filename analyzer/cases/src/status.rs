@@ -14,6 +14,8 @@ pub struct Status {
     pub test: TestPolicy,
     pub scheduler: Option<String>,
     pub provider: Option<String>,
+    /// What a report to that provider does to a host.
+    pub report_consequence: Option<String>,
     /// The oldest of `pauses`.
     pub paused: Option<Stop>,
     /// Actions go on once each has been ended.

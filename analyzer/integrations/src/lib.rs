@@ -15,6 +15,8 @@ mod settings;
 mod slurm;
 mod webhook;
 
+pub use compute_engine::CONSEQUENCE as COMPUTE_ENGINE_CONSEQUENCE;
+
 use case_tables::CaseTables;
 use laggard_cases_core::config::ExampleReport;
 use laggard_cases_core::{Provider, Scheduler};

@@ -250,6 +250,7 @@ async fn no_run_of_events_reports_twice_or_wrongly_or_leaves_anything_behind() {
             chaos.round().await;
         }
         chaos.wind_down().await;
+        chaos.story.cases.close().await;
         chaos
             .counts
             .into_iter()

@@ -104,6 +104,17 @@ impl Story {
         self.world.lock().unwrap()
     }
 
+    /// A way into the store behind the analyzer's back.
+    async fn database(&self) -> sqlx::AnyPool {
+        sqlx::any::install_default_drivers();
+        let url = match &self.location {
+            Location::Directory(dir) => format!("sqlite://{}/laggard.db?mode=rwc", dir.display()),
+            Location::Postgres(url) => url.clone(),
+            Location::Memory => unreachable!(),
+        };
+        sqlx::AnyPool::connect(&url).await.unwrap()
+    }
+
     /// Replaces the analyzer with one that knows only what the store does.
     async fn restart(&mut self) {
         self.cases.close().await;

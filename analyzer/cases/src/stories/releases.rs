@@ -111,10 +111,7 @@ async fn a_case_of_version_1_is_kept_whole_and_carried_on_from_any_moment() {
         let mut then: Value = record.parse().unwrap();
         let old: Case = serde_json::from_str(record).unwrap();
         let story = Story::with(on_request(Mode::Approve), |world| world.jobs.clear()).await;
-        write_version_1(story.dir.path(), &old, record).await;
-        if story.location.is_shared() {
-            crate::store::copy(story.dir.path(), &story.location).await.unwrap();
-        }
+        write_version_1(&story, record, "").await;
         let case = story.cases.show(old.id).await.unwrap().case;
 
         let kinds = |case: &Case| BTreeSet::from_iter(case.tasks.iter().map(|task| task.kind));
@@ -150,18 +147,39 @@ async fn a_case_of_version_1_is_kept_whole_and_carried_on_from_any_moment() {
             "{case:#?}"
         );
         assert!(story.changes().iter().all(|change| !change.starts_with("report")), "{record}");
+        story.cases.close().await;
     }
 }
 
-async fn write_version_1(dir: &Path, case: &Case, record: &str) {
-    sqlx::any::install_default_drivers();
-    let url = format!("sqlite://{}/laggard.db?mode=rwc", dir.display());
-    let pool = sqlx::AnyPool::connect(&url).await.unwrap();
-    let schema = include_str!("../store/0001.sql").replace("AUTO_KEY", "INTEGER PRIMARY KEY")
+#[tokio::test]
+async fn the_pause_holds_and_snapshots_of_version_1_are_kept() {
+    let story = Story::new(automatic()).await;
+    let record = include_str!("../../tests/releases/0.1.0/cases.jsonl").lines().next().unwrap();
+    let rest = r#"
+        UPDATE controls SET body = '{"last_case": 9, "paused": {"by": "ana"},
+            "breakers": {"default": {"by": "laggard"}}, "holds": [{"cluster": "default", "host": "n1", "by": "ben"}]}';
+        INSERT INTO events (case_id, body) SELECT id, '{"text": "Opened."}' FROM cases;
+        INSERT INTO snapshots SELECT id, 'steps_before', '[{"time_s": 1.0, "step_s": 2.5}]' FROM cases"#;
+    write_version_1(&story, record, rest).await;
+    let detail = story.cases.show(story.all().await[0].id).await.unwrap();
+    assert_eq!((detail.case.version, detail.snapshot.steps_before[0].step_s), (1, 2.5));
+    let status = story.cases.pause(true, order()).await.unwrap();
+    let stops = status.pauses.iter().chain(status.breakers.values()).chain([&status.holds[0].stop]);
+    let stops: Vec<_> = stops.map(|stop| (&*stop.by, stop.id)).collect();
+    assert_eq!(stops, [("ana", 1), ("oncall", 4), ("laggard", 2), ("ben", 3)]);
+}
+
+/// Makes the story's store one of version 1, with one case, and then runs the statements in `rest`.
+async fn write_version_1(story: &Story, record: &str, rest: &'static str) {
+    let (pool, id) = (story.database().await, serde_json::from_str::<Case>(record).unwrap().id);
+    let key =
+        if story.location.is_shared() { "BIGSERIAL PRIMARY KEY" } else { "INTEGER PRIMARY KEY" };
+    let schema = include_str!("../store/0001.sql").replace("AUTO_KEY", key)
         + "CREATE TABLE migrations (version BIGINT PRIMARY KEY); INSERT INTO migrations VALUES (1)";
     sqlx::raw_sql(sqlx::AssertSqlSafe(schema)).execute(&pool).await.unwrap();
     let insert =
         "INSERT INTO cases VALUES ($1, 'default', '', '', '', 0, '', 0, 0, 0, 0, 1e308, '', $2)";
-    sqlx::query(insert).bind(case.id).bind(record).execute(&pool).await.unwrap();
+    sqlx::query(insert).bind(id).bind(record).execute(&pool).await.unwrap();
+    sqlx::raw_sql(rest).execute(&pool).await.unwrap();
     pool.close().await;
 }

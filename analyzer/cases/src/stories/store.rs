@@ -8,12 +8,7 @@ use crate::{LogEntry, LogFilter};
 impl Story {
     /// Runs SQL behind the analyzer's back.
     async fn tamper(&self, sql: &'static str) {
-        let url = match &self.location {
-            Location::Directory(dir) => format!("sqlite://{}/laggard.db", dir.display()),
-            Location::Postgres(url) => url.clone(),
-            Location::Memory => unreachable!(),
-        };
-        let pool = sqlx::AnyPool::connect(&url).await.unwrap();
+        let pool = self.database().await;
         sqlx::raw_sql(sql).execute(&pool).await.unwrap();
         pool.close().await;
     }

@@ -145,8 +145,9 @@ async fn back_with(gpus: [&str; 8]) -> State {
     story.until(super::filing::has_report(ReportStatus::Done)).await;
     set(&mut story.world(), gpus);
     story.pass(20).await;
-    assert_eq!(story.world().cordons.is_empty(), !story.case().await.state.is_open());
-    story.case().await.state
+    let state = story.case().await.state;
+    assert_eq!(story.world().cordons.is_empty(), !state.is_open());
+    state
 }
 
 #[tokio::test]

@@ -22,6 +22,9 @@ use tokio::sync::Mutex;
 use vm::Vm;
 
 pub(crate) const NAME: &str = "compute_engine";
+/// What a report does on Compute Engine.
+pub const CONSEQUENCE: &str = "That stops the VM, erases its local SSD, starts a repair of 3 to 14 days and cannot be \
+         withdrawn.";
 const SERVICE: &str = "Compute Engine";
 const SCOPE: &str = "https://www.googleapis.com/auth/compute";
 /// The most pages of operations that are searched for a request id.
@@ -221,8 +224,7 @@ impl Provider for ComputeEngine {
     }
 
     fn consequence(&self) -> &'static str {
-        "That stops the VM, erases its local SSD, starts a repair of 3 to 14 days and cannot be \
-         withdrawn."
+        CONSEQUENCE
     }
 
     fn command(&self, report: &Report) -> Option<String> {
