@@ -21,7 +21,7 @@ class Sqlite(ServiceTest):
     def assert_detects_and_does_not_act(self, analyzer, fault):
         status = analyzer.until("automation", lambda status: status["store_error"])
         self.assertRegex(status["store_error"], f"laggard.db: .*{fault}")
-        self.assertRegex(analyzer.try_command("cases", "approve", 1, "--unconfirmed").stderr, fault)
+        self.assertRegex(analyzer.try_command("cases", "dismiss", 1).stderr, fault)
         since_s = analyzer.until("jobs", lambda document: document["jobs"])["jobs"][0]["last_data_s"]
         analyzer.until("jobs", lambda it: it["jobs"][0]["last_data_s"] > since_s + 1 and it["jobs"][0]["suspects"])
         self.assertIn("\nlaggard_store_up 0\n", fetch(f"{analyzer.url}/metrics"))
