@@ -49,17 +49,21 @@ impl Hardware {
             || agree(&self.physical_host, &other.physical_host) == Some(true)
     }
 
-    /// The indices of its GPUs that `seen` has others in place of. One that is only missing has
-    /// fallen off the bus.
+    /// A GPU that is only missing has fallen off the bus, and is still part of the machine.
+    fn lacks_a_gpu_of(&self, seen: &Hardware) -> bool {
+        seen.gpu_uuids.iter().any(|uuid| !self.gpu_uuids.contains(uuid))
+    }
+
+    /// The indices of its GPUs that `seen` has others in place of.
     pub(crate) fn replaced_gpus(&self, seen: &Hardware) -> Vec<usize> {
-        let has_new = seen.gpu_uuids.iter().any(|uuid| !self.gpu_uuids.contains(uuid));
+        let has_new = self.lacks_a_gpu_of(seen);
         let gone = |index: &usize| has_new && !seen.gpu_uuids.contains(&self.gpu_uuids[*index]);
         (0..self.gpu_uuids.len()).filter(gone).collect()
     }
 
     /// Takes what is known in a later sighting of the same machine.
     pub(crate) fn update(&mut self, seen: &Hardware) {
-        if !seen.gpu_uuids.is_empty() {
+        if self.lacks_a_gpu_of(seen) {
             self.gpu_uuids.clone_from(&seen.gpu_uuids);
         }
         if !seen.physical_host.is_empty() {

@@ -47,6 +47,8 @@ impl Cases {
         let (mut preview, migration) = ledger.preview_action(id, action)?;
         if let Some(migration) = migration.filter(|_| plan) {
             self.0.add_plan(&mut preview, &migration).await;
+            preview.seen.if_safe =
+                preview.plan.as_ref().is_none_or(|it| it.needs_consent.is_none());
         }
         Ok(preview)
     }

@@ -17,6 +17,9 @@ pub struct Seen {
     pub mode: Option<Mode>,
     /// Stands for the `effects` of a preview, which also depend on other cases and on the guards.
     pub digest: Option<String>,
+    /// The sender was not warned that the job may not survive its move. If the plan turns out to
+    /// need the owner's consent, the test is called off.
+    pub if_safe: bool,
 }
 
 /// All that an order would do now.

@@ -67,7 +67,7 @@ fn the_command_that_a_plan_prints_is_refused_once_the_case_has_changed() {
         plan.lines().last().unwrap().trim().strip_prefix("laggard ").unwrap().to_owned()
     };
     let dismissal = plan("cases dismiss 1");
-    assert_eq!(dismissal, "cases dismiss 1 --if-version 1 --if-mode dry-run");
+    assert!(dismissal.starts_with("cases dismiss 1 --if-version 1 --if-mode dry-run"));
     let approved =
         output(&mut command(&serving, &(plan("cases approve 1 --unconfirmed") + " --by ana")));
     assert!(approved.contains("nothing is sent"), "{approved}");
@@ -76,6 +76,20 @@ fn the_command_that_a_plan_prints_is_refused_once_the_case_has_changed() {
     let refusal = complaint(&mut command(&serving, "cases test 1 --plan"));
     assert!(refusal.contains("no scheduler is configured"), "{refusal}");
     assert!(output(&mut command(&serving, "cases dismiss 1")).contains("dismissed"));
+}
+
+#[test]
+fn the_flags_that_a_plan_prints_refuse_an_order_that_would_do_something_else() {
+    let serving = Serving::start("");
+    let flags = || {
+        let plan = output(&mut command(&serving, "resume --by ana --plan"));
+        plan[plan.find("--if-mode").unwrap()..].trim().to_owned()
+    };
+    output(&mut command(&serving, "pause --by ana"));
+    let stale = format!("resume --by ana {}", flags());
+    output(&mut command(&serving, "pause --by ben"));
+    assert!(complaint(&mut command(&serving, &stale)).contains("Another pause stays"));
+    output(&mut command(&serving, &format!("resume --by ana {}", flags())));
 }
 
 #[test]

@@ -247,6 +247,11 @@ impl Machine {
         self.steps.retain(|&kind, _| kind != question || !kind.is_question());
     }
 
+    /// Forgets each step that was given up, with its reason.
+    pub fn drop_given_up(&mut self) {
+        self.steps.retain(|_, step| step.due_s.is_some());
+    }
+
     /// Whether a person has something to do: Laggard has given up, or keeps failing to undo.
     pub fn is_stuck(&self) -> bool {
         let is_overdue =

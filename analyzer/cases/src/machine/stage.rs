@@ -60,6 +60,9 @@ stored! {
         /// The cases that are tested together. The first does the steps that concern the job.
         pub cases: Vec<i64>,
         pub migration: Migration,
+        /// Whether it is called off if the job may not survive the move.
+        #[serde(default)]
+        pub if_safe: bool,
     }
 
     pub(crate) enum Starter {

@@ -143,7 +143,7 @@ fn ended_test(old: &MigrationTest) -> EndedTest {
     let measured = |moved_job| Measurement { moved_job, replacements, before, after, speedup };
     let outcomes = [Outcome::Confirmed, Outcome::Cleared, Outcome::Inconclusive];
     EndedTest {
-        test: Test { started_by, started_s, phase_s, cases, migration },
+        test: Test { started_by, started_s, phase_s, cases, migration, if_safe: false },
         measurement: old.moved_job.clone().map(measured),
         outcome: outcomes.into_iter().find(|outcome| Some(outcome.state()) == old.outcome),
     }

@@ -116,7 +116,7 @@ fn unfiled(Unfiled { draft, why }: &Unfiled) -> Report {
 }
 
 fn test(stage: &Stage) -> Option<MigrationTest> {
-    let Test { started_by, started_s, phase_s, cases, migration } = stage.test()?.clone();
+    let Test { started_by, started_s, phase_s, cases, migration, .. } = stage.test()?.clone();
     let measurement = stage.measurement().cloned();
     let is_measured = measurement.is_some();
     let Measurement { moved_job, replacements, before, after, speedup } =

@@ -212,8 +212,8 @@ impl Ledger {
     ) -> Preview {
         let refusal = effects.as_ref().err().cloned();
         let effects = effects.unwrap_or_default();
-        let seen =
-            Seen { version, mode: Some(self.policy.config.mode), digest: Some(digest(&effects)) };
+        let (mode, digest) = (Some(self.policy.config.mode), Some(digest(&effects)));
+        let seen = Seen { version, mode, digest, if_safe: false };
         Preview { title: title.into(), seen, refusal, effects, ..Preview::default() }
     }
 }

@@ -47,7 +47,9 @@ impl Ledger {
         let mut effects = vec![
             format!("Cordons {}.", self.hosts(group.iter().copied())),
             format!("Restarts job {job} without {them}. Work since its last checkpoint is lost."),
-            "Measures the job, and lifts each cordon unless the test confirms that host.".into(),
+            format!(
+                "Measures job {job}, and lifts each cordon unless the test confirms that host."
+            ),
         ];
         if let Some(provider) = self.provider().filter(|_| self.mode() == Mode::Auto) {
             effects.push(format!(
@@ -79,6 +81,11 @@ impl Ledger {
             (_, None) => return Err("no provider is configured".into()),
             (_, Some(provider)) => self.sending(case, provider.name()),
         }];
+        if self.provider().is_some() && case.host.instance.is_none() && !stage.is_in_doubt() {
+            effects.push(format!(
+                "The provider has not found the instance named {host}, so there is no request to show. It is asked again."
+            ));
+        }
         if case.state() != State::Confirmed {
             effects.push("No migration test has confirmed this case.".into());
         }
@@ -130,6 +137,11 @@ impl Ledger {
                     format!("Leaves job {job} to you: Laggard stops trying to undo its move.")
                 }));
                 effects.dedup();
+                let given_up = case.machine.steps().iter().filter(|(_, it)| it.due_s.is_none());
+                effects.extend(
+                    given_up
+                        .map(|(kind, _)| format!("Forgets that the step {} failed.", kind.name())),
+                );
             }
             _ => effects.push(format!(
                 "Ends the case. {host} gets no other while it slows job {}.",
@@ -138,6 +150,12 @@ impl Ledger {
         }
         if matches!(stage, Stage::Approved { .. }) {
             effects.push("Withdraws the approved report.".into());
+        }
+        if stage.is_in_doubt() && case.state().is_open() {
+            effects.push(format!(
+                "An earlier try to report {host} may have arrived, and cannot be called back.{}",
+                self.consequence()
+            ));
         }
         let mut freed = vec![index];
         if let Some((test, _)) = stage.running_test() {
@@ -156,7 +174,7 @@ impl Ledger {
         if effects.is_empty() { Err(format!("it is {}", case.state().name())) } else { Ok(effects) }
     }
 
-    /// Each report, move and change to a host that no guard stops. It uses up the ledger.
+    /// Each report, move and change to a host that no pause, hold or breaker stops. It uses up the ledger.
     pub(super) fn due_actions(mut self) -> Vec<String> {
         let mut actions = Vec::new();
         // Another analyzer's cluster is not judged by this one's settings.
@@ -166,11 +184,15 @@ impl Ledger {
         }
         for &index in &own {
             let case = &self.cases[index];
-            if let Some(draft) =
-                case.stage().outgoing().filter(|_| self.wait_to_send(case).is_none())
-            {
-                actions.push(self.sending(case, &draft.provider));
-                self.sent_today.insert(draft.request_id.clone());
+            let outgoing =
+                case.stage().outgoing().filter(|draft| self.stop_report(case, draft).is_none());
+            if let Some((draft, provider)) = outgoing.zip(self.provider()) {
+                let mut action = self.sending(case, provider.name());
+                match self.report_cap(&draft.request_id) {
+                    Some(cap) => action += &format!(" It waits, because {cap}."),
+                    None => drop(self.sent_today.insert(draft.request_id.clone())),
+                }
+                actions.push(action);
             }
             if case.machine.is_pending(TaskKind::Uncordon) && self.stop(case).is_none() {
                 actions.push(format!("Lifts the cordon on {}.", self.hosts([index])));
@@ -178,8 +200,8 @@ impl Ledger {
         }
         for index in own {
             if let Some(group) = self.due_test(index) {
-                actions.extend(self.testing(&group).into_iter().take(2));
-                self.start_test(&group, crate::machine::Starter::Policy);
+                actions.extend(self.testing(&group));
+                self.start_test(&group, crate::machine::Starter::Policy, true);
             }
         }
         let foreign = self.cases.iter().filter(|case| {

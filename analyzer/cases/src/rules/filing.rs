@@ -168,9 +168,12 @@ impl Ledger {
         if self.provider().is_none_or(|provider| provider.name() != report.provider) {
             return Some(format!("it is written for {}, which is not configured", report.provider));
         }
-        (self.stop(case))
-            .or_else(|| self.breaker().filter(|_| automatic))
-            .or_else(|| self.report_cap(&report.request_id))
+        self.stop_report(case, report).or_else(|| self.report_cap(&report.request_id))
+    }
+
+    /// The pause, hold or breaker that a report waits for.
+    pub(super) fn stop_report(&self, case: &Record, report: &Draft) -> Option<String> {
+        self.stop(case).or_else(|| self.breaker().filter(|_| report.approved_by.is_none()))
     }
 
     /// The last check before a report leaves. It marks the report as sent, and that must be stored

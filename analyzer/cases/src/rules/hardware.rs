@@ -66,6 +66,21 @@ impl Ledger {
         }
     }
 
+    /// An approval from before the instance was found holds only if the agent shows that the name
+    /// still means the suspect: by its own instance id, or by being slow now.
+    pub(super) fn check_blind_approval(&mut self, index: usize) {
+        let case = &self.cases[index];
+        let is_blind = case.stage().outgoing().is_some_and(|draft| !draft.is_written());
+        if is_blind && case.host.hardware.instance_id.is_empty() && !self.is_slow_now(case) {
+            self.apply(index, Input::Withdraw);
+            self.note(
+                index,
+                "The instance was found only after the approval, and may be a new one under the \
+                 old name. Check it, and approve again.",
+            );
+        }
+    }
+
     /// What one provider said of a host, and an approval to tell it, mean nothing to another.
     pub(super) fn follow_provider(&mut self, index: usize) {
         let case = &self.cases[index];

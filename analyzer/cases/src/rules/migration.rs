@@ -16,7 +16,7 @@ const PATIENCE: f64 = 3.0;
 const MAX_REPLACEMENTS: usize = 64;
 
 impl Ledger {
-    fn is_slow_now(&self, case: &Record) -> bool {
+    pub(super) fn is_slow_now(&self, case: &Record) -> bool {
         case.slowness.well_for_s == 0.0
             && self.now_s - case.slowness.last_slow_s <= self.policy.fresh_s()
     }
@@ -92,7 +92,7 @@ impl Ledger {
     pub(super) fn start_due_tests(&mut self) {
         for index in 0..self.cases.len() {
             if let Some(group) = self.due_test(index) {
-                self.start_test(&group, Starter::Policy);
+                self.start_test(&group, Starter::Policy, true);
             }
         }
     }
@@ -110,7 +110,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn start_test(&mut self, group: &[usize], started_by: Starter) {
+    pub(super) fn start_test(&mut self, group: &[usize], started_by: Starter, if_safe: bool) {
         let migration = self.migration(group);
         let (job, hosts) = (&migration.job.id, migration.hosts.join(", "));
         let summary = match started_by {
@@ -118,8 +118,14 @@ impl Ledger {
             _ => format!("Testing whether job {job} is faster without {hosts}."),
         };
         let cases = group.iter().map(|&index| self.cases[index].id).collect();
-        let test =
-            Test { started_by, started_s: self.now_s, phase_s: self.now_s, cases, migration };
+        let test = Test {
+            started_by,
+            started_s: self.now_s,
+            phase_s: self.now_s,
+            cases,
+            migration,
+            if_safe,
+        };
         for &index in group {
             let cordon =
                 if self.cases[index].machine.is_cordoned() { Cordon::Ours } else { Cordon::Absent };
@@ -167,7 +173,7 @@ impl Ledger {
                     && !moved.hosts.contains(&case.host.name)
             };
             let group: Vec<_> = (0..self.cases.len()).filter(|&i| left(&self.cases[i])).collect();
-            self.start_test(&group, Starter::Hand);
+            self.start_test(&group, Starter::Hand, false);
             self.start_measuring(&group, moved);
         }
     }

@@ -97,7 +97,7 @@ impl Ledger {
             Action::Test => {
                 let group = self.test_group(index).map_err(refuse)?;
                 self.note(index, format!("Asked for a migration test{because}"));
-                self.start_test(&group, Starter::Operator(self.by.clone()));
+                self.start_test(&group, Starter::Operator(self.by.clone()), seen.if_safe);
             }
             Action::Approve => self.approve(index, order.unconfirmed, &because).map_err(refuse)?,
             Action::Dismiss => self.dismiss(index, &because),
@@ -146,6 +146,7 @@ impl Ledger {
                 for undo in self.cases[index].overdue_on_jobs() {
                     self.cases[index].machine.discharge(&undo, self.now_s);
                 }
+                self.cases[index].machine.drop_given_up();
                 self.note(index, format!("Dismissed what was left of the case{because}"));
             }
         }

@@ -185,6 +185,7 @@ impl Ledger {
             Done::Verified => case.slowness.scheduler_agrees = true,
             Done::LookedUp(instance, obstacles) => {
                 (case.host.instance, case.host.provider) = (Some(instance), provider);
+                self.check_blind_approval(index);
                 obstacles.into_iter().for_each(|obstacle| self.warn(index, obstacle));
             }
             Done::Planned(plan, words) => self.planned(index, work, plan, words),
@@ -217,11 +218,18 @@ impl Ledger {
     }
 
     fn planned(&mut self, index: usize, work: &Work, plan: serde_json::Value, words: MovePlan) {
-        if let Some(reason) = words.needs_consent.filter(|_| !self.is_asked_for(index)) {
-            let reason = format!("only an operator may move this job, because {reason}");
-            let step =
-                format!("Ask the job's owner, then run `laggard cases test {}`.", work.case.id);
-            return self.fail(index, work, ActionError::Manual { reason, step });
+        if let Some(risk) = words.needs_consent {
+            let test = work.case.stage().test();
+            if !self.is_asked_for(index) || test.is_some_and(|test| test.if_safe) {
+                let reason = format!("this job is moved only with consent, because {risk}");
+                let id = work.case.id;
+                let step = format!("Ask the job's owner, then run `laggard cases test {id}`.");
+                return self.fail(index, work, ActionError::Manual { reason, step });
+            }
+            self.note_all(
+                &self.group(index),
+                &format!("Moving the job as asked, although {risk}."),
+            );
         }
         for index in self.group(index) {
             self.cases[index].slowness.scheduler_agrees = true;
@@ -332,6 +340,9 @@ impl Ledger {
         }
         let failure = Some(Failure { time_s: self.now_s, reason, manual_step });
         self.cases[index].machine.record(kind, Step { due_s, failures, failure });
+        if let Some(undo) = work.undo() {
+            self.cases[index].machine.postpone(undo);
+        }
     }
 }
 

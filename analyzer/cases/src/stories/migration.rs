@@ -281,6 +281,22 @@ async fn what_cannot_be_undone_is_spelled_out_and_tried_until_it_can() {
 }
 
 #[tokio::test]
+async fn a_job_that_cannot_be_freed_keeps_no_other_held() {
+    let story = Story::new(Config { max_tries: 2, ..on_request(Mode::Approve) }).await;
+    story.world().forbidden_job = Some("7");
+    for id in ["7", "8"] {
+        story.world().run(id, 0, &["n0", "n1"]);
+        story.pass(30).await;
+        story.world().fail("migrate!", 2, down());
+        story.act(Action::Test).await.unwrap();
+        story.until(in_phase(Phase::Ended)).await;
+    }
+    story.pass(200).await;
+    assert_eq!(story.world().jobs.iter().map(|job| job.held).collect::<Vec<_>>(), [true, false]);
+    assert_says(story.case().await.next_step, "Job 7 may still be held");
+}
+
+#[tokio::test]
 async fn a_move_that_needs_consent_is_made_only_on_request() {
     let story =
         Story::with(automatic(), |world| world.needs_consent = Some("it may exit 0".into())).await;

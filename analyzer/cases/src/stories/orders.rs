@@ -4,6 +4,7 @@ use super::filing::has_report;
 use super::world::down;
 use super::*;
 use crate::case::ReportStatus;
+use crate::outside::ActionError;
 use crate::preview::{Control, Preview, Seen};
 
 fn by(name: &str) -> Order {
@@ -148,4 +149,74 @@ async fn resuming_lists_what_it_will_send_and_is_refused_once_that_is_more() {
     assert_says(refusal, "Sends fake a report on n1");
     story.cases.control(None, &resume, order(), &preview().await.seen).await.unwrap();
     story.until_state(State::Reported).await;
+}
+
+#[tokio::test]
+async fn resuming_also_lists_a_report_that_must_then_wait_for_the_cap() {
+    let config = Config { max_reports_per_day: 0, ..on_request(Mode::Approve) };
+    let story = Story::new(config).await;
+    story.pass(20).await;
+    story.cases.pause(true, order()).await.unwrap();
+    story.approve_unconfirmed().await.unwrap();
+    let resume = Control::Lift { host: None, id: None };
+    let effects = story.cases.preview_control(None, &resume, &order()).await.unwrap().effects;
+    assert_says(&effects[1], "Sends fake a report on n1");
+    assert_says(&effects[1], "waits, because the cap");
+}
+
+#[tokio::test]
+async fn resuming_in_auto_mode_says_that_a_test_can_end_in_a_report() {
+    let story = Story::new(automatic()).await;
+    story.cases.pause(true, order()).await.unwrap();
+    story.pass(100).await;
+    let resume = Control::Lift { host: None, id: None };
+    let effects = story.cases.preview_control(None, &resume, &order()).await.unwrap().effects;
+    assert_says(effects.join(" "), "is reported to fake unasked");
+}
+
+#[tokio::test]
+async fn a_job_that_may_not_survive_is_moved_only_for_one_who_was_warned() {
+    let story = Story::new(on_request(Mode::Approve)).await;
+    story.pass(20).await;
+    story.world().fail("plan", 1, ActionError::NoSpare("all are busy".into()));
+    let without_a_plan = story.preview(Action::Test).await;
+    story.world().needs_consent = Some("it may exit 0".into());
+    story.confirm(Action::Test, &without_a_plan).await.unwrap();
+    story.pass(50).await;
+    assert_eq!(story.changes(), [""; 0]);
+    assert_says(story.case().await.problem.unwrap().reason, "because it may exit 0");
+
+    story.confirm(Action::Test, &story.preview(Action::Test).await).await.unwrap();
+    story.until_state(State::Confirmed).await;
+    let timeline = story.cases.show(1).await.unwrap().timeline;
+    assert!(timeline.iter().any(|event| event.text.contains("although it may exit 0")));
+}
+
+#[tokio::test]
+async fn a_dismissal_warns_of_a_report_that_may_have_arrived() {
+    let story = confirmed(Mode::Approve).await;
+    story.world().fail("send", 99, down());
+    story.act(Action::Approve).await.unwrap();
+    story.until(has_report(ReportStatus::Failed)).await;
+    assert_says(story.preview(Action::Dismiss).await.effects.join(" "), "may have arrived");
+}
+
+#[tokio::test]
+async fn an_approval_does_not_pass_to_an_instance_that_nobody_has_seen() {
+    for (is_still_slow, reports) in [(true, 1), (false, 0)] {
+        let story = Story::new(on_request(Mode::Approve)).await;
+        story.world().fail("look_up", 1, ActionError::Refused("there is no such VM".into()));
+        story.pass(20).await;
+        story.world().jobs.retain(|_| is_still_slow);
+        story.pass(200).await;
+        let approval = story.preview(Action::Approve).await;
+        story.confirm(Action::Approve, &approval).await.unwrap();
+        story.pass(50).await;
+        assert_eq!(story.reports(), reports);
+        assert_says(approval.effects.join(" "), "has not found the instance");
+        if !is_still_slow {
+            story.approve_unconfirmed().await.unwrap();
+            story.until_state(State::Reported).await;
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! What each release has stored and exported, from `tests/releases`. All of it must stay readable.
 
 use super::*;
-use crate::case::TaskKind;
+use crate::case::{Problem, TaskKind};
 use crate::{LogFilter, bundle};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -149,6 +149,20 @@ async fn a_case_of_version_1_is_kept_whole_and_carried_on_from_any_moment() {
         assert!(story.changes().iter().all(|change| !change.starts_with("report")), "{record}");
         story.cases.close().await;
     }
+}
+
+#[tokio::test]
+async fn a_problem_that_version_1_left_on_an_ended_case_can_be_dismissed() {
+    let records = include_str!("../../tests/releases/0.1.0/cases.jsonl").lines();
+    let mut records = records.map(|record| serde_json::from_str::<Case>(record).unwrap());
+    let mut old = records.find(|it| it.id == 1 && it.state == State::Cleared).unwrap();
+    let (task, reason) = (TaskKind::LookUp, "there is no such VM".into());
+    old.problem = Some(Problem { task, reason, manual_step: None, given_up: true });
+    (old.cordoned, old.tasks) = (false, Vec::new());
+    let story = Story::with(automatic(), |world| world.jobs.clear()).await;
+    write_version_1(&story, &json!(old).to_string(), "").await;
+    assert_eq!(story.case().await.problem, old.problem);
+    assert_eq!(story.act(Action::Dismiss).await.unwrap().problem, None);
 }
 
 #[tokio::test]

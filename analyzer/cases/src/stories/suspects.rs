@@ -134,8 +134,8 @@ async fn a_job_on_one_host_is_not_moved_off_it() {
     assert!(case.next_step.contains("CUDA_VISIBLE_DEVICES"), "{}", case.next_step);
 }
 
-/// The state of a reported host of eight GPUs, of which the third was slow, once it has these.
-async fn back_with(gpus: [&str; 8]) -> State {
+/// The state of a reported host of eight GPUs, of which the third was slow, once it has had these.
+async fn back_with(sightings: &[[&str; 8]]) -> State {
     let set = |world: &mut World, gpus: [&str; 8]| {
         let uuids = gpus.into_iter().filter(|uuid| !uuid.is_empty()).map(String::from);
         world.hosts.entry("n1".into()).or_default().hardware.gpu_uuids = uuids.collect();
@@ -143,8 +143,10 @@ async fn back_with(gpus: [&str; 8]) -> State {
     let story = Story::with(automatic(), |world| world.slow_gpus = vec![2]).await;
     set(&mut story.world(), ["a", "b", "c", "d", "e", "f", "g", "h"]);
     story.until(super::filing::has_report(ReportStatus::Done)).await;
-    set(&mut story.world(), gpus);
-    story.pass(20).await;
+    for &gpus in sightings {
+        set(&mut story.world(), gpus);
+        story.pass(20).await;
+    }
     let state = story.case().await.state;
     assert_eq!(story.world().cordons.is_empty(), !state.is_open());
     state
@@ -152,9 +154,12 @@ async fn back_with(gpus: [&str; 8]) -> State {
 
 #[tokio::test]
 async fn a_host_is_repaired_once_its_slow_gpu_has_been_replaced() {
-    assert_eq!(back_with(["a", "b", "NEW", "d", "e", "f", "g", "h"]).await, State::Repaired);
-    assert_eq!(back_with(["NEW", "b", "c", "d", "e", "f", "g", "h"]).await, State::Reported);
-    assert_eq!(back_with(["a", "b", "", "d", "e", "f", "g", "h"]).await, State::Reported);
+    let replaced = ["a", "b", "NEW", "d", "e", "f", "g", "h"];
+    let off_the_bus = ["a", "b", "", "d", "e", "f", "g", "h"];
+    assert_eq!(back_with(&[replaced]).await, State::Repaired);
+    assert_eq!(back_with(&[["NEW", "b", "c", "d", "e", "f", "g", "h"]]).await, State::Reported);
+    assert_eq!(back_with(&[off_the_bus]).await, State::Reported);
+    assert_eq!(back_with(&[off_the_bus, replaced]).await, State::Repaired);
 }
 
 #[tokio::test]

@@ -68,6 +68,8 @@ pub struct World {
     pub deleted: Vec<String>,
     pub remaining_steps: Vec<String>,
     pub needs_consent: Option<String>,
+    /// A job that the scheduler refuses to free.
+    pub forbidden_job: Option<&'static str>,
     pub instance_id: String,
     /// Hosts whose id is another.
     pub instance_ids: BTreeMap<String, String>,
@@ -111,6 +113,7 @@ impl World {
             deleted: Vec::new(),
             remaining_steps: Vec::new(),
             needs_consent: None,
+            forbidden_job: None,
             instance_id: "1001".into(),
             instance_ids: BTreeMap::new(),
             obstacles: Vec::new(),
@@ -320,6 +323,9 @@ impl Scheduler for Fake {
 
     async fn restore(&self, Migration { job, .. }: &Migration) -> Result<(), ActionError> {
         let mut world = self.call("restore")?;
+        if world.forbidden_job == Some(&job.id) {
+            return Err(ActionError::Refused("forbidden".into()));
+        }
         world.changes.push(format!("restore {}", job.id));
         world.release(&job.id, &[]);
         Ok(())

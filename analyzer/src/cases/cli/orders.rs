@@ -25,6 +25,9 @@ pub struct CaseArgs {
     /// Refuse unless the case is still at this version, which `cases show` gives
     #[arg(long, value_name = "N")]
     if_version: Option<u64>,
+    /// Call a test off if the job may not survive its move
+    #[arg(long)]
+    if_safe: bool,
     #[command(flatten)]
     care: Care,
     #[command(flatten)]
@@ -49,6 +52,17 @@ struct Care {
     /// Refuse unless the analyzer is still in this mode: dry-run, approve or auto
     #[arg(long, value_name = "MODE", value_parser = parse_mode)]
     if_mode: Option<Mode>,
+    /// Refuse unless it would still do all that --plan showed, which gives the digest
+    #[arg(long, value_name = "DIGEST")]
+    if_digest: Option<String>,
+}
+
+impl Care {
+    /// What the flags say was seen, and for the rest what has just been read.
+    fn seen(self, mut read: Seen) -> Seen {
+        (read.mode, read.digest) = (self.if_mode.or(read.mode), self.if_digest.or(read.digest));
+        read
+    }
 }
 
 /// The end of a hold or a pause.
@@ -108,8 +122,8 @@ impl Target {
 }
 
 /// Prints what an order would do, and fails if it cannot be done.
-fn show_plan(json: bool, preview: &Preview, command: Option<String>) -> Result<()> {
-    print(json, preview, |preview| text::preview(preview, command))?;
+fn show_plan(json: bool, preview: &Preview, order: &str) -> Result<()> {
+    print(json, preview, |preview| text::preview(preview, order))?;
     let cannot_move = preview.problem.as_ref().filter(|it| it.given_up).map(|it| &it.reason);
     match preview.refusal.as_ref().or(cannot_move) {
         Some(reason) => bail!("it cannot be done: {}", text::plain(reason)),
@@ -137,12 +151,11 @@ pub(super) async fn lift(
         (target.host.clone(), target.cluster.clone(), target.order.by.clone());
     let path = if host.is_some() { "holds/release" } else { "automation/resume" };
     let query = ControlQuery { stop: false, host, cluster, id, by };
-    let mut preview: Preview = ask(get(analyzer, "automation/preview")?.query(&query)).await?;
+    let preview: Preview = ask(get(analyzer, "automation/preview")?.query(&query)).await?;
     if args.care.plan {
-        return show_plan(json, &preview, None);
+        return show_plan(json, &preview, "Repeat this command without --plan, and add");
     }
-    preview.seen.mode = args.care.if_mode.or(preview.seen.mode);
-    let status = ask(post(analyzer, path, &target.body(id, preview.seen))?).await?;
+    let status = ask(post(analyzer, path, &target.body(id, args.care.seen(preview.seen)))?).await?;
     print(json, &status, |status| [preview.effects, text::status(status)].concat())
 }
 
@@ -155,16 +168,16 @@ pub(super) async fn act(
     let (id, verb) = (args.case, json!(action));
     let verb = verb.as_str().unwrap_or_default();
     let query = CaseQuery { action: Some(action), plan: args.care.plan };
-    let mut preview: Preview =
+    let preview: Preview =
         ask(get(analyzer, &format!("cases/{id}/preview"))?.query(&query)).await?;
     if args.care.plan {
         let flag = if unconfirmed { " --unconfirmed" } else { "" };
-        return show_plan(json, &preview, Some(format!("laggard cases {verb} {id}{flag}")));
+        return show_plan(json, &preview, &format!("laggard cases {verb} {id}{flag}"));
     }
-    let seen = &mut preview.seen;
-    (seen.version, seen.mode) = (args.if_version.or(seen.version), args.care.if_mode.or(seen.mode));
+    let mut seen = args.care.seen(preview.seen);
+    (seen.version, seen.if_safe) = (args.if_version.or(seen.version), args.if_safe);
     let (mode, order) = (seen.mode, Order { unconfirmed, ..args.order.into() });
-    let order = SeenOrder { order, seen: preview.seen };
+    let order = SeenOrder { order, seen };
     let case: Case = ask(post(analyzer, &format!("cases/{id}/{verb}"), &order)?).await?;
     print(json, &case, |case| [preview.effects, text::brief(case, mode)].concat())
 }

@@ -37,8 +37,8 @@ fn next_step(case: &Case, mode: Option<Mode>) -> String {
     })
 }
 
-/// `command` is the one that gives the order.
-pub(super) fn preview(preview: &Preview, command: Option<String>) -> Vec<String> {
+/// `order` says how to give the order, and is followed by the flags that tie it to this preview.
+pub(super) fn preview(preview: &Preview, order: &str) -> Vec<String> {
     if preview.refusal.is_some() {
         return Vec::new();
     }
@@ -68,10 +68,13 @@ pub(super) fn preview(preview: &Preview, command: Option<String>) -> Vec<String>
         let items = vec![format!("{} {}", request.method, request.url), request.body.to_string()];
         section(&mut lines, "Request".into(), items);
     }
-    let command = command.filter(|_| preview.problem.as_ref().is_none_or(|it| !it.given_up));
-    let command =
-        command.map(|command| command + &unchanged(preview.seen.version, preview.seen.mode));
-    section(&mut lines, "To do it".into(), Vec::from_iter(command));
+    if preview.problem.as_ref().is_none_or(|it| !it.given_up) {
+        let seen = &preview.seen;
+        let mut order = order.to_owned() + &unchanged(seen.version, seen.mode);
+        order.extend(seen.digest.iter().map(|digest| format!(" --if-digest {digest}")));
+        order.extend(seen.if_safe.then_some(" --if-safe"));
+        section(&mut lines, "To do it".into(), vec![order]);
+    }
     lines
 }
 
