@@ -67,7 +67,12 @@ fn the_command_that_a_plan_prints_is_refused_once_the_case_has_changed() {
         plan.lines().last().unwrap().trim().strip_prefix("laggard ").unwrap().to_owned()
     };
     let dismissal = plan("cases dismiss 1");
-    assert!(dismissal.starts_with("cases dismiss 1 --if-version 1 --if-mode dry-run"));
+    let preview = serving.json("/api/v1/cases/1/preview?action=dismiss");
+    let digest = preview["seen"]["digest"].as_str().unwrap();
+    assert_eq!(
+        dismissal,
+        format!("cases dismiss 1 --if-version 1 --if-mode dry-run --if-digest {digest}")
+    );
     let approved =
         output(&mut command(&serving, &(plan("cases approve 1 --unconfirmed") + " --by ana")));
     assert!(approved.contains("nothing is sent"), "{approved}");

@@ -54,7 +54,7 @@ fn a_gpu_that_is_two_percent_slower_is_no_straggler_however_much_own_time_it_has
 }
 
 #[test]
-fn a_slow_loader_has_cause_input_and_no_report() {
+fn a_slow_loader_has_cause_input() {
     let starved = Fault { kind: FaultKind::StarvedInput, ..slow_gpu(3, 0.2, 60.0) };
     for shape in [Shape::Fsdp(SHARDING), Shape::Tensor { width: 2 }, DDP] {
         let spec = Spec { shape, ..fsdp(&[starved]) };
