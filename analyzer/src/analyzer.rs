@@ -100,7 +100,7 @@ impl Analyzer {
             let now_s = (this.clock)();
             let mut document = engine.evaluate(now_s);
             if this.proposes_reports {
-                crate::proposal::propose_reports(&mut document);
+                document.jobs.iter_mut().for_each(crate::proposal::propose_reports);
             }
             this.cases.observe(engine, &document);
             (now_s, Arc::new(Snapshot::new(engine, document, now_s)))

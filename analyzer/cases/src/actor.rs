@@ -6,6 +6,7 @@
 use crate::case::{Problem, Report, ReportStatus, TaskKind};
 use crate::error::Error;
 use crate::handle::Shared;
+use crate::hardware::agree;
 use crate::outside::{ActionError, Instance, Migration, MovePlan, Placement, Provider, Scheduler};
 use crate::preview::Preview;
 use crate::record::Record;
@@ -207,7 +208,7 @@ impl Shared {
     async fn look_up(&self, case: &Record) -> Result<Instance, ActionError> {
         let instance = self.provider()?.look_up(&case.host.name).await?;
         let (claimed, actual) = (&case.host.hardware.instance_id, &instance.id);
-        if !claimed.is_empty() && !actual.is_empty() && claimed != actual {
+        if agree(claimed, actual) == Some(false) {
             let host = &case.host.name;
             return Err(ActionError::Refused(format!(
                 "{host} is instance {actual}, but its agent says {claimed}"

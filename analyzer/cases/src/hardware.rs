@@ -14,7 +14,7 @@ pub struct Hardware {
 }
 
 /// Whether two texts are equal, if both are known.
-fn agree(a: &str, b: &str) -> Option<bool> {
+pub(crate) fn agree(a: &str, b: &str) -> Option<bool> {
     (!a.is_empty() && !b.is_empty()).then_some(a == b)
 }
 
@@ -40,6 +40,12 @@ impl Hardware {
     pub(crate) fn parts(&self) -> impl Iterator<Item = &String> {
         let others = [&self.physical_host, &self.instance_id];
         self.gpu_uuids.iter().chain(others).filter(|part| !part.is_empty())
+    }
+
+    /// The [`Self::parts`] of a host's hardware, without a copy of it.
+    pub(crate) fn parts_of(host: &HostInfo) -> impl Iterator<Item = &String> {
+        let others = [&host.identity.physical_host, &host.identity.instance_id];
+        host.gpu_uuids.iter().chain(others).filter(|part| !part.is_empty())
     }
 
     /// Whether the two are one machine, or are on one physical host. An instance may move to other

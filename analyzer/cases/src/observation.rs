@@ -76,10 +76,9 @@ pub(crate) struct Watch {
 
 impl Watch {
     fn wants(&self, host: &HostInfo) -> bool {
-        let mut parts =
-            host.gpu_uuids.iter().chain([&host.identity.physical_host, &host.identity.instance_id]);
         self.hosts.contains(&host.identity.name)
-            || !self.parts.is_empty() && parts.any(|part| self.parts.contains(part))
+            || !self.parts.is_empty()
+                && Hardware::parts_of(host).any(|part| self.parts.contains(part))
     }
 }
 
@@ -181,7 +180,7 @@ impl Observer {
                 let Some(host) = engine.host(&key.cluster, &member.host).filter(stays) else {
                     continue;
                 };
-                let identity = Hardware::of(host).parts().next().cloned();
+                let identity = Hardware::parts_of(host).next().cloned();
                 job.machines.extend(identity.map(|identity| (member.host.clone(), identity)));
                 job.hosts.insert(member.host);
             }

@@ -1,6 +1,6 @@
 //! The settings of Slurm, Compute Engine and the webhook, whose tables are under `[cases]`.
 
-use crate::settings::DEFAULT_TIMEOUT_S;
+use crate::settings::{DEFAULT_TIMEOUT_S, TIMEOUTS_S, default_timeout_s};
 use laggard_cases_core::ConfigError;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -26,7 +26,7 @@ impl CaseTables {
             self.webhook.as_ref().map(|table| table.timeout_s),
         ];
         for (key, timeout_s) in Self::KEYS.into_iter().zip(timeouts) {
-            if let Some(value) = timeout_s.filter(|value| !(0.1..=300.0).contains(value)) {
+            if let Some(value) = timeout_s.filter(|value| !TIMEOUTS_S.contains(value)) {
                 return Err(ConfigError::new(format!(
                     "{key}.timeout_s is {value}; it must be from 0.1 to 300"
                 )));
@@ -67,16 +67,12 @@ pub struct ComputeEngineConfig {
     pub credentials: GoogleCredentials,
     #[serde(default = "compute_endpoint")]
     pub endpoint: String,
-    #[serde(default = "http_timeout_s")]
+    #[serde(default = "default_timeout_s")]
     pub timeout_s: f64,
 }
 
 pub(crate) fn compute_endpoint() -> String {
     "https://compute.googleapis.com".into()
-}
-
-fn http_timeout_s() -> f64 {
-    DEFAULT_TIMEOUT_S
 }
 
 /// Where tokens for Google's API come from.
@@ -100,7 +96,7 @@ pub struct WebhookConfig {
     /// Whether the receiver ignores a request id that it has had, so that resending is safe.
     #[serde(default)]
     pub idempotent: bool,
-    #[serde(default = "http_timeout_s")]
+    #[serde(default = "default_timeout_s")]
     pub timeout_s: f64,
 }
 

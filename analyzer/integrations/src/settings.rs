@@ -6,9 +6,16 @@ use reqwest::{Client, ClientBuilder, Url};
 use serde::de::DeserializeOwned;
 use std::fmt::Display;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub const DEFAULT_TIMEOUT_S: f64 = 30.0;
+/// What a `timeout_s` may be.
+pub const TIMEOUTS_S: RangeInclusive<f64> = 0.1..=300.0;
+
+pub fn default_timeout_s() -> f64 {
+    DEFAULT_TIMEOUT_S
+}
 
 pub fn invalid(key: &str, fault: impl Display) -> ConfigError {
     ConfigError::Setting(format!("{key}: {fault}"))
@@ -17,7 +24,7 @@ pub fn invalid(key: &str, fault: impl Display) -> ConfigError {
 /// The `timeout_s` of a table.
 pub fn timeout(table: &str, seconds: f64) -> Result<Duration, ConfigError> {
     let fault = || invalid(&format!("{table}.timeout_s"), "it must be from 0.1 to 300");
-    (0.1..=300.0).contains(&seconds).then(|| Duration::from_secs_f64(seconds)).ok_or_else(fault)
+    TIMEOUTS_S.contains(&seconds).then(|| Duration::from_secs_f64(seconds)).ok_or_else(fault)
 }
 
 /// A URL to which credentials may be sent.

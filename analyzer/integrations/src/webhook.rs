@@ -82,7 +82,7 @@ impl Provider for Webhook {
         let (time, body) =
             (report.sent_s.unwrap_or_default() as i64, report.request.body.to_string());
         let tag = hmac::sign(&self.key, format!("{time}.{body}").as_bytes());
-        let signature: String = tag.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let signature = hex::encode(tag);
         let request = (self.client.post(self.url.clone()))
             .header("content-type", "application/json")
             .header("idempotency-key", &report.request_id)

@@ -68,7 +68,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     for warning in &outcome.warnings {
         eprintln!("laggard: warning: {warning}");
     }
-    propose_reports(&mut outcome.document);
+    outcome.document.jobs.iter_mut().for_each(propose_reports);
     let document = &outcome.document;
     if let Some(path) = &args.html {
         std::fs::write(path, page::standalone(&pictures.finish(document))?)
@@ -108,8 +108,6 @@ struct Picture {
 
 impl Pictures {
     fn take(&mut self, engine: &Engine, document: &Document, on_compute_engine: bool) {
-        let mut document = document.clone();
-        propose_reports(&mut document);
         for job in &document.jobs {
             let earlier = self.0.get(&job.key);
             let onset_s =
@@ -121,8 +119,9 @@ impl Pictures {
             if !shows_fault || earlier.is_some_and(|it| job.last_data_s <= it.data_s) {
                 continue;
             }
-            // Hosts that have recovered are still to be compared.
             let mut shown = job.clone();
+            propose_reports(&mut shown);
+            // Hosts that have recovered are still to be compared.
             let former =
                 earlier.and_then(|it| it.view.job.as_ref()).map_or(&[][..], |it| &it.suspects);
             let recovered =

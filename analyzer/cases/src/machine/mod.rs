@@ -72,6 +72,11 @@ impl Step {
     pub fn due_at(due_s: f64) -> Step {
         Step { due_s: Some(due_s), ..Step::default() }
     }
+
+    /// Whether its failure has been handed to a person, with a step to take by hand.
+    pub fn needs_a_person(&self) -> bool {
+        self.failure.as_ref().is_some_and(|failure| failure.manual_step.is_some())
+    }
 }
 
 impl TaskKind {
@@ -144,7 +149,7 @@ impl Machine {
 
     fn owe_job_back(&mut self, id: i64, left: &Stage) {
         let Some((test, phase)) = left.running_test() else { return };
-        let moved_it = test.cases.first() == Some(&id)
+        let moved_it = test.is_led_by(id)
             && test.started_by != Starter::Hand
             && !matches!(phase, TestPhase::Planning | TestPhase::Cordoning { .. });
         if self.stage.running_test().is_none() && moved_it {
@@ -162,7 +167,7 @@ impl Machine {
     fn calls_for(&self, id: i64) -> BTreeSet<TaskKind> {
         let own = match &self.stage {
             Stage::Testing { test, phase, .. } => {
-                let leads = test.cases.first() == Some(&id);
+                let leads = test.is_led_by(id);
                 match phase {
                     TestPhase::Planning if leads => Some(TaskKind::Plan),
                     TestPhase::Cordoning { is_done: false } => Some(TaskKind::Cordon),
@@ -254,9 +259,7 @@ impl Machine {
 
     /// Whether a person has something to do: Laggard has given up, or keeps failing to undo.
     pub fn is_stuck(&self) -> bool {
-        let is_overdue =
-            |step: &Step| step.failure.as_ref().is_some_and(|it| it.manual_step.is_some());
-        self.steps.values().any(|step| step.due_s.is_none() || is_overdue(step))
+        self.steps.values().any(|step| step.due_s.is_none() || step.needs_a_person())
     }
 
     /// The failure to show: that of what cannot be undone, with each step by hand, or else the latest.
@@ -264,10 +267,11 @@ impl Machine {
         let mut failures: Vec<_> = (self.steps.iter())
             .filter_map(|(&kind, step)| Some((kind, step, step.failure.as_ref()?)))
             .collect();
-        let is_overdue =
-            |kind: TaskKind, failure: &Failure| kind.is_undo() && failure.manual_step.is_some();
         failures.sort_by(|a, b| b.2.time_s.total_cmp(&a.2.time_s));
-        let mut overdue: Vec<_> = failures.iter().filter(|it| is_overdue(it.0, it.2)).collect();
+        let mut overdue: Vec<_> = failures
+            .iter()
+            .filter(|(kind, step, _)| kind.is_undo() && step.needs_a_person())
+            .collect();
         overdue.sort_by_key(|it| it.0);
         let &(task, step, failure) = overdue.first().copied().or(failures.first())?;
         let by_hand: Vec<_> = overdue.iter().filter_map(|it| it.2.manual_step.as_deref()).collect();

@@ -57,7 +57,7 @@ stored! {
         pub started_s: f64,
         /// When its present phase began, or when it ended.
         pub phase_s: f64,
-        /// The cases that are tested together. The first does the steps that concern the job.
+        /// The cases that are tested together. The first leads.
         pub cases: Vec<i64>,
         pub migration: Migration,
         /// Whether it is called off if the job may not survive the move.
@@ -144,6 +144,13 @@ stored! {
         /// With the provider's name for its work on the report.
         Accepted(String),
         Done(Option<String>),
+    }
+}
+
+impl Test {
+    /// Whether this case does the steps that concern the job.
+    pub fn is_led_by(&self, case: i64) -> bool {
+        self.cases.first() == Some(&case)
     }
 }
 

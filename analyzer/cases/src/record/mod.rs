@@ -6,7 +6,7 @@ mod upgrade;
 mod view;
 
 use crate::case::{OtherJob, State, StepTime};
-use crate::hardware::Hardware;
+use crate::hardware::{Hardware, agree};
 use crate::machine::{Machine, Stage, TestPhase};
 use crate::outside::Instance;
 use laggard_detect::result::{JobKey, Suspect};
@@ -80,8 +80,7 @@ impl Host {
     /// Whether the two cases are about one machine, or about machines that share a part.
     pub fn is_same_machine(&self, other: &Host) -> bool {
         let instances = self.instance.as_ref().zip(other.instance.as_ref());
-        let known = instances.filter(|(a, b)| !a.id.is_empty() && !b.id.is_empty());
-        let same_instance = known.map(|(a, b)| a.id == b.id);
+        let same_instance = instances.and_then(|(a, b)| agree(&a.id, &b.id));
         self.hardware.overlaps(&other.hardware)
             || self
                 .hardware

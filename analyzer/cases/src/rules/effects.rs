@@ -5,15 +5,15 @@
 use super::Ledger;
 use crate::case::{Action, State, TaskKind};
 use crate::config::Mode;
-use crate::machine::{Stage, Undo};
+use crate::machine::{Stage, Starter, Step, Undo};
 use crate::record::Record;
 
 impl Record {
     /// What Laggard keeps failing to take off a job.
     pub(super) fn overdue_on_jobs(&self) -> Vec<Undo> {
         let is_overdue = |undo: &&Undo| {
-            let failure = self.machine.steps().get(&undo.kind()).and_then(|it| it.failure.as_ref());
-            undo.migration().is_some() && failure.is_some_and(|it| it.manual_step.is_some())
+            undo.migration().is_some()
+                && self.machine.steps().get(&undo.kind()).is_some_and(Step::needs_a_person)
         };
         self.machine.owed().iter().filter(is_overdue).cloned().collect()
     }
@@ -174,15 +174,33 @@ impl Ledger {
         if effects.is_empty() { Err(format!("it is {}", case.state().name())) } else { Ok(effects) }
     }
 
-    /// Each report, move and change to a host that no pause, hold or breaker stops. It uses up the ledger.
+    /// Each report, move and change to a host that no pause, hold or breaker stops. It uses up the
+    /// ledger.
     pub(super) fn due_actions(mut self) -> Vec<String> {
-        let mut actions = Vec::new();
-        // Another analyzer's cluster is not judged by this one's settings.
-        let own = (0..self.cases.len()).filter(|_| self.is_own_cluster()).collect::<Vec<_>>();
-        if self.is_own_cluster() {
-            self.catch_up();
+        let lets_send = |cluster: &String, host: &String| {
+            format!("Lets the analyzer of cluster {cluster} send its report on {host}.")
+        };
+        let mut actions = if self.is_own_cluster() {
+            self.own_due_actions()
+        } else {
+            // Another analyzer's cluster is not judged by this one's settings.
+            (self.cases.iter())
+                .filter(|case| case.stage().outgoing().is_some() && self.stop(case).is_none())
+                .map(|case| lets_send(&case.cluster, &case.host.name))
+                .collect()
+        };
+        for (cluster, host) in &self.approved_in_other_clusters {
+            if self.pause().is_none() && !self.controls.breakers.contains_key(cluster) {
+                actions.push(lets_send(cluster, host));
+            }
         }
-        for &index in &own {
+        actions
+    }
+
+    fn own_due_actions(&mut self) -> Vec<String> {
+        let mut actions = Vec::new();
+        self.catch_up();
+        for index in 0..self.cases.len() {
             let case = &self.cases[index];
             let outgoing =
                 case.stage().outgoing().filter(|draft| self.stop_report(case, draft).is_none());
@@ -198,23 +216,11 @@ impl Ledger {
                 actions.push(format!("Lifts the cordon on {}.", self.hosts([index])));
             }
         }
-        for index in own {
+        for index in 0..self.cases.len() {
             if let Some(group) = self.due_test(index) {
                 actions.extend(self.testing(&group));
-                self.start_test(&group, crate::machine::Starter::Policy, true);
+                self.start_test(&group, Starter::Policy, true);
             }
-        }
-        let foreign = self.cases.iter().filter(|case| {
-            !self.is_own_cluster() && case.stage().outgoing().is_some() && self.stop(case).is_none()
-        });
-        let foreign = foreign.map(|case| (&case.cluster, &case.host.name));
-        let is_free = |(cluster, _): &&(String, String)| {
-            self.pause().is_none() && !self.controls.breakers.contains_key(cluster)
-        };
-        let elsewhere = self.approved_in_other_clusters.iter().filter(is_free);
-        for (cluster, host) in foreign.chain(elsewhere.map(|(cluster, host)| (cluster, host))) {
-            actions
-                .push(format!("Lets the analyzer of cluster {cluster} send its report on {host}."));
         }
         actions
     }

@@ -214,7 +214,7 @@ impl Ledger {
     pub(super) fn advance_tests(&mut self, seen: &Observation, pace: Pace) {
         for index in 0..self.cases.len() {
             let Some((test, phase)) = self.cases[index].stage().running_test() else { continue };
-            if test.cases.first() != Some(&self.cases[index].id) {
+            if !test.is_led_by(self.cases[index].id) {
                 continue;
             }
             match (test.clone(), phase.clone()) {

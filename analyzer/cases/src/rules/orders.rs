@@ -4,7 +4,7 @@ use super::Ledger;
 use crate::case::{Action, Order, State, TaskKind};
 use crate::config::Mode;
 use crate::error::Error;
-use crate::machine::{Draft, Input, Starter, Step, Undo};
+use crate::machine::{Draft, Input, Starter, Step};
 use crate::outside::Migration;
 use crate::preview::{Preview, Seen, digest};
 use laggard_telemetry::wire::MAX_NAME_BYTES;
@@ -152,7 +152,7 @@ impl Ledger {
         }
         // A cordon is never forgotten, and is tried again at once.
         let machine = &mut self.cases[index].machine;
-        if let Some(step) = machine.steps().get(&Undo::Uncordon.kind()).cloned() {
+        if let Some(step) = machine.steps().get(&TaskKind::Uncordon).cloned() {
             machine.record(TaskKind::Uncordon, Step { due_s: Some(self.now_s), ..step });
         }
     }

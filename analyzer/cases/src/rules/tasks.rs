@@ -298,7 +298,7 @@ impl Ledger {
             ActionError::NoSpare(_) => waited_s > config.spare_wait_s,
             ActionError::Refused(_) | ActionError::Manual { .. } => true,
         };
-        let was_shown = earlier.failure.as_ref().is_some_and(|it| it.manual_step.is_some());
+        let was_shown = earlier.needs_a_person();
         let manual_step = match &error {
             ActionError::Manual { step, .. } => Some(step.clone()),
             _ => (is_hopeless || was_shown).then(|| leftover(work)).flatten(),

@@ -371,7 +371,8 @@ impl JobWindow {
         let live = self.members.iter().filter(|it| !it.has_left() && !is_silent(it)).count();
         let count = self.members.len();
         self.members.retain_mut(|member| {
-            !is_silent(member) || live < *member.job_size.get_or_insert(size_at(member.reported_s))
+            !is_silent(member)
+                || live < *member.job_size.get_or_insert_with(|| size_at(member.reported_s))
         });
         if self.members.len() != count {
             self.sort();

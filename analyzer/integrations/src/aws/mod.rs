@@ -9,7 +9,7 @@ mod job;
 mod signing;
 
 use crate::instance_names::InstanceNames;
-use crate::settings::{DEFAULT_TIMEOUT_S, invalid};
+use crate::settings::{default_timeout_s, invalid};
 use crate::{ConfigError, Integration, Outside};
 use api::{Api, Service};
 use serde::Deserialize;
@@ -28,10 +28,6 @@ pub struct Settings {
     batch: Option<batch::Settings>,
     ec2: Option<ec2::Settings>,
     hyperpod: Option<hyperpod::Settings>,
-}
-
-fn default_timeout_s() -> f64 {
-    DEFAULT_TIMEOUT_S
 }
 
 impl Integration for Settings {

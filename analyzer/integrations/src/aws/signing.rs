@@ -72,8 +72,7 @@ impl Signing {
         body: &str,
     ) -> Result<http::HeaderMap, ActionError> {
         let signed = async {
-            let hash = digest::digest(&digest::SHA256, body.as_bytes());
-            let hash: String = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+            let hash = hex::encode(digest::digest(&digest::SHA256, body.as_bytes()));
             let request = http::Request::post(url).header("x-amz-content-sha256", hash);
             let request = headers.iter().fold(request, |request, &(k, v)| request.header(k, v));
             let (mut parts, ()) = request.body(())?.into_parts();

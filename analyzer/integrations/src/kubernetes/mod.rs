@@ -127,8 +127,7 @@ impl Scheduler for Kubernetes {
 
     async fn placement(&self, job: &str) -> Result<Placement, ActionError> {
         let job = parse_id(job)?;
-        let mut pods = workload::pods(&self.api, &job).await?;
-        pods.retain(Pod::is_active);
+        let mut pods = workload::active_pods(&self.api, &job).await?;
         let alive = nodes::alive(&self.api, &hosts_of(&pods)).await?;
         pods.retain(|pod| pod.spec.node_name.is_empty() || alive.contains(&pod.spec.node_name));
         if let Some(pod) = pods.iter().find(|pod| pod.status.phase != "Running") {
@@ -181,8 +180,8 @@ impl Scheduler for Kubernetes {
             StoredPlan::Current(plan) => plan,
             // An eviction that is yet to be made was judged by rules that could end the job.
             StoredPlan::Eviction { pods: planned } => {
-                let pods = workload::pods(&self.api, job).await?;
-                if pods.iter().any(|pod| pod.is_active() && planned.contains(&pod.metadata.uid)) {
+                let pods = workload::active_pods(&self.api, job).await?;
+                if pods.iter().any(|pod| planned.contains(&pod.metadata.uid)) {
                     let why = "an earlier release planned this move as an eviction: test again";
                     return Err(ActionError::Refused(why.into()));
                 }

@@ -136,7 +136,7 @@ pub struct MoveMarks<'a> {
 impl<'a> MoveMarks<'a> {
     pub fn new(api: &'a Api, job: &str) -> Self {
         let hash = digest(&SHA256, job.as_bytes());
-        let name: String = hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+        let name = hex::encode(&hash.as_ref()[..8]);
         let (label, taint) = (MOVE_LABEL_PREFIX, MOVE_TAINT_PREFIX);
         MoveMarks { api, label: format!("{label}{name}"), taint: format!("{taint}{name}") }
     }

@@ -42,8 +42,7 @@ impl<'a> Planner<'a> {
         suspects: &'a [String],
     ) -> Result<Plan, ActionError> {
         let api = &scheduler.api;
-        let mut pods = workload::pods(api, job).await?;
-        pods.retain(Pod::is_active);
+        let pods = workload::active_pods(api, job).await?;
         let planner = Planner { scheduler, api, job, suspects, pods };
         let leaving = planner.leaving();
         if leaving.is_empty() {

@@ -129,7 +129,7 @@ impl Mover<'_> {
         let object = object.ok_or_else(|| ActionError::Refused(format!("job {job} has ended")))?;
         let mut is_begun = state(&object) == SUSPENDED;
         if !is_begun {
-            let pods = self.active_pods().await?;
+            let pods = workload::active_pods(self.api, self.job).await?;
             if pods.iter().any(|pod| self.plan.leaving.contains(&pod.metadata.uid)) {
                 for host in hosts_of(&pods).iter().chain(spares).filter(|it| !suspects.contains(it))
                 {
@@ -217,12 +217,6 @@ impl Mover<'_> {
         .await
     }
 
-    async fn active_pods(&self) -> Result<Vec<Pod>, ActionError> {
-        let mut pods = workload::pods(self.api, self.job).await?;
-        pods.retain(Pod::is_active);
-        Ok(pods)
-    }
-
     /// Returns once it is safe to resume. New pods beside old ones would find their nodes taken,
     /// and two ranks might write one checkpoint.
     async fn await_stop(&self) -> Result<(), ActionError> {
@@ -259,7 +253,7 @@ impl Mover<'_> {
     async fn await_start(&self, suspects: &[String]) -> Result<Vec<Pod>, ActionError> {
         let deadline = Instant::now() + self.patience.start;
         loop {
-            let pods = self.active_pods().await?;
+            let pods = workload::active_pods(self.api, self.job).await?;
             let bound = pods.iter().filter(|pod| !pod.spec.node_name.is_empty()).count();
             let has_stayed = pods.iter().any(|pod| suspects.contains(&pod.spec.node_name));
             let is_settled = bound >= self.plan.size || has_stayed;

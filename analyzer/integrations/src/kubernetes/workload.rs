@@ -71,6 +71,11 @@ pub async fn pods(api: &Api, job: &JobId) -> Result<Vec<Pod>, ActionError> {
     Ok(pods)
 }
 
+/// Those that run or are yet to, and have not been told to stop.
+pub async fn active_pods(api: &Api, job: &JobId) -> Result<Vec<Pod>, ActionError> {
+    Ok(pods(api, job).await?.into_iter().filter(Pod::is_active).collect())
+}
+
 impl Workload {
     /// A job's object, if its kind is known and it has not ended.
     pub async fn find(api: &Api, job: &JobId) -> Result<Option<Self>, ActionError> {
