@@ -47,12 +47,35 @@ function blindSpots(job) {
   return card("What Laggard cannot see", null, lines.length ? bullets(lines) : h("p.dim", "Nothing: every host and signal reports."));
 }
 
-const lateRanks = ({ late_ranks: ranks }) => ranks.length > 0 &&
-  card("Ranks that others wait for", h("small", "A measurement, which accuses nobody"), table(ranks, [
-    ["Rank", "name", processName],
-    ["Late in a step", "number", ({ late_s }) => `${number(late_s * 1000)} ms`],
-    ["Last to arrive", "number", ({ last_share }) => percent(last_share)],
-  ]));
+const milliseconds = (value) => (value == null ? UNKNOWN : `${number(value * 1000)} ms`);
+
+function waitedCall({ op, group, wait_s: wait, ranks, rank_count: total }) {
+  const who = total === 1 ? `Rank ${ranks[0]}` : total <= 4 ? `Ranks ${listed(ranks)}` : count(total, "rank");
+  return h("div", `${who}, ${milliseconds(wait)} in ${op}`, group != null && ` of group ${group}`);
+}
+
+function lateRanks({ late_ranks: ranks }) {
+  const part = (heading, key) => ranks.some(({ split }) => split?.[key] != null) &&
+    [heading, "number", ({ split }) => milliseconds(split?.[key])];
+  return ranks.length > 0 &&
+    card("Ranks that others wait for", h("small", "A measurement, which accuses nobody"), table(ranks, [
+      ["Rank", "name", processName],
+      ["Late in a step", "number", ({ late_s }) => milliseconds(late_s)],
+      ["Last to arrive", "number", ({ last_share }) => percent(last_share)],
+      part("Longer kernels", "kernels_s"),
+      part("Data loader", "data_loader_s"),
+      part("Idle GPU", "idle_gpu_s"),
+      ranks.some(({ waited_in: calls }) => calls) && ["Who waits", "prose", ({ waited_in: calls = [] }) => calls.map(waitedCall)],
+    ].filter(Boolean)));
+}
+
+const stuckCalls = ({ stuck_in: calls }) => calls.length > 0 &&
+  card("Calls that ranks wait in", null, table(calls, [
+    ["Call", "name", ({ op, seq }) => `${op} number ${seq}`],
+    ["Group", null, ({ group }) => group],
+    ["Ranks", "number", ({ ranks }) => number(ranks)],
+    calls.some(({ source }) => source) && ["Made at", "prose", ({ source }) => source ?? UNKNOWN],
+  ].filter(Boolean)));
 
 const notNamed = ({ not_named: hosts }) => hosts.length > 0 &&
   card("Why these hosts are not named", null, table(hosts, [
@@ -64,12 +87,14 @@ const notNamed = ({ not_named: hosts }) => hosts.length > 0 &&
 const whyCard = ({ host, rule, text }) =>
   card(`Why ${host} is ${rule === "suspect" ? "named" : "not named"}`, h("span.badge.plain", titled(rule)), h("p", text));
 
-function jobCharts({ job, steps, heat_map: map }, pick) {
+/** `spell` is one of the times in which a long recording had faults. */
+function jobCharts({ job, steps, heat_map: map }, pick, spell) {
   const [start, end] = hasCells(map) ? [map.start_s, map.end_s] : [steps[0]?.time_s, steps.at(-1)?.time_s];
   const series = [{ label: "step", tone: "info", points: stepPoints(steps.filter(({ time_s }) => time_s >= start && time_s <= end)) }];
-  const marks = job?.suspects.length ? [[troubleSince(job), "slow from here"]] : [];
-  const accused = new Set([...(job?.suspects ?? []), ...(job?.missing_ranks ?? [])].map(({ host }) => host));
+  const marks = job?.suspects.length ? [[spell?.onset_s ?? troubleSince(job), "slow from here"]] : [];
+  const accused = new Set(spell?.hosts ?? [...(job?.suspects ?? []), ...(job?.missing_ranks ?? [])].map(({ host }) => host));
   return h("section.card.stack",
+    spell && h("h2", `${listed(spell.hosts)}, from ${clock.time(spell.onset_s)}`),
     h("h3", "Step time ", h("small", job?.signals.includes("timings") === false ? "seconds, estimated from counters" : "seconds")),
     h("div", { style: { marginRight: `${roleMargin(map)}px` } },
       lineChart({ label: "Step time", series, start, end, unit: "s", height: 128, left: HEAT_LEFT, marks })),
@@ -102,6 +127,9 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
     job.warnings.length > 0 && h("section.card.toned.warn.stack", h("h2", "Warnings"), bullets(job.warnings.map(capital))),
     blindSpots(job),
   ];
+  const isFile = now == null;
+  const hasCharts = !isFile || view.steps.length > 1 || hasCells(view.heat_map);
+  const charts = view.spells?.length ? view.spells.map((spell) => jobCharts({ job, ...spell }, pick, spell)) : hasCharts && jobCharts(view, pick);
   const offersTest = canTest && untested && job.host_count > 1;
   const advice = card("Next step", null, prose(job.next_step || "None."), offersTest && command(`laggard cases test ${untested.id}`));
   const findings = job.findings.length > 0 && card("Noted, and not accused", null, table(job.findings, [
@@ -112,12 +140,12 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
     h("div.stack", title, h("p.lede", job.summary)),
     figures(
       ["Slowdown", slowdownOf(job), isHung ? "no step ends" : "of the mean step", view.gpus_lost > 0],
-      ["Since", clock.time(since), now == null ? "into the recording" : `${span(now - since)} ago`],
+      ["Since", clock.time(since), isFile ? "into the recording" : `${span(now - since)} ago`],
       ["GPU-hours lost", job.verdict === "unknown" ? UNKNOWN : number(view.gpus_lost, 2), "each hour"],
       ["Step time", seconds(job.step_time_s), "recent median"],
       ["Hosts", number(job.host_count), count(job.gpu_count, "GPU")]),
     h("div.columns.aside-first",
-      h("div.stack.wide", jobCharts(view, pick), lateRanks(job), findings, notNamed(job)),
+      h("div.stack.wide", charts, stuckCalls(job), lateRanks(job), findings, notNamed(job)),
       h("div.stack.wide", advice, details)),
     comparisons,
   ];

@@ -52,7 +52,7 @@ function update(id, ...content) {
   if (box.innerHTML !== fresh.innerHTML) box.replaceChildren(...fresh.childNodes);
 }
 
-function showState({ detecting, simulated, evaluated_s: evaluated, automation }) {
+function showState({ detecting, simulated, evaluated_s: evaluated, prometheus_error: prometheusError, automation }) {
   const { pauses, breakers, store_error: storeError, reports } = automation;
   update("state",
     h(`span.badge.${detecting ? "good" : "bad"}`, detecting ? "● Detecting" : "✕ Not detecting"),
@@ -62,6 +62,7 @@ function showState({ detecting, simulated, evaluated_s: evaluated, automation })
   update("notices",
     simulated && notice("info", "Simulated.", "This fleet and its scheduler are not real, and time runs fast."),
     !detecting && notice("bad", "Detection has stopped.", evaluated ? `These verdicts are from ${clock.dated(evaluated)}.` : ""),
+    prometheusError && notice("bad", "Hosts without an agent may not be seen.", prometheusError),
     storeError && notice("bad", "The store cannot be used.", `Detection goes on, and nothing is acted on: ${storeError}`),
     pauses.map((stop, index) => notice("warn", `Paused by ${stop.by}.`, stop.reason, resumeButton("resume", "Resume automation", stop, index))),
     reports.failed > 0 && notice("bad", `${count(reports.failed, "report")} failed.`, h("a", { href: "#cases" }, "See the cases.")),

@@ -4,6 +4,7 @@ use crate::clock::Clock;
 use crate::config::Config;
 use crate::journal::Journal;
 use crate::metrics::Counters;
+use crate::scraped::Following;
 use crate::snapshot::Snapshot;
 use laggard_cases_core::{Cases, Location, LogEntry, Provider, Scheduler, Setup};
 use laggard_detect::Engine;
@@ -22,6 +23,7 @@ pub struct Analyzer {
     /// Fair, so batches that arrive during an evaluation wait here in order.
     pub engine: Arc<Mutex<Engine>>,
     pub cases: Cases,
+    pub following: Following,
     pub simulated: bool,
     /// Proposed reports are Compute Engine's, and mean nothing to another provider.
     proposes_reports: bool,
@@ -68,6 +70,7 @@ impl Analyzer {
             on_entry,
             proposes_reports,
             counters: Counters::new(),
+            following: Following::default(),
             latest: Default::default(),
             journal: Default::default(),
         })

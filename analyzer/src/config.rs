@@ -19,6 +19,7 @@ pub struct Config {
     pub server: Server,
     pub access: Access,
     pub detect: laggard_detect::Config,
+    pub prometheus: crate::scraped::Settings,
     pub cases: laggard_cases_core::Config,
     pub schedulers: laggard_integrations::Config,
 }
@@ -101,6 +102,7 @@ impl Config {
         config.schedulers.cases.check()?;
         config.detect.check()?;
         config.cases.check()?;
+        config.prometheus.check()?;
         let server = &config.server;
         for (key, value, least, most) in [
             ("max_connections", server.max_connections as f64, 1.0, 1e7),

@@ -12,6 +12,8 @@ mod manual;
 mod metrics;
 mod page;
 mod proposal;
+mod report;
+mod scraped;
 mod server;
 mod snapshot;
 mod text;

@@ -42,8 +42,9 @@ fn the_metric_reference_is_current() {
 
 #[test]
 fn every_setting_is_documented_with_its_default() {
-    let (config, page) = (Config::default(), page("analyzer.md"));
-    for table in [json!(config.server), json!(config.access), json!(config.detect)] {
+    let (config, page) = (Config::default(), page("analyzer.md") + &page("prometheus.md"));
+    let Config { server, access, detect, prometheus, .. } = config;
+    for table in [json!(server), json!(access), json!(detect), json!(prometheus)] {
         for (key, default) in table.as_object().unwrap() {
             let row = page.lines().find_map(|line| line.strip_prefix(&format!("| `{key}` |")));
             let cell = row.unwrap_or_else(|| panic!("{key} is missing")).split('|').next().unwrap();

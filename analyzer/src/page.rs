@@ -1,6 +1,5 @@
 //! The page's files, all built into the program.
 
-use crate::views::JobView;
 use axum::Router;
 use axum::http::header;
 use axum::routing::get;
@@ -47,8 +46,14 @@ pub fn routes() -> Router {
     })
 }
 
+/// Whether a file that begins with these bytes is a page, rather than anyone's data.
+pub fn is_page(start: &[u8]) -> bool {
+    let start = start.trim_ascii_start().to_ascii_lowercase();
+    start.starts_with(b"<!doctype html") || start.starts_with(b"<html")
+}
+
 /// The views of these jobs as one file that needs nothing else.
-pub fn standalone(jobs: &[JobView]) -> serde_json::Result<String> {
+pub fn standalone(jobs: &[impl serde::Serialize]) -> serde_json::Result<String> {
     // With no `<`, a name cannot end the element that holds it. The data goes in last, so that
     // nothing in it is taken for a placeholder.
     let jobs = serde_json::to_string(jobs)?.replace('<', r"\u003c");

@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 /// The most jobs in a [`Fleet`].
 const MAX_JOBS: usize = 2000;
 /// The most suspects in a [`JobView`] that come with a [`HostView`].
-const MAX_DESCRIBED: usize = 8;
+pub const MAX_DESCRIBED: usize = 8;
 const COLUMNS: usize = 60;
 
 /// The whole fleet at a glance.
@@ -26,6 +26,8 @@ pub struct Fleet {
     pub evaluated_s: Option<f64>,
     /// Whether evaluations are keeping to their schedule.
     pub detecting: bool,
+    /// Why the latest poll of Prometheus failed, if one is followed and it did.
+    pub prometheus_error: Option<String>,
     /// Whether this is `laggard demo`.
     pub simulated: bool,
     pub host_count: usize,
@@ -78,6 +80,7 @@ impl Fleet {
             now_s,
             evaluated_s: snapshot.time_s,
             detecting: analyzer.is_detecting(),
+            prometheus_error: analyzer.following.error(),
             simulated: analyzer.simulated,
             host_count: snapshot.hosts.len(),
             job_count: jobs.len(),

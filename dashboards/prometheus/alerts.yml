@@ -62,6 +62,15 @@ groups:
           summary: "Hosts that cannot read {{ $labels.source }} ({{ $labels.reason }}): {{ $value }}."
           runbook_url: docs/runbook.md#agents-are-blind
 
+      - alert: LaggardPrometheusUnread
+        expr: min(laggard_prometheus_up) == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The analyzer cannot read dcgm-exporter's metrics, so hosts without an agent are not seen.
+          runbook_url: docs/runbook.md#prometheus-cannot-be-read
+
       - alert: LaggardBatchesRefused
         expr: sum by (reason) (rate(laggard_ingest_refused_batches_total[5m])) > 0
         for: 10m

@@ -89,6 +89,20 @@ tests:
               summary: "Hosts that cannot read gpu (hung): 1."
               runbook_url: docs/runbook.md#agents-are-blind
 
+  - name: a Prometheus that cannot be read for five minutes raises an alert
+    interval: 1m
+    input_series:
+      - {series: laggard_prometheus_up, values: 1 0x6}
+    alert_rule_test:
+      - {alertname: LaggardPrometheusUnread, eval_time: 5m}
+      - alertname: LaggardPrometheusUnread
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The analyzer cannot read dcgm-exporter's metrics, so hosts without an agent are not seen.
+              runbook_url: docs/runbook.md#prometheus-cannot-be-read
+
   - name: lasting refusals raise an alert, and one burst does not
     interval: 1m
     input_series:

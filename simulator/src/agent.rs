@@ -1,5 +1,6 @@
 //! One host's agent: it samples the sensors, takes the calls and cuts reports.
 
+use crate::exporter::Exporter;
 use crate::model::Model;
 use crate::noise::Noise;
 use crate::sensors::{Active, GpuSensor, HostSensor};
@@ -38,6 +39,8 @@ pub struct Agent {
     losses: Noise,
     /// When the host's processes exit, and whether the job then leaves the host.
     exit: Option<(f64, bool)>,
+    /// They read the same sensors, where the job is scraped.
+    pub exporters: Vec<Exporter>,
 }
 
 /// A GPU of the host, and the process that uses it.
@@ -101,6 +104,7 @@ impl Agent {
             lost_share: lost_share.unwrap_or(0.0),
             losses: Noise::new(spec.seed, 4 << 40 | host as u64),
             exit: None,
+            exporters: Vec::new(),
         }
     }
 
@@ -136,6 +140,7 @@ impl Agent {
             if self.ticks.is_multiple_of(HEALTH_EVERY) {
                 self.sample_health(spec, &active);
             }
+            self.exporters.iter_mut().for_each(|it| it.tick(self.next_s, spec.start_s));
             self.ticks += 1;
             self.next_s += SAMPLE_EVERY_S + self.noise.between(-SAMPLE_JITTER_S, SAMPLE_JITTER_S);
         }
@@ -156,11 +161,13 @@ impl Agent {
         let ranks = &mut timeline.ranks[self.host * spec.gpus_per_host..];
         for (index, ((_, gpu), rank)) in (0..).zip(self.gpus.iter_mut().zip(ranks)) {
             let sample = gpu.sample(rank, times, active, &mut self.noise);
+            self.exporters.iter_mut().for_each(|it| it.gpu(index, times.0, &sample));
             if sees {
                 summariser.gpu(index, &sample);
             }
         }
         self.sensor.traffic(&mut timeline.flows[self.host], times, active, |port, sample| {
+            self.exporters.iter_mut().for_each(|it| it.port(port, sample));
             if sees {
                 summariser.port(port, sample);
             }
@@ -171,9 +178,12 @@ impl Agent {
         let seconds = self.next_s - std::mem::replace(&mut self.health_s, self.next_s);
         let (summariser, since) = (&mut self.summariser, (seconds, self.clock.read(self.next_s)));
         for (index, (_, gpu)) in (0..).zip(&mut self.gpus) {
-            summariser.gpu_health(index, &gpu.health(spec, since, active));
+            let health = gpu.health(spec, since, active);
+            self.exporters.iter_mut().for_each(|it| it.gpu_health(index, &health));
+            summariser.gpu_health(index, &health);
         }
         let cpu = self.sensor.health(spec, since, active, &mut self.noise, |port, sample| {
+            self.exporters.iter_mut().for_each(|it| it.port(port, sample));
             summariser.port(port, sample)
         });
         summariser.cpu(&cpu);

@@ -2,7 +2,9 @@
 
 use crate::Spec;
 use crate::agent::{Agent, STAGGER_S};
+use crate::exporter::{Exporter, Scraped};
 use crate::model::Model;
+use crate::noise::Noise;
 use crate::timeline::Timeline;
 use laggard_telemetry::report::Batch;
 use std::collections::VecDeque;
@@ -29,6 +31,23 @@ impl Job {
         let agents = (0..spec.hosts.len()).map(|host| Agent::new(&model, host)).collect();
         let restart_s = spec.elastic_restart().map(|(at_s, _)| at_s);
         Job { spec, model, timeline, agents, steps: VecDeque::new(), restart_s }
+    }
+
+    /// Has Prometheus scrape each host from now on: dcgm-exporter's default fields, or with
+    /// `more_fields` those that the manual says to turn on as well. Gives the scraper's number.
+    #[doc(hidden)]
+    pub fn scrape(&mut self, more_fields: bool) -> usize {
+        for (host, agent) in (0..).zip(&mut self.agents) {
+            let noise = Noise::new(self.spec.seed, 5 << 40 | host);
+            agent.exporters.push(Exporter::new(self.spec.gpus_per_host, more_fields, noise));
+        }
+        self.agents.first().map_or(0, |agent| agent.exporters.len() - 1)
+    }
+
+    /// What a scraper has stored of each host since this was last asked.
+    #[doc(hidden)]
+    pub fn scraped(&mut self, scraper: usize) -> impl Iterator<Item = Vec<Scraped>> {
+        self.agents.iter_mut().map(move |it| std::mem::take(&mut it.exporters[scraper].scraped))
     }
 
     pub fn spec(&self) -> &Spec {

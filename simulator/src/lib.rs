@@ -9,6 +9,7 @@
 
 mod agent;
 mod draw;
+mod exporter;
 mod fault;
 mod job;
 mod look_alike;
@@ -24,6 +25,8 @@ mod transfer;
 mod truth;
 
 pub use draw::{Draw, draw};
+#[doc(hidden)]
+pub use exporter::Scraped;
 pub use fault::{Course, Fault, FaultKind};
 pub use job::Job;
 pub use look_alike::LookAlike;

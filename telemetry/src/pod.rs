@@ -17,6 +17,19 @@ const RAY_LABEL: &str = "ray.io/cluster";
 const LWS_LABEL: &str = "leaderworkerset.sigs.k8s.io/name";
 const LWS_GROUP_LABEL: &str = "leaderworkerset.sigs.k8s.io/group-index";
 
+/// Every label by which a pod's job is known.
+pub const LABELS: [&str; 9] = [
+    JOB_LABEL,
+    JOBSET_LABEL,
+    JOBSET_RESTARTS_LABEL,
+    KUBEFLOW_LABEL,
+    KUBEFLOW_OPERATOR_LABEL,
+    VOLCANO_LABEL,
+    RAY_LABEL,
+    LWS_LABEL,
+    LWS_GROUP_LABEL,
+];
+
 /// The kinds that Kubeflow's training operator and MPI operator run.
 pub const KUBEFLOW_KINDS: [&str; 6] =
     ["pytorchjob", "tfjob", "jaxjob", "xgboostjob", "paddlejob", "mpijob"];

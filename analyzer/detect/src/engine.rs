@@ -27,6 +27,7 @@ pub struct Engine {
     /// By cluster and job id: when it last had suspects, and its `slow_ranks` for later attempts.
     slow_ranks: HashMap<(String, String), (f64, BTreeMap<u32, String>)>,
     commons: Commons,
+    is_recording: bool,
 }
 
 impl Engine {
@@ -41,7 +42,13 @@ impl Engine {
             jobs: BTreeMap::new(),
             slow_ranks: HashMap::default(),
             commons,
+            is_recording: false,
         }
+    }
+
+    /// The same, for data that is all there will be. Its advice is what to record, and never to wait.
+    pub fn for_recording(config: Config) -> Self {
+        Engine { is_recording: true, ..Engine::new(config) }
     }
 
     pub fn config(&self) -> &Config {
@@ -109,6 +116,7 @@ impl Engine {
                     let earlier = slow_ranks.get(&(key.cluster.clone(), key.id.clone()));
                     Job::after(earlier.map(|(_, ranks)| ranks.clone()).unwrap_or_default())
                 });
+                job.window.is_recording = self.is_recording;
                 outcome = outcome.and(job.window.add(
                     &host.identity,
                     (report, share),

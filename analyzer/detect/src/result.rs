@@ -244,7 +244,7 @@ impl NotNamed {
 }
 
 /// A rank that others wait for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct LateRank {
     pub rank: Option<u32>,
     /// Given where the rank is not known.
@@ -254,6 +254,39 @@ pub struct LateRank {
     pub late_s: f64,
     /// The share of steps in which it is the last to arrive.
     pub last_share: f64,
+    /// Up to three kinds of call in which others wait for it, worst first. Only traces and dumps
+    /// give these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waited_in: Vec<WaitedCall>,
+    /// Where its extra time goes. Only traces give this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub split: Option<TimeSplit>,
+}
+
+/// One kind of call in which other ranks wait for a late one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct WaitedCall {
+    pub op: String,
+    /// `null` where the files name no group.
+    pub group: Option<String>,
+    /// How much longer the others stay in these calls in one step, whether or not they compute
+    /// meanwhile.
+    pub wait_s: f64,
+    /// The first 16 of the ranks that wait, and how many there are.
+    pub ranks: Vec<u32>,
+    pub rank_count: usize,
+}
+
+/// How much more of each step than its peers a rank spends on each thing, in seconds. Without GPU
+/// kernels in the trace, only the data loader's part is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct TimeSplit {
+    /// In kernels and copies that do not communicate: the GPU.
+    pub kernels_s: Option<f64>,
+    /// In the data loader, with nothing for the GPU to do.
+    pub data_loader_s: f64,
+    /// With nothing for the GPU to do, for any other reason: the CPU.
+    pub idle_gpu_s: Option<f64>,
 }
 
 /// A call that ranks of a hung job wait in.
@@ -267,6 +300,9 @@ pub struct StuckCall {
     pub ranks: usize,
     /// Whether they made it where the rest of their group made another.
     pub is_mismatch: bool,
+    /// The line of the job's code that made it. Only pickled Flight Recorder dumps give this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 /// A process that the rest of a hung job waits for.

@@ -1,29 +1,36 @@
 //! Finds the files, and opens them whether or not they are gzipped.
 
+use crate::archive::Member;
 use crate::error::{Error, Warnings};
 use crate::progress::Bar;
 use flate2::bufread::MultiGzDecoder;
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
-const MAX_ENTRIES: usize = 500_000;
+pub const MAX_ENTRIES: usize = 500_000;
+/// How many levels of folders may lie below one that is named.
 const MAX_DEPTH: usize = 8;
 /// A file's kind must show within this many bytes.
-const HEAD_BYTES: u64 = 256 << 10;
+pub const HEAD_BYTES: u64 = 256 << 10;
 const BUFFER_BYTES: usize = 256 << 10;
 const BLOCKS_AHEAD: usize = 8;
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+pub const GZIP_MARK: &[u8] = b"\x1f\x8b";
+pub const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// A file to read.
+#[derive(Clone)]
 pub struct Input {
     pub path: PathBuf,
     /// Named by the user rather than found in a folder, so it must be of a known kind.
     pub named: bool,
     /// `None` for a pipe, which can be read only once.
     pub bytes: Option<u64>,
+    /// Where its bytes are, if it came out of an archive. `path` then only names it.
+    pub member: Option<Member>,
 }
 
 /// The files that the paths name or hold, each once, in order of name.
@@ -37,7 +44,7 @@ pub fn find(paths: &[PathBuf], warnings: &mut Warnings) -> Result<Vec<Input>, Er
             continue;
         }
         if named && path == Path::new("-") {
-            inputs.push(Input { path, named, bytes: None });
+            inputs.push(Input { path, named, bytes: None, member: None });
             continue;
         }
         let visited = fs::metadata(&path).and_then(|about| {
@@ -46,7 +53,7 @@ pub fn find(paths: &[PathBuf], warnings: &mut Warnings) -> Result<Vec<Input>, Er
                 stack.extend(below.into_iter().rev().map(|path| (path, depth + 1)));
             } else if named || about.is_file() {
                 let bytes = about.is_file().then_some(about.len());
-                inputs.push(Input { path: path.clone(), named, bytes });
+                inputs.push(Input { path: path.clone(), named, bytes, member: None });
             }
             Ok(())
         });
@@ -64,7 +71,7 @@ pub fn find(paths: &[PathBuf], warnings: &mut Warnings) -> Result<Vec<Input>, Er
 }
 
 fn entries(folder: &Path, depth: usize) -> io::Result<Vec<PathBuf>> {
-    if depth >= MAX_DEPTH {
+    if depth > MAX_DEPTH {
         return Err(io::Error::other(format!("it is over {MAX_DEPTH} folders deep")));
     }
     let mut paths = Vec::new();
@@ -90,16 +97,16 @@ pub struct Source {
 
 impl Source {
     pub fn open(input: &Input, bar: &Bar) -> io::Result<Self> {
-        let file: Box<dyn Read + Send> = if input.path == Path::new("-") {
-            Box::new(io::stdin())
-        } else {
-            Box::new(fs::File::open(&input.path)?)
-        };
-        let mut source = Source::new(Box::new(Counted { file, bar: bar.clone() }));
+        let counted = |file| Box::new(Counted { file, bar: bar.clone() });
+        let mut source = Source::new(match &input.member {
+            Some(member) => Box::new(member.clone()),
+            None if input.path == Path::new("-") => counted(Box::new(io::stdin())),
+            None => counted(Box::new(fs::File::open(&input.path)?)),
+        });
         if let Some(error) = source.damage {
             return Err(error);
         }
-        if source.head.starts_with(&[0x1f, 0x8b]) {
+        if source.head.starts_with(GZIP_MARK) {
             let unpacked = Unpacked(MultiGzDecoder::new(source.into_reader()));
             source = Source::new(Box::new(unpacked));
         }
@@ -115,7 +122,7 @@ impl Source {
         Source { is_whole: (head.len() as u64) < HEAD_BYTES, head, damage, rest }
     }
 
-    fn into_reader(self) -> BufReader<impl Read> {
+    pub fn into_reader(self) -> BufReader<impl Read> {
         BufReader::with_capacity(BUFFER_BYTES, Cursor::new(self.head).chain(self.rest))
     }
 
@@ -189,5 +196,21 @@ impl<R: Read> Read for Unpacked<R> {
             let cause = format!("the gzip data is cut short or damaged ({error}); {remedy}");
             io::Error::new(error.kind(), cause)
         })
+    }
+}
+
+/// Fails once a budget of bytes is spent, so that one huge value cannot fill the memory.
+pub struct Rationed<'a, R> {
+    pub reader: R,
+    pub budget: &'a Cell<u64>,
+    pub refusal: &'static str,
+}
+
+impl<R: Read> Read for Rationed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let bytes = self.reader.read(buffer)?;
+        let left = self.budget.get().checked_sub(bytes as u64);
+        self.budget.set(left.ok_or_else(|| io::Error::other(self.refusal))?);
+        Ok(bytes)
     }
 }

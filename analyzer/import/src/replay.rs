@@ -1,8 +1,8 @@
 //! Does with a recording what agents and an analyzer would have done at the time.
 
 use crate::progress::{Bar, Progress};
-use crate::recording::{Cursor, Recording};
-use laggard_detect::result::{Document, Verdict};
+use crate::recording::{Cursor, Recording, UNNAMED_JOB};
+use laggard_detect::result::Document;
 use laggard_detect::{Config, Engine, Replay};
 use laggard_telemetry::Summariser;
 use laggard_telemetry::report::{Batch, Host};
@@ -80,7 +80,7 @@ impl Recording {
         mut watch: impl FnMut(&Engine, &Document),
     ) -> Outcome {
         let mut agents = self.agents();
-        let start_s = agents.iter().map(|agent| agent.alive_s.0).fold(f64::MAX, f64::min);
+        let start_s = agents.iter().map(|agent| agent.alive_s.0).reduce(f64::min).unwrap_or(0.0);
         let last_s =
             |agents: &[Agent]| agents.iter().map(|it| it.alive_s.1).fold(start_s, f64::max);
         let mut end_s = last_s(&agents);
@@ -91,7 +91,7 @@ impl Recording {
 
         // Live, waiting costs little and lets a passing fault pass. A profile has no more to wait for.
         let min_evidence_s = config.min_evidence_s.min(span_s / 2.0);
-        let mut engine = Engine::new(Config { min_evidence_s, ..config.clone() });
+        let mut engine = Engine::for_recording(Config { min_evidence_s, ..config.clone() });
         let mut replay = Replay::default();
         let mut refusal = None;
         let (mut from_s, mut judged_s, mut sampled_s) = (start_s, start_s, start_s);
@@ -127,12 +127,7 @@ impl Recording {
         }
 
         let mut document = replay.finish();
-        // A few steps are too few to find where they begin, but a profiler has marked them.
-        if let [job] = &mut document.jobs[..]
-            && job.verdict == Verdict::Unknown
-        {
-            job.step_time_s = self.marked_step_s.or(job.step_time_s);
-        }
+        self.supplement.complete(&mut document, UNNAMED_JOB);
         let mut warnings = self.warnings().to_vec();
         let accuses = document.jobs.iter().any(|job| !job.suspects.is_empty());
         if accuses && min_evidence_s < config.min_evidence_s {

@@ -3,7 +3,7 @@
 use crate::analyzer::{Analyzer, Surroundings};
 use crate::config::Config;
 use crate::server::Server;
-use crate::{clock, journal, logging};
+use crate::{clock, journal, logging, scraped};
 use anyhow::Result;
 use laggard_cases_core::Cases;
 use std::net::SocketAddr;
@@ -34,6 +34,8 @@ pub struct Args {
     /// The least level that is logged: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info", env = "LAGGARD_LOG_LEVEL")]
     log_level: tracing::Level,
+    #[command(flatten)]
+    prometheus: scraped::Flags,
 }
 
 /// Reads `IP:PORT` or `localhost:PORT`.
@@ -48,23 +50,26 @@ pub async fn run(args: Args) -> Result<()> {
     config.server.listen = args.listen.unwrap_or(config.server.listen);
     config.server.data_dir = args.data_dir.unwrap_or(config.server.data_dir);
     config.access.allow_anonymous |= args.allow_anonymous;
+    args.prometheus.apply(&mut config.prometheus)?;
 
     let outside = config.schedulers.build()?;
     let surroundings = Surroundings {
         clock: clock::steady(),
         store: config.cases.location(&config.server.data_dir)?,
-        scheduler: outside.scheduler,
+        scheduler: outside.scheduler.clone(),
         provider: outside.provider,
         on_entry: Arc::new(journal::print),
         simulated: false,
     };
     if args.check {
         Server::check(&config)?;
+        scraped::check(&config.prometheus)?;
         tracing::info!("the configuration can be used");
         return Ok(());
     }
     let analyzer = Analyzer::new(config, surroundings);
     let server = Server::bind(&analyzer).await?;
+    scraped::follow(&analyzer, outside.scheduler)?;
     tokio::select! {
         () = server.run() => {}
         () = analyzer.keep_evaluating() => {}

@@ -46,6 +46,9 @@ fn describe(out: &mut String, fleet: &Fleet) -> fmt::Result {
         fleet.gpus_lost,
         automation.mode.name()
     )?;
+    if let Some(error) = &fleet.prometheus_error {
+        writeln!(out, "Hosts without an agent may not be seen: {}", plain(error))?;
+    }
     if let Some(error) = &automation.store_error {
         writeln!(out, "The store cannot be used, so nothing is acted on: {}", plain(error))?;
     }

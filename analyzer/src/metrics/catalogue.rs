@@ -50,6 +50,8 @@ catalogue! {
         "0 while automation is paused, else 1.";
     STORE_UP: "laggard_store_up" []
         "Whether the store can be used.";
+    PROMETHEUS_UP: "laggard_prometheus_up" []
+        "Whether the latest poll of Prometheus gave whole data. Absent unless one is followed.";
     DETECTING: "laggard_detecting" []
         "Whether evaluations are keeping to their schedule.";
     LAST_EVALUATION: "laggard_last_evaluation_timestamp_seconds" []

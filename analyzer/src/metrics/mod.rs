@@ -179,6 +179,7 @@ pub fn render(analyzer: &Analyzer) -> prometheus::Result<String> {
     let (scrape, snapshot) = (Scrape::default(), analyzer.snapshot());
     scrape.gauges(BUILD_INFO)(&[env!("CARGO_PKG_VERSION")], Some(1.0));
     scrape.gauges(LAST_EVALUATION)(&[], snapshot.time_s);
+    scrape.gauges(PROMETHEUS_UP)(&[], analyzer.following.is_up().map(f64::from));
     scrape.gauges(DETECTING)(&[], Some(analyzer.is_detecting().into()));
     scrape.count(LOG_LINES_DROPPED, crate::logging::dropped());
     scrape.hosts(&snapshot);

@@ -17,6 +17,7 @@ use axum::routing::post;
 use axum::{Extension, Router};
 use http_body_util::BodyExt;
 use laggard_detect::Engine;
+use laggard_telemetry::report::Batch;
 use laggard_telemetry::wire::{self, MAX_BODY_BYTES};
 use prometheus::IntGauge;
 use std::net::SocketAddr;
@@ -106,8 +107,12 @@ impl Ingest {
             |_| refused(Reason::Slow, "the batch did not arrive within server.client_timeout_s"),
         )??;
         let is_small = body.bytes.len() <= INLINE_BYTES;
-        let deliver =
-            move |engine: &mut Engine| body.deliver(engine, holder.as_deref(), peer, arrived_s);
+        let this = analyzer.clone();
+        let deliver = move |engine: &mut Engine| {
+            let batch = body.deliver(engine, holder.as_deref(), peer, arrived_s)?;
+            this.following.hear_agent(&this.config.prometheus, &batch.host, arrived_s);
+            Ok(batch.reports.len())
+        };
         if is_small {
             deliver(&mut *analyzer.engine.lock().await)
         } else {
@@ -167,7 +172,7 @@ impl Queued {
         holder: Option<&Holder>,
         peer: Option<Peer>,
         arrived_s: f64,
-    ) -> Result<usize, Refused> {
+    ) -> Result<Batch, Refused> {
         let mut batch =
             wire::decode(&self.bytes).map_err(|error| refused(Reason::Invalid, error))?;
         let sender = &mut batch.host;
@@ -187,6 +192,6 @@ impl Queued {
             sender.metrics_address = SocketAddr::new(ip, address.port()).to_string();
         }
         engine.ingest(&batch, arrived_s).map_err(|refusal| refused(Reason::OverLimit, refusal))?;
-        Ok(batch.reports.len())
+        Ok(batch)
     }
 }

@@ -77,3 +77,46 @@ fn help_shows_how_to_reach_an_analyzer_only_where_one_is_reached() {
         assert_eq!(help.contains("--token-file"), reaches, "{help}");
     }
 }
+
+#[test]
+fn the_page_replaces_an_older_page_and_never_anyones_data() {
+    let table = "host,rank,group,seq,op,start_s,duration_s\nn0,0,dp,0,all_reduce,1,1\n";
+    let dir = folder(&[("a.csv", table), ("b.csv", table)]);
+    let analyze = |page| laggard(&["analyze", "--html", page, "b.csv"]);
+    for page in ["a.csv", "b.csv"] {
+        assert!(complaint(analyze(page).current_dir(&dir)).contains("would overwrite"));
+        assert_eq!(std::fs::read_to_string(dir.path().join(page)).unwrap(), table);
+    }
+    for _ in 0..2 {
+        output(analyze("job.html").current_dir(&dir));
+    }
+}
+
+#[test]
+fn no_command_is_made_from_a_files_name() {
+    let log = |host: Option<&str>, clock: u32| {
+        let (column, cell) = host.map_or(("", String::new()), |it| ("host, ", format!("{it}, ")));
+        let row = |n: u32| {
+            let (time, clock) = (
+                format!("08:{:02}:{:02}", n / 240, n / 4 % 60),
+                if n % 4 == 1 { clock } else { 1980 },
+            );
+            format!("{cell}2027/01/15 {time}, {}, 100, {clock}\n", n % 4)
+        };
+        format!(
+            "{column}timestamp, index, utilization.gpu, clocks.sm\n{}",
+            (0..720).map(row).collect::<String>()
+        )
+    };
+    for is_named in [false, true] {
+        let [a, b] =
+            [("a", 1980), ("b", 1200)].map(|(host, clock)| log(is_named.then_some(host), clock));
+        let config = "[cases.compute_engine]\nproject = 'p'\nzones = ['z']\ncredentials = 'application-default'\n";
+        let dir = folder(&[("a.csv", &a), ("b.csv", &b), ("laggard.toml", config)]);
+        let arguments = ["analyze", "a.csv", "b.csv", "--config=laggard.toml", "--html=job.html"];
+        let text = output(laggard(&arguments).current_dir(&dir));
+        let page = std::fs::read_to_string(dir.path().join("job.html")).unwrap();
+        assert!(text.contains("Suspect b;"), "{text}");
+        assert_eq!([text, page].map(|it| it.contains("report-host-as-faulty b")), [is_named; 2]);
+    }
+}

@@ -16,12 +16,20 @@ const PEAK_DECAY: f32 = 0.99;
 const AT_WORK_ABOVE: f32 = 0.85;
 /// The weight of one such sample in their running mean, which so covers a few seconds.
 const AT_WORK_WEIGHT: f32 = 1.0 / 32.0;
+/// Until a second sample shows otherwise, a GPU may be read as seldom as dcgm-exporter reads it.
+const SLOW_INTERVAL_S: f64 = 30.0;
+/// A longer time between two samples is a gap, and not their interval.
+const MAX_INTERVAL_S: f64 = 300.0;
+/// A sample is missing after this many intervals. A scraped one can be half an interval late.
+const LATE_INTERVALS: f64 = 2.2;
 
 #[derive(Default)]
 pub struct GpuState {
     pub identity: GpuIdentity,
     fresh: bool,
     last_s: Option<f64>,
+    /// Between its two latest samples.
+    interval_s: Option<f64>,
     utilization: Mean,
     idle_s: f32,
     longest_idle_s: Option<f32>,
@@ -109,6 +117,7 @@ impl GpuState {
 
         let activity = tensor_active.or(sm_active);
         let seconds = self.last_s.replace(sample.time_s).map(|last_s| sample.time_s - last_s);
+        self.interval_s = seconds;
         if let Some((utilization, seconds)) = utilization.zip(seconds) {
             self.idle_s = if utilization < IDLE_BELOW {
                 self.idle_s + seconds.clamp(0.0, 60.0) as f32
@@ -158,6 +167,13 @@ impl GpuState {
             self.xids.push(xid);
         }
         self.xids.contains(&xid)
+    }
+
+    /// Whether it is sampled less often than reports are cut, and its next sample is still to come.
+    pub fn is_between_samples(&self, now_s: f64) -> bool {
+        let Some(last_s) = self.last_s else { return false };
+        let interval_s = self.interval_s.unwrap_or(SLOW_INTERVAL_S).min(MAX_INTERVAL_S);
+        now_s - last_s <= LATE_INTERVALS * interval_s
     }
 
     pub fn cut(&mut self, index: u32) -> Option<Gpu> {

@@ -219,7 +219,14 @@ impl Summariser {
         let mut gpus = Vec::new();
         for (index, gpu) in (0..).zip(&mut self.gpus) {
             let Some(gpu) = gpu else { continue };
-            let Some(summary) = gpu.cut(index) else { continue };
+            let Some(summary) = gpu.cut(index) else {
+                if let Some(job) =
+                    gpu.identity.job.as_ref().filter(|_| gpu.is_between_samples(now_s))
+                {
+                    jobs.entry(job.clone()).or_default();
+                }
+                continue;
+            };
             gpus.push(summary);
             let owner = gpu.identity.job.as_ref().or(self.host_job.as_ref());
             if let Some(job) = owner.map(|job| jobs.entry(job.clone()).or_default()) {

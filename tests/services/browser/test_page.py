@@ -1,10 +1,11 @@
 """The page in headless Chromium."""
 
 import json
+import random
 import subprocess
 
 from browser.page import CONFIRM, PageCase
-from harness import BIN, fetch, fetch_json
+from harness import BIN, ROOT, fetch, fetch_json
 from prometheus.fleet import ANALYZER, JOB
 
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)>"
@@ -148,3 +149,30 @@ class PageTest(PageCase):
         self.assertEqual(self.browser.run(strong_lines), 1)
         self.assertEqual(self.browser.run("return performance.getEntriesByType('resource').length"), 0)
         self.assertEqual(self.browser.complaints(), [])
+
+    def test_a_recording_with_two_faults_shows_each_over_its_own_time(self):
+        noise, rows, now = random.Random(1), [], 0.0
+        for seq in range(2400):
+            slow = 1 if 300 <= seq < 500 else 2 if 1900 <= seq < 2100 else None
+            starts = [now + noise.gauss(0.9, 0.004) + 0.3 * (rank == slow) for rank in range(4)]
+            now = max(starts) + 0.1
+            rows += [f"node-{rank},{rank},dp,{seq},all_reduce,{at},{now - at}" for rank, at in enumerate(starts)]
+        self.open_recording(rows)
+        self.see("node-1, from 5:0", "two-faults")
+        self.see("node-2, from 32:")
+        maps = self.browser.run("return recorded[0].spells.map((it) => [it.heat_map.start_s, it.heat_map.end_s])")
+        self.assertEqual(
+            [[start < at < end for at in (400, 2100)] for start, end in maps], [[True, False], [False, True]]
+        )
+        self.assertEqual(self.browser.run("return document.querySelectorAll('.heat canvas').length"), 2)
+
+    def test_traces_and_dumps_show_their_tables_and_warnings(self):
+        for folder, texts in [
+            ("gloo-traces", ["Who waits", "Ranks 0, 1, 3", "in all_reduce", "cannot show whether the fault lasts"]),
+            ("gloo-dumps", ["Calls that ranks wait in", "lg.py:26, from train.py:74"]),
+        ]:
+            files, page = ROOT / "analyzer/import/tests" / folder, self.dir / f"{folder}.html"
+            subprocess.run([BIN / "laggard", "analyze", files, "--html", page], check=True, capture_output=True)
+            self.browser.open(page.as_uri())
+            for text in texts:
+                self.see(text, folder)

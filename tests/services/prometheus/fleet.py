@@ -23,8 +23,8 @@ PORT_FILES = {
 
 
 class FleetTest(ServiceTest):
-    def start_analyzer(self, config="", wrapper=()):
-        (self.dir / "laggard.toml").write_text(DETECT + config)
+    def start_analyzer(self, config="", wrapper=(), detect=DETECT):
+        (self.dir / "laggard.toml").write_text(detect + config)
         command = [BIN / "laggard", "serve", "--config", self.dir / "laggard.toml", "--data-dir", self.dir / "data"]
         process = self.start("analyzer", *wrapper, *command)
         self.wait_for("the analyzer", lambda: fetch(f"{ANALYZER}/healthz"))

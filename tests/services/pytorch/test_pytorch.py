@@ -96,3 +96,19 @@ class PyTorch(ServiceTest):
         answer = subprocess.check_output([BIN / "laggard", "analyze", "--json", self.dir / "traces"])
         (job,) = json.loads(answer)["jobs"]
         self.assertEqual([suspect["ranks"] for suspect in job["suspects"]], [[3]], job)
+
+    def test_flight_recorder_dumps_name_the_rank_at_the_root_of_a_time_out(self):
+        script = Path(__file__).with_name("hang.py")
+        line = next(n for n, text in enumerate(script.read_text().splitlines(), 1) if "group=pair" in text)
+        for fault, words in [("stays-away", "rank 3 never arrived"), ("dies", "rank 3 left no dump")]:
+            folder = self.dir / fault
+            folder.mkdir()
+            python = SERVICES / "pytorch/bin/python"
+            self.wait_for_exit([self.start(f"rank-{n}", python, script, folder, n, fault) for n in range(RANKS)])
+            for pattern in ["trace_*", "trace_*.json"]:
+                answer = subprocess.check_output([BIN / "laggard", "analyze", "--json", *folder.glob(pattern)])
+                (job,) = json.loads(answer)["jobs"]
+                self.assertEqual((job["verdict"], [it["rank"] for it in job["missing_ranks"]]), ("hung", [3]), job)
+                self.assertIn(words, job["summary"])
+                sources = [call.get("source") for call in job["stuck_in"]]
+                self.assertEqual(f"{script}:{line}" in sources, pattern == "trace_*", job)

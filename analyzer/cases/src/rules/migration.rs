@@ -72,6 +72,8 @@ impl Ledger {
             Some("the job has no other host".into())
         } else if case.machine.has_given_up(TaskKind::Verify) {
             Some("the scheduler has not agreed that the job runs there".into())
+        } else if slowness.slow_steps.is_none() {
+            Some("the job's step time is not known, so a test could prove nothing".into())
         } else if slowness.suspect.job_slowdown.is_none_or(|cost| cost < config.test_min_slowdown) {
             Some(format!("it costs the job under {:.0}%", 100.0 * config.test_min_slowdown))
         } else {

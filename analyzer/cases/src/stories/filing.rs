@@ -75,6 +75,15 @@ async fn a_cpu_cause_xid_errors_and_other_jobs_are_left_to_a_person() {
 }
 
 #[tokio::test]
+async fn a_job_with_no_step_time_is_not_restarted_unasked() {
+    let story = Story::with(automatic(), |world| world.hides_steps = true).await;
+    story.pass(200).await;
+    let case = story.case().await;
+    assert_eq!(case.state, State::Suspected);
+    assert_says(case.next_step, "step time is not known");
+}
+
+#[tokio::test]
 async fn a_wait_for_input_is_neither_tested_nor_reported_unasked_whatever_the_counters_show() {
     let story = Story::with(automatic(), |world| world.cause = Cause::Input).await;
     story.pass(30).await;

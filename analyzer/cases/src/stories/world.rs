@@ -47,6 +47,8 @@ pub struct World {
     pub fault: Fault,
     /// Whether the fault has gone, although the detector has yet to notice.
     pub faded: bool,
+    /// Whether the detector knows no step time, as with exporters alone.
+    pub hides_steps: bool,
     pub cause: Cause,
     pub slow_gpus: Vec<u32>,
     pub physical_evidence: bool,
@@ -98,6 +100,7 @@ impl World {
             jobs: Vec::new(),
             fault: Fault::hosts(&["n1"]),
             faded: false,
+            hides_steps: false,
             cause: Cause::Gpu,
             slow_gpus: Vec::new(),
             physical_evidence: true,
@@ -200,6 +203,7 @@ impl World {
                 let time_s = self.now_s - age_s;
                 Step { time_s, step_s: if slow { 2.4 } else { 2.0 } + 0.02 * time_s.sin() }
             }));
+            job.steps.retain(|_| !self.hides_steps);
             for name in &job.hosts {
                 seen.hosts
                     .entry(name.clone())

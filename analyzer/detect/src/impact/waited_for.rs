@@ -56,7 +56,15 @@ pub fn list(snapshot: &Snapshot, timings: &Timings) -> Vec<result::LateRank> {
         if let Some((late_s, last_share)) =
             late_s.zip(last_share).filter(|_| is_new && delay >= MIN_LISTED_SHARE)
         {
-            listed.push(result::LateRank { rank, pid, host: host.into(), late_s, last_share });
+            let host = host.into();
+            listed.push(result::LateRank {
+                rank,
+                pid,
+                host,
+                late_s,
+                last_share,
+                ..Default::default()
+            });
         }
     }
     listed.sort_by(|a, b| b.late_s.total_cmp(&a.late_s));

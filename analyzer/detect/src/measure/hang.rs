@@ -94,6 +94,7 @@ pub fn find(snapshot: &Snapshot, step_s: Option<f64>, longest_pause_s: f32) -> O
         seq: call.seq,
         ranks: ranks.len(),
         is_mismatch: differs(ranks[0]),
+        source: None,
     };
     let is_final = is_long || !mismatched.is_empty();
     let calls = calls.iter().take(MAX_CALLS).map(describe).collect();

@@ -5,6 +5,7 @@
 use crate::memory::JobRhythm;
 use crate::model::Snapshot;
 use crate::stats::{mean, median, quantile};
+use crate::window::series::BUCKET_S;
 use crate::window::wave::WaveWindow;
 use realfft::RealFftPlanner;
 use std::cell::RefCell;
@@ -139,6 +140,10 @@ fn rhythm(wave: &WaveWindow, means: Source, now_s: f64) -> Option<Rhythm> {
     let source = if wave.parts.last()?.instantaneous { Source::Instants } else { means };
     let over = |seconds: f64| estimate(&wave.samples(now_s - seconds), source);
     let all = wave.samples(f64::NEG_INFINITY);
+    // What repeats in readings as far apart as a scraper's is an alias, or a checkpoint.
+    if f64::from(median(all.iter().map(|sample| sample.1))) > BUCKET_S {
+        return None;
+    }
     // Only a long step is sought in the whole wave, and a coarse copy shows that.
     let coarse = coarsen(&all, all.len().div_ceil(COARSE_SAMPLES).max(1));
     match period(&coarse).map(|(period, interval_s)| f64::from(period * interval_s)) {

@@ -3,6 +3,7 @@
 use super::Snapshot;
 use crate::result::Signal;
 use crate::window::MemberWindow;
+use crate::window::devices::GpuWindow;
 
 pub fn signals(snapshot: &Snapshot) -> Vec<Signal> {
     let is_timed = !snapshot.job.has_untimed_ranks();
@@ -21,10 +22,15 @@ pub fn signals(snapshot: &Snapshot) -> Vec<Signal> {
 
 /// Hosts that are silent, or lack the best signal that the others have.
 pub fn hosts_without_data(snapshot: &Snapshot, signals: &[Signal]) -> Vec<String> {
+    /// A GPU is no longer read once it has missed this many readings, and a minute.
+    const MISSED_READINGS: i64 = 3;
+    const MISSED_BUCKETS: i64 = 6;
+    let lately = snapshot.last(MISSED_BUCKETS.max(MISSED_READINGS * snapshot.buckets_apart) + 1);
+    let is_read = |gpu: &GpuWindow| gpu.series.filled().next_back() >= Some(lately.start);
     let unseen = |(index, host): &(usize, &MemberWindow)| match signals.first() {
         _ if snapshot.live.binary_search(index).is_err() => !host.has_left(),
         Some(Signal::Timings) => host.ranks.is_empty(),
-        Some(Signal::Gpu) => host.gpus.is_empty(),
+        Some(Signal::Gpu) => !host.gpus.iter().any(is_read),
         _ => false,
     };
     snapshot

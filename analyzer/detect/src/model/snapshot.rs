@@ -2,6 +2,7 @@
 
 use crate::Config;
 use crate::memory::{Before, JobMemory};
+use crate::stats;
 use crate::window::devices::GpuWindow;
 use crate::window::rank::RankWindow;
 use crate::window::series::{BUCKET_S, bucket_at};
@@ -22,6 +23,23 @@ pub struct Snapshot<'a> {
     pub live: Vec<usize>,
     /// The buckets that the job's counters cover.
     pub buckets: Range<i64>,
+    /// How many buckets lie from one reading of a GPU to the next: 1 with an agent, and 3 with
+    /// dcgm-exporter's defaults.
+    pub buckets_apart: i64,
+}
+
+/// The usual gap of the host that is read least often, so that all can be compared in a job that has
+/// agents on some hosts only.
+fn buckets_apart(job: &JobWindow) -> i64 {
+    const SAMPLED_HOSTS: usize = 15;
+    let of_gpu = |gpu: &GpuWindow| {
+        let filled = gpu.series.filled();
+        let gaps = filled.clone().zip(filled.skip(1)).map(|(last, next)| (next - last) as f32);
+        // One gap alone may be an outage.
+        (gaps.clone().count() > 1).then(|| stats::upper_median(gaps) as i64)
+    };
+    let gpus = stats::spread_over(&job.members, SAMPLED_HOSTS).filter_map(|host| host.gpus.first());
+    gpus.filter_map(of_gpu).max().unwrap_or(1).max(1)
 }
 
 impl<'a> Snapshot<'a> {
@@ -37,7 +55,13 @@ impl<'a> Snapshot<'a> {
             now_s,
             live,
             buckets: first..bucket_at(job.last_data_s.min(now_s + MAX_AHEAD_S)) + 1,
+            buckets_apart: buckets_apart(job),
         }
+    }
+
+    /// Whether the GPUs are read too seldom for every bucket to have a reading.
+    pub fn is_sparse(&self) -> bool {
+        self.buckets_apart > 1
     }
 
     /// For how long the job has been seen.

@@ -258,6 +258,8 @@ pub struct JobWindow {
     pub restarted_s: Option<f64>,
     /// Set when timings give the step time, so that no waves need be kept.
     pub has_timed_steps: bool,
+    /// Whether it is replayed from files, to which no more will come.
+    pub is_recording: bool,
 }
 
 impl Default for JobWindow {
@@ -269,6 +271,7 @@ impl Default for JobWindow {
             last_data_s: f64::NEG_INFINITY,
             restarted_s: None,
             has_timed_steps: false,
+            is_recording: false,
         }
     }
 }

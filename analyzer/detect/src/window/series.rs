@@ -80,6 +80,12 @@ impl<const N: usize> Series<N> {
         self.buckets.is_empty()
     }
 
+    /// The buckets that have a report, oldest first.
+    pub fn filled(&self) -> impl DoubleEndedIterator<Item = i64> + Clone {
+        let places = (0..self.buckets.len()).filter(|&place| self.buckets[place].reports > 0);
+        places.map(|place| self.first + place as i64)
+    }
+
     /// One counter in one bucket, or NaN.
     pub fn get(&self, bucket: i64, column: usize) -> f32 {
         let held =

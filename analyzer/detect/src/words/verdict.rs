@@ -81,29 +81,72 @@ fn shape(Shape { stalls, rotating, heavy_role }: Shape) -> (&'static str, &'stat
     }
 }
 
-fn not_compared(job: &JobResult) -> (String, &'static str) {
+/// What to do about missing data: for someone who runs agents, and for someone who has files.
+#[derive(Clone, Copy)]
+struct Remedy {
+    live: &'static str,
+    recorded: &'static str,
+}
+
+impl Remedy {
+    fn of(self, snapshot: &Snapshot) -> &'static str {
+        if snapshot.job.is_recording { self.recorded } else { self.live }
+    }
+}
+
+const MORE_STEPS: Remedy = Remedy {
+    live: "Wait for a minute of steps. If this lasts, check that every rank's data arrives whole.",
+    recorded: "Record more steps, a minute of them or more, on every rank.",
+};
+const TIMINGS: Remedy = Remedy {
+    live: "Give the agents collective timings from every rank, for example through the NCCL plugin.",
+    recorded: "Record every rank's collectives, for example with the PyTorch profiler.",
+};
+const OTHER_HOSTS: Remedy = Remedy {
+    live: "Run the agent on the job's other hosts, if it has any.",
+    recorded: "Give the files of the job's other hosts, if it has any.",
+};
+const SILENT_HOSTS: Remedy = Remedy {
+    live: "Check the agents or exporters on those hosts, and their way to the analyzer.",
+    recorded: "Give those hosts' files for the same time as the others'.",
+};
+const STACKS: Remedy = Remedy {
+    live: "If no more steps come, dump the stacks of the ranks that have not arrived.",
+    recorded: "If the job hung there, read the logs of the ranks that had not arrived, or give its Flight Recorder dumps.",
+};
+const STILL_TRAINING: Remedy = Remedy {
+    live: "Check whether the job has finished training, and that its timings still arrive.",
+    recorded: "Check whether the job had finished training, or its timings were cut off.",
+};
+const FINER_DATA: Remedy = Remedy {
+    live: "If the job is slow, run the agent on its hosts, or profile it.",
+    recorded: "If the job was slow, profile it, or run the agent on its hosts.",
+};
+
+fn not_compared(snapshot: &Snapshot, job: &JobResult) -> (String, Remedy) {
     let has = |signal| job.signals.contains(&signal);
-    let add_timings = "Give the agents collective timings, for example through the NCCL plugin.";
-    let wait = "Wait for a minute of steps. If this lasts, check that every rank's data arrives.";
-    if job.host_count == 1 && (job.gpu_count <= 1 || !has(Signal::Timings)) {
-        (
-            "There is one host, with no peers to compare it with.".into(),
-            "Run the agent on the job's other hosts, if it has any.",
-        )
+    let gpus = snapshot.gpus().count();
+    if job.host_count == 1 && gpus > 1 && !has(Signal::Timings) {
+        let summary = format!(
+            "The host's {gpus} GPUs were compared with one another, and none is seen to hold the job up. These counters do not show who waits for whom."
+        );
+        (summary, if snapshot.is_sparse() { FINER_DATA } else { TIMINGS })
+    } else if job.host_count == 1 && (job.gpu_count <= 1 || !has(Signal::Timings)) {
+        ("There is one host, with no peers to compare it with.".into(), OTHER_HOSTS)
     } else if has(Signal::Timings) {
-        ("Too few steps have been seen on ranks of the same role to compare them.".into(), wait)
+        (
+            "Too few steps have been seen on ranks of the same role to compare them.".into(),
+            MORE_STEPS,
+        )
     } else if has(Signal::Gpu) && job.last_data_s - job.first_data_s < FIRST_MINUTE_S {
-        ("The GPUs have not been seen at work for long enough to compare them.".into(), wait)
+        ("The GPUs have not been seen at work for long enough to compare them.".into(), MORE_STEPS)
     } else if has(Signal::Gpu) {
         (
             "No GPU's counters show a fault, but they do not show who waits for whom.".into(),
-            add_timings,
+            if snapshot.is_sparse() { FINER_DATA } else { TIMINGS },
         )
     } else {
-        (
-            "There are no timings and no GPU samples, so a slow GPU would not show.".into(),
-            add_timings,
-        )
+        ("There are no timings and no GPU samples, so a slow GPU would not show.".into(), TIMINGS)
     }
 }
 
@@ -118,7 +161,7 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
     let by = job.slowdown.map_or(String::new(), |cost| format!(" by {}", percent(cost as f32)));
     let shared_cause = "Look for a shared cause, such as power, cooling, storage or a change in the job. Replace nothing.";
     let silent = some_of(job.hosts_without_data.iter().cloned());
-    let check_agents = "Check the agents on those hosts, and their way to the analyzer.";
+    let check_agents = SILENT_HOSTS.of(snapshot);
     let fabric =
         "Look at the fabric: switches, congestion and other jobs' traffic. Replace no host.";
     let (verdict, summary, next_step) = match reason {
@@ -139,7 +182,7 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
         Reason::Waiting(stop) => (
             Verdict::Unknown,
             format!("{} That may still be a checkpoint.", hang::waiting(stop)),
-            "If no more steps come, dump the stacks of the ranks that have not arrived.",
+            STACKS.of(snapshot),
         ),
         Reason::Straggler(suspect, decision) => {
             let (headline, next_step) = straggler(job, suspect, *decision);
@@ -184,7 +227,7 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
                 "A host may be slow, but there are too few steps to be sure. {}",
                 measured(host)
             ),
-            "Judge again with more steps.",
+            MORE_STEPS.of(snapshot),
         ),
         Reason::NotSeen(members) => (
             Verdict::Unknown,
@@ -192,12 +235,12 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
                 "Nothing was found, but a straggler could be missed on {}: too few steps have been compared with other hosts', for how much they vary.",
                 names(members)
             ),
-            "Judge again with more steps. If this lasts, check that every rank's timings arrive whole.",
+            MORE_STEPS.of(snapshot),
         ),
         Reason::RanksNotSeen => (
             Verdict::Unknown,
             "No host that is seen holds the job up, but some of its ranks send no timings.".into(),
-            "Give the agents every rank's timings.",
+            TIMINGS.of(snapshot),
         ),
         Reason::Together(Incident { hosts, label, network, .. }) => {
             let place = label.as_ref().map_or(String::new(), |label| format!(" under {label}"));
@@ -240,7 +283,7 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
         Reason::Slowed(Growth::Unknown) => (
             Verdict::Unknown,
             format!("The job has slowed{by}, and this data cannot show why."),
-            "Give the agents collective timings from every rank, for example through the NCCL plugin.",
+            TIMINGS.of(snapshot),
         ),
         Reason::Shape(parts) => {
             let (what, next_step) = shape(*parts);
@@ -262,11 +305,11 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
                 "No collective has finished for {:.0} s, and no rank is known to wait in one.",
                 silence.seconds
             ),
-            "Check whether the job has finished training, and that its timings still arrive.",
+            STILL_TRAINING.of(snapshot),
         ),
         Reason::NotCompared => {
-            let (summary, next_step) = not_compared(job);
-            (Verdict::Unknown, summary, next_step)
+            let (summary, remedy) = not_compared(snapshot, job);
+            (Verdict::Unknown, summary, remedy.of(snapshot))
         }
     };
     (job.verdict, job.summary, job.next_step) = (verdict, summary, next_step.into());

@@ -1,12 +1,14 @@
 //! Whatever weakens an answer, as sentences.
 
 use super::{count, some_of};
+use crate::measure::gpu_time::own_share::SAMPLED_GPUS;
 use crate::measure::ranks::Timings;
 use crate::model::Snapshot;
 use crate::model::peers::Work;
 use crate::namesakes::shared_name;
 use crate::result::JobResult;
 use crate::window::MemberWindow;
+use crate::window::devices::gpu;
 use crate::window::rank::RankWindow;
 use laggard_telemetry::report::Untimed;
 
@@ -73,6 +75,7 @@ pub fn list(
             count(unseen_ranks, "rank")
         ));
     }
+    warnings.extend(sparse_readings(snapshot));
     if timings.sound().any(|group| group.group.work == Work::Unequal) {
         warnings.push("Some hosts have no replica, so one that was slow from the start would pass for a heavy stage.".into());
     }
@@ -84,4 +87,29 @@ pub fn list(
         warnings.push("The job's processes restarted within this attempt, and only the time since then is judged.".into());
     }
     warnings
+}
+
+/// What readings as far apart as dcgm-exporter's cannot show, and the fields that would help.
+fn sparse_readings(snapshot: &Snapshot) -> Option<String> {
+    /// Each column, its field, and what that adds.
+    const FIELDS: [(usize, &str, &str); 3] = [
+        (gpu::SM_ACTIVE, "DCGM_FI_PROF_SM_ACTIVE", "a GPU that is slow at a normal clock"),
+        (gpu::THERMAL, "DCGM_FI_DEV_CLOCKS_EVENT_REASONS", "why a clock is low"),
+        (gpu::PCIE_WIDTH, "DCGM_FI_DEV_PCIE_LINK_WIDTH", "a narrow PCIe link"),
+    ];
+    if !snapshot.is_sparse() || snapshot.ranks().next().is_some() {
+        return None;
+    }
+    let is_read = |column| {
+        let gpus = snapshot.gpus().take(SAMPLED_GPUS);
+        gpus.flat_map(|(_, gpu)| gpu.series.column(&snapshot.buckets, column))
+            .any(|it| !it.is_nan())
+    };
+    let lacking = FIELDS.iter().filter(|(column, ..)| !is_read(*column));
+    let lacking = some_of(lacking.map(|(_, field, what)| format!("{field} for {what}")));
+    let advice =
+        if lacking.is_empty() { lacking } else { format!(" In dcgm-exporter, turn on {lacking}.") };
+    Some(format!(
+        "The GPUs are read seldom, which shows no steps, no hang and no short fault.{advice}"
+    ))
 }

@@ -1,6 +1,7 @@
 //! Files of JSON lines: NCCL Inspector's, CoMMA's, and what the timings socket takes.
 
 use super::File;
+use super::torn::TornLines;
 use crate::error::Fault;
 use crate::recording::{Job, Stream};
 use laggard_telemetry::lines::{Annotated, Format, LineError, MAX_LINE_BYTES, Parser};
@@ -12,7 +13,7 @@ pub fn read(mut reader: impl BufRead, file: &mut File) -> Result<u64, Fault> {
     let folder_job = inspector_job(file.path);
     let mut parser = Parser::default();
     let mut line = Vec::new();
-    let mut calls = 0;
+    let (mut calls, mut torn) = (0, TornLines::default());
     for number in 1.. {
         line.clear();
         let read = reader.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut line);
@@ -43,9 +44,13 @@ pub fn read(mut reader: impl BufRead, file: &mut File) -> Result<u64, Fault> {
             Err(LineError::Json(_) | LineError::Invalid("the line", _)) if number == 1 => {
                 file.warn(1, "skipped the first line, which is not whole")
             }
+            Err(error @ (LineError::Json(_) | LineError::Invalid("the line", _))) => {
+                torn.skip(number, error, calls)?
+            }
             Err(error) => return Err(Fault::at(number, error)),
         }
     }
+    torn.finish(calls, file)?;
     Ok(calls)
 }
 

@@ -1,12 +1,16 @@
 //! Tells a file's kind from its content, and reads it.
 
+mod dump;
 mod lines;
 mod table;
+mod torn;
 mod trace;
 
+pub use dump::Dumps;
 pub use trace::Traces;
 
 use crate::error::{Error, Fault, Warnings};
+use crate::exporters::{self, Scrapes};
 use crate::files::Source;
 use crate::names::{Naming, Origin};
 use crate::recording::Builder;
@@ -17,7 +21,8 @@ use table::Layout;
 pub const KNOWN_KINDS: &str = "Laggard reads, plain or gzipped and in UTF-8: CSV with the columns \
     host,rank,group,seq,op,start_s,duration_s (timings), host,nic,time_s,tx_bytes,rx_bytes (NIC \
     counters) or host,gpu,time_s,… (GPU samples); NCCL Inspector and CoMMA output; PyTorch profiler \
-    traces; and `nvidia-smi --query-gpu` logs. docs/files.md says how to record each.";
+    traces and Flight Recorder dumps; `nvidia-smi --query-gpu` logs; dcgm-exporter's metrics, as \
+    replies of Prometheus or as CSV; and tar or zip archives of these. docs/files.md says how to record each.";
 
 /// What a reader works with.
 pub struct File<'a> {
@@ -25,6 +30,7 @@ pub struct File<'a> {
     /// Set for the kinds that have a [`Kind::naming`].
     pub origin: Origin,
     pub builder: &'a mut Builder,
+    pub scrapes: &'a mut Scrapes,
     pub warnings: &'a mut Warnings,
 }
 
@@ -41,7 +47,33 @@ impl File<'_> {
 pub enum Kind {
     Table(Layout),
     Lines(Format),
+    /// What Prometheus's API answers to a query.
+    Reply,
+    Whole(WholeFormat),
+}
+
+/// The kinds of which one file is all that one rank has to say, and is read by itself.
+#[derive(Clone, Copy)]
+pub enum WholeFormat {
     Trace,
+    Dump,
+}
+
+pub enum Whole {
+    Trace(trace::Trace),
+    Dump(dump::Dump),
+}
+
+impl WholeFormat {
+    /// The inner error says why a sound file gives nothing.
+    pub fn read(self, source: Source, path: &Path) -> Result<Result<Whole, String>, Fault> {
+        // Other files keep the other cores busy, so a thread that reads ahead would gain nothing.
+        let reader = source.into_reader();
+        Ok(match self {
+            WholeFormat::Trace => trace::Trace::read(reader, path)?.map(Whole::Trace),
+            WholeFormat::Dump => Ok(Whole::Dump(dump::Dump::read(reader, path)?)),
+        })
+    }
 }
 
 /// Why a file is of no [`Kind`].
@@ -68,8 +100,17 @@ impl Kind {
         }
         let text = String::from_utf8_lossy(head);
         let trace_keys = ["\"traceEvents\"", "\"distributedInfo\"", "\"deviceProperties\""];
-        if text.trim_start().starts_with('{') && trace_keys.iter().any(|key| text.contains(key)) {
-            return Ok(Kind::Trace);
+        let has = |keys: &[&str]| keys.iter().any(|key| text.contains(key));
+        let is_object = text.trim_start().starts_with('{');
+        if is_object && has(&trace_keys) {
+            return Ok(Kind::Whole(WholeFormat::Trace));
+        }
+        let dump_keys = ["pg_config", "pg_status", "profiling_name"];
+        if (is_object || dump::is_pickle(head)) && has(&dump_keys) {
+            return Ok(Kind::Whole(WholeFormat::Dump));
+        }
+        if is_object && has(&["\"resultType\"", "\"errorType\"", "\"__name__\""]) {
+            return Ok(Kind::Reply);
         }
         let or_relative = |unusable| relative(&text).map_or(unusable, Unusable::Lacks);
         Layout::find(head).map(Kind::Table).map_err(or_relative)
@@ -78,7 +119,7 @@ impl Kind {
     /// What the file's path must tell, where its content does not.
     pub fn naming(&self) -> Option<Naming> {
         match self {
-            Kind::Table(layout) if layout.lacks_host() => Some(Naming::Host),
+            Kind::Table(layout) if layout.is_named_by_path() => Some(Naming::Host),
             Kind::Lines(Format::Comma) => Some(Naming::Process),
             _ => None,
         }
@@ -87,7 +128,11 @@ impl Kind {
     /// Why a file of this kind may give nothing.
     pub fn why_empty(&self) -> &'static str {
         match self {
-            Kind::Table(_) | Kind::Lines(Format::Timings) => "the table has no rows",
+            Kind::Table(layout) if layout.holds_metrics() => exporters::NO_METRICS,
+            Kind::Reply => exporters::NO_METRICS,
+            Kind::Table(_) | Kind::Lines(Format::Timings) | Kind::Whole(_) => {
+                "the table has no rows"
+            }
             Kind::Lines(Format::Inspector) => {
                 "Inspector timed no kernel here; it needs NCCL 2.28 or later, and skips messages \
                  under NCCL_INSPECTOR_DUMP_MIN_SIZE_BYTES"
@@ -95,10 +140,6 @@ impl Kind {
             Kind::Lines(Format::Comma) => {
                 "CoMMA timed no transfer here; it sees only calls that cross the network, so use \
                  Laggard's NCCL plugin or NCCL Inspector for a job on one host"
-            }
-            Kind::Trace => {
-                "the trace has no NCCL kernel and no gloo call; profile steps of a distributed job, \
-                 with activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]"
             }
         }
     }
@@ -122,24 +163,20 @@ fn relative(text: &str) -> Option<String> {
         Some(smi("this is one nvidia-smi report, not a log over time"))
     } else if text.contains("nccl_collective_exec_time_microseconds{") {
         Some("Inspector's Prometheus output has only means; unset NCCL_INSPECTOR_PROM_DUMP".into())
-    } else if text.contains("collective_seq_id") && text.contains("profiling_name") {
-        Some("this is a Flight Recorder dump, which is not read; record a profiler trace".into())
+    } else if text.contains("# TYPE DCGM_FI_") {
+        Some("this is one scrape of dcgm-exporter; use --prometheus, or export a range".into())
     } else {
         None
     }
 }
 
 /// Reads a file to its end, and gives the number of rows or calls that it held.
-pub fn read(
-    kind: &Kind,
-    source: Source,
-    file: &mut File,
-    traces: &mut Traces,
-) -> Result<u64, Fault> {
+pub fn rows(kind: &Kind, source: Source, file: &mut File) -> Result<u64, Fault> {
     let reader = source.read_ahead()?;
     match kind {
         Kind::Table(layout) => table::read(layout, reader, file),
         Kind::Lines(_) => lines::read(reader, file),
-        Kind::Trace => traces.read(reader, file.path),
+        Kind::Reply => Ok(file.scrapes.read_reply(reader).map_err(|error| error.to_string())?),
+        Kind::Whole(_) => Ok(0),
     }
 }

@@ -74,6 +74,7 @@ pub fn align(hosts: &mut [Host], streams: &[Stream], names: &[Arc<str>], warning
         shift(&mut host.jobs, by_s);
         for gpu in &mut host.gpus {
             shift(&mut gpu.rows, by_s);
+            shift(&mut gpu.errors, by_s);
             shift(&mut gpu.identities, by_s);
         }
     }
@@ -169,7 +170,7 @@ fn links(hosts: &[Host], streams: &[Stream]) -> Vec<Link> {
 /// Lays hosts that share a job and no call over one another in time.
 fn join_by_spans(hosts: &[Host], clocks: &mut Clocks) {
     let mut members: BTreeMap<&JobRef, BTreeMap<usize, Option<Span>>> = BTreeMap::new();
-    for (index, host) in hosts.iter().enumerate() {
+    for (index, host) in hosts.iter().enumerate().filter(|(_, host)| !host.is_scraped) {
         let mut add = |job, span| {
             let known = members.entry(job).or_default().entry(index).or_default();
             *known = Span::over([*known, span]);

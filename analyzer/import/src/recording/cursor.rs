@@ -59,6 +59,7 @@ enum List {
     Jobs,
     Identities(usize),
     Gpu(usize),
+    GpuErrors(usize),
     Port(usize),
     Calls(usize),
     Endings,
@@ -90,7 +91,8 @@ impl PartialOrd for Moment {
 
 impl<'a> Cursor<'a> {
     pub(super) fn new(host: &'a Host, streams: &'a [Stream]) -> Self {
-        let gpus = (0..host.gpus.len()).flat_map(|gpu| [List::Identities(gpu), List::Gpu(gpu)]);
+        let gpus = (0..host.gpus.len())
+            .flat_map(|gpu| [List::Identities(gpu), List::Gpu(gpu), List::GpuErrors(gpu)]);
         let lists = [List::Releases, List::Jobs, List::Endings].into_iter().chain(gpus);
         let lists = lists.chain((0..host.ports.len()).map(List::Port));
         let lists = lists.chain((0..host.processes.len()).map(List::Calls));
@@ -171,6 +173,9 @@ impl<'a> Cursor<'a> {
                     if let Some(health) = row.health() {
                         take(row.time_s(), Sample::GpuHealth(index, health));
                     }
+                }),
+                List::GpuErrors(gpu) => run(&host.gpus[gpu].errors, place, until_s, |errors| {
+                    take(errors.time_s, Sample::GpuHealth(host.gpus[gpu].index, *errors));
                 }),
                 List::Port(port) => run(&host.ports[port].rows, place, until_s, |row| {
                     take(row.time_s, Sample::Port(&host.ports[port].name, *row));

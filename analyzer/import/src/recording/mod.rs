@@ -8,11 +8,12 @@ mod lifetimes;
 mod runs;
 mod series;
 
-pub use builder::{Builder, GpuName};
+pub use builder::{Builder, GpuName, UNNAMED_JOB, gpu_number};
 pub use cursor::{Cursor, Event, Sample};
 pub use series::{GpuRow, Job, Stream};
 
-use laggard_telemetry::sample::{GpuIdentity, JobRef, PortSample, Process};
+use crate::supplement::Supplement;
+use laggard_telemetry::sample::{GpuHealth, GpuIdentity, JobRef, PortSample, Process};
 use series::{CallRow, Timed};
 use std::sync::Arc;
 
@@ -25,8 +26,7 @@ pub struct Recording {
     hosts: Vec<Host>,
     streams: Vec<Stream>,
     warnings: Vec<String>,
-    /// The median step, where a profiler marked the steps.
-    pub(crate) marked_step_s: Option<f64>,
+    pub(crate) supplement: Supplement,
 }
 
 /// One host's samples. Every list is in order of time, and no list of rows is empty.
@@ -47,6 +47,8 @@ struct Host {
     waits_until_s: Option<f64>,
     /// The time of its job's last call, if the files end there with processes inside a call.
     cut_off_s: Option<f64>,
+    /// Its GPUs' samples are from Prometheus, which stamps all hosts' by one clock.
+    is_scraped: bool,
 }
 
 struct Calls {
@@ -66,6 +68,8 @@ struct Gpu {
     /// Its times are in an unknown time zone.
     local_time: bool,
     rows: Vec<GpuRow>,
+    /// Its counts of errors. This list may be empty.
+    errors: Vec<GpuHealth>,
 }
 
 /// The earliest and the latest of some times.
@@ -106,6 +110,11 @@ impl Recording {
     /// The hosts' names, sorted. [`Event::host`] is a place in this list.
     pub fn hosts(&self) -> &[Arc<str>] {
         &self.names
+    }
+
+    /// Whether a host's name was made from a file's name or a rank, so that it may be no machine's.
+    pub fn is_guessed(&self, host: &str) -> bool {
+        self.supplement.guessed_hosts.contains(host)
     }
 
     /// What was skipped or corrected, free of control characters.

@@ -132,6 +132,7 @@ timed! {
     CallRow => known_s,
     PortSample => time_s,
     GpuRow => sample.time_s,
+    GpuHealth => time_s,
     (f64, usize) => 0,
     (f64,) => 0,
     (f64, laggard_telemetry::sample::JobRef) => 0,

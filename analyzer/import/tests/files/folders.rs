@@ -65,3 +65,11 @@ fn a_near_miss_is_told_what_to_record_instead() {
         assert!(fault.starts_with("data: ") && fault.contains(words), "{fault}");
     }
 }
+
+#[test]
+fn files_are_found_eight_folders_down_and_no_deeper() {
+    let at =
+        |depth| Folder::new().with(&format!("{}data", "a/".repeat(depth)), timings(&job(3, None)));
+    assert_eq!(calls(&at(8).load()).len(), 18);
+    assert!(at(9).try_load().is_err());
+}

@@ -100,3 +100,13 @@ fn only_the_first_and_last_lines_may_be_half_written() {
     let fault = Folder::of(format!("{}\n{file}", &file[..file.len() - 9])).fault();
     assert!(fault.starts_with("data, line 4: bad JSON"), "{fault}");
 }
+
+#[test]
+fn a_torn_line_among_json_lines_is_skipped_and_counted() {
+    let mut lines: Vec<_> =
+        comma(&job(60, None), 0).split_inclusive('\n').map(String::from).collect();
+    lines[20].drain(..15);
+    let recording = Folder::new().with("n0-7.json", lines.concat()).load();
+    assert_eq!(calls(&recording).len(), lines.len() - 1);
+    assert!(warned(&recording, "line 21: skipped 1 torn line"), "{:?}", recording.warnings());
+}

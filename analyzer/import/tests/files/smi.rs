@@ -84,3 +84,35 @@ fn real_queries_of_every_field_are_read() {
         }
     }
 }
+
+/// Two minutes of a host whose four GPUs are alike.
+fn sound_log() -> Vec<String> {
+    let row = |(second, gpu)| {
+        format!(
+            "2027/01/15 08:{:02}:{:02}.000, {gpu}, H100, 100 %, 612.50 W, 1980 MHz, 0x0\n",
+            second / 60,
+            second % 60
+        )
+    };
+    let rows = (0..120).flat_map(|second| (0..4).map(move |gpu| (second, gpu))).map(row);
+    LOG.split_inclusive('\n').take(1).map(Into::into).chain(rows).collect()
+}
+
+#[test]
+fn torn_lines_are_skipped_and_counted_unless_they_are_many() {
+    let mut lines = sound_log();
+    lines[50].drain(..40);
+    lines[90].drain(..9);
+    lines[130].truncate(30);
+    let recording = Folder::of(lines.concat()).load();
+    assert_eq!(readings(&recording).len(), 480 - 4);
+    assert!(warned(&recording, "line 51: skipped 3 torn line(s)"), "{:?}", recording.warnings());
+    lines[200..260].iter_mut().for_each(|line| drop(line.drain(..40)));
+    assert!(Folder::of(lines.concat()).fault().starts_with("data, line 51: "));
+}
+
+#[test]
+fn one_hosts_log_says_that_its_gpus_were_compared() {
+    let job = Folder::of(sound_log().concat()).judge();
+    assert!(job.summary.contains("4 GPUs were compared"), "{}", job.summary);
+}

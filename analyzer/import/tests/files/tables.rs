@@ -187,3 +187,11 @@ fn a_gzip_that_is_cut_short_is_an_error() {
     let packed = gzip(timings(&job(3000, None)));
     assert!(Folder::of(&packed[..packed.len() / 2]).fault().contains("gzip data is cut short"));
 }
+
+#[test]
+fn a_row_that_two_writers_tore_is_skipped_and_counted() {
+    let table = timings(&job(30, None)).replace("n2,2,dp,9,all_", "");
+    let recording = Folder::of(table).load();
+    assert_eq!(calls(&recording).len(), 179);
+    assert!(warned(&recording, "skipped 1 torn line"), "{:?}", recording.warnings());
+}

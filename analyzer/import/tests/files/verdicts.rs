@@ -166,3 +166,16 @@ fn nvidia_smi_logs_name_a_throttled_gpu() {
     };
     assert_names(&each_rank("n#.csv", log).judge(), "n2");
 }
+
+#[test]
+fn timings_that_end_inside_a_call_are_not_healthy_and_their_reader_is_not_told_to_wait() {
+    let rows = job(120, None);
+    for waiting in [1, 5, 6] {
+        let start_s = rows[rows.len() - 1].end_s() + 0.4;
+        let entered =
+            (0..waiting).map(|rank| format!("n{rank},{rank},dp,120,all_reduce,65536,{start_s},\n"));
+        let job = Folder::of(timings(&rows) + &entered.collect::<String>()).judge();
+        assert_eq!(job.verdict, Verdict::Unknown, "{waiting}: {}", job.summary);
+        assert!(job.next_step.starts_with("If the job hung there"), "{}", job.next_step);
+    }
+}

@@ -1,10 +1,10 @@
 //! Lists what Laggard got wrong in a job.
 
-use super::trial::{MODES, Trial};
+use super::trial::{EachMode, MODES, Trial};
 use laggard_simulator::{Course, Fault, Spec};
 
 /// A sudden fault that takes longer than this to name, in each mode, and these steps, is listed.
-const PROMPT_S: [f64; 2] = [40.0, 120.0];
+const PROMPT_S: EachMode<f64> = [40.0, 120.0, 300.0, 300.0];
 const PROMPT_STEPS: f64 = 10.0;
 const MOST_LINES: usize = 8;
 
@@ -22,13 +22,12 @@ pub fn describe(spec: &Spec) -> String {
 
 pub fn print(trial: &Trial) {
     let mut lines = Vec::new();
-    let judged = MODES.iter().zip(&trial.outcomes).filter(|(_, outcome)| outcome.is_judged);
-    for (mode, outcome) in judged {
+    let judged = MODES.iter().zip(PROMPT_S).zip(&trial.outcomes).filter(|(_, it)| it.is_judged);
+    for ((mode, prompt_s), outcome) in judged {
         for faulty in trial.faulty.iter().filter(|faulty| faulty.must_be_found()) {
             let (host, cost) = (faulty.host, faulty.slowdown);
             let sudden = trial.spec.faults[0].course == Course::Steady;
-            let in_time_s =
-                PROMPT_S[usize::from(*mode != MODES[0])] + PROMPT_STEPS * trial.spec.step_s;
+            let in_time_s = prompt_s + PROMPT_STEPS * trial.spec.step_s;
             match outcome.named.get(&host).map(|named| named.first_s - faulty.onset_s) {
                 None => lines.push(format!("{mode} missed {host}, which costs {cost:.3}")),
                 Some(delay_s) if sudden && delay_s > in_time_s => lines.push(format!(
@@ -57,6 +56,7 @@ pub fn print(trial: &Trial) {
         }
     }
     if !lines.is_empty() {
+        lines.sort_by_key(|line| !line.contains("ACCUSED"));
         lines.truncate(MOST_LINES);
         eprintln!("{}\n    {}", describe(&trial.spec), lines.join("\n    "));
     }

@@ -1,6 +1,6 @@
 //! Adds up the separate fault-free run, of which no trial is kept.
 
-use super::trial::Trial;
+use super::trial::{EachMode, Trial};
 use laggard_detect::result::Verdict;
 use laggard_simulator::Spec;
 use std::collections::BTreeMap;
@@ -15,9 +15,9 @@ pub fn is_sharded_or_uneven(spec: &Spec) -> bool {
 pub struct FaultFree {
     pub host_days: f64,
     pub sharded_or_uneven_host_days: f64,
-    pub accusations: [usize; 2],
+    pub accusations: EachMode<usize>,
     /// How many evaluations gave each verdict.
-    pub verdicts: [BTreeMap<Verdict, usize>; 2],
+    pub verdicts: EachMode<BTreeMap<Verdict, usize>>,
 }
 
 impl FaultFree {

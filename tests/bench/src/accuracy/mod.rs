@@ -7,6 +7,7 @@ pub mod recordings;
 mod report;
 mod rivals;
 mod score;
+mod scraper;
 pub mod sensitivity;
 mod trial;
 
@@ -15,7 +16,7 @@ use fault_free::FaultFree;
 use laggard_simulator::{Draw, Spec, draw};
 use rayon::iter::{IntoParallelIterator, ParallelBridge, ParallelIterator};
 use report::Report;
-use trial::{INTERVAL_S, MODES, Plan, Trial};
+use trial::{EachMode, INTERVAL_S, MODES, Plan, Trial};
 
 /// Long enough for the rules that wait ten minutes to see a fault that starts late.
 const RUN_S: f64 = 900.0;
@@ -48,7 +49,7 @@ pub struct Args {
     /// Draw only jobs of this shape.
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(Spec::SHAPE_NAMES))]
     shape: Option<String>,
-    /// Judge only with timings, or only from counters.
+    /// Judge only with one kind of data.
     #[arg(long, value_parser = PossibleValuesParser::new(MODES))]
     mode: Option<String>,
     /// Score Laggard alone.
@@ -87,7 +88,7 @@ impl Args {
         }
     }
 
-    fn modes(&self) -> [bool; 2] {
+    fn modes(&self) -> EachMode<bool> {
         MODES.map(|mode| self.mode.as_ref().is_none_or(|only| only == mode))
     }
 

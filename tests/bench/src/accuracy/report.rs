@@ -2,7 +2,7 @@
 
 use super::fault_free::FaultFree;
 use super::score::{self, Score, laggard_said, share};
-use super::trial::{MODES, Trial};
+use super::trial::{EachMode, MODES, Trial};
 use laggard_simulator::{Course, Fault, FaultKind, Spec};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 #[derive(Default, Serialize)]
 struct Found {
     faults: usize,
-    timings: usize,
-    counters: usize,
+    #[serde(flatten)]
+    named: ByMode<usize>,
 }
 
 /// How the step time from counters compares with that from timings, at the end of each job.
@@ -46,8 +46,9 @@ type ByMode<T> = BTreeMap<&'static str, T>;
 
 #[derive(Serialize)]
 pub struct Report {
-    pub timings: BTreeMap<String, Score>,
-    pub counters: BTreeMap<String, Score>,
+    /// Each detector's score. A mode that was not judged has none.
+    #[serde(flatten)]
+    scores: ByMode<BTreeMap<String, Score>>,
     recall_by: BTreeMap<&'static str, BTreeMap<String, Found>>,
     /// The share of rightly named hosts whose `cause` is right, in each mode.
     right_cause: ByMode<Option<f64>>,
@@ -86,8 +87,8 @@ fn true_cause(kind: FaultKind) -> &'static str {
     }
 }
 
-fn by_mode<T>(judged: [bool; 2], figure: impl Fn(usize) -> T) -> ByMode<T> {
-    (0..2).filter(|&mode| judged[mode]).map(|mode| (MODES[mode], figure(mode))).collect()
+fn by_mode<T>(judged: EachMode<bool>, figure: impl Fn(usize) -> T) -> ByMode<T> {
+    (0..MODES.len()).filter(|&mode| judged[mode]).map(|mode| (MODES[mode], figure(mode))).collect()
 }
 
 fn storms(trials: &[Trial], mode: usize) -> Storms {
@@ -103,7 +104,7 @@ fn storms(trials: &[Trial], mode: usize) -> Storms {
     storms
 }
 
-fn calm(run: &FaultFree, judged: [bool; 2]) -> Calm {
+fn calm(run: &FaultFree, judged: EachMode<bool>) -> Calm {
     let shares = |mode: usize| {
         let all: usize = run.verdicts[mode].values().sum();
         let counts = run.verdicts[mode].iter();
@@ -127,14 +128,15 @@ fn right_cause(trials: &[Trial], mode: usize) -> Option<f64> {
 
 impl Report {
     /// `judged` says which of the [`MODES`] the trials have.
-    pub fn new(mixed: &[Trial], fault_free: Option<FaultFree>, judged: [bool; 2]) -> Report {
+    pub fn new(mixed: &[Trial], fault_free: Option<FaultFree>, judged: EachMode<bool>) -> Report {
         let all: Vec<&Trial> = mixed.iter().collect();
         let scores = |mode| {
             let ours = ("laggard".to_string(), score::laggard(&all, fault_free.as_ref(), mode));
             score::rivals(mixed, mode).into_iter().chain([ours]).collect()
         };
-        let [timings, counters] =
-            [0, 1].map(|mode| if judged[mode] { scores(mode) } else { BTreeMap::new() });
+        let every_mode = [true; MODES.len()];
+        let scores =
+            by_mode(every_mode, |it| if judged[it] { scores(it) } else { BTreeMap::new() });
         let mut shapes: BTreeMap<_, Vec<&Trial>> = BTreeMap::new();
         mixed
             .iter()
@@ -147,14 +149,16 @@ impl Report {
         });
         let mut recall_by: BTreeMap<_, BTreeMap<_, Found>> = BTreeMap::new();
         for trial in mixed {
-            let named = [0, 1].map(|mode| laggard_said(trial, mode).named_s);
+            let named = by_mode(every_mode, |mode| laggard_said(trial, mode).named_s);
             for (at, fault) in trial.spec.faults.iter().enumerate() {
                 for (by, class) in classes(&trial.spec, fault) {
                     if trial.faulty[at].must_be_found() {
                         let found = recall_by.entry(by).or_default().entry(class).or_default();
                         found.faults += 1;
-                        found.timings += usize::from(named[0][at].is_some());
-                        found.counters += usize::from(named[1][at].is_some());
+                        for (mode, named) in &named {
+                            *found.named.entry(mode).or_default() +=
+                                usize::from(named[at].is_some());
+                        }
                     }
                 }
             }
@@ -162,8 +166,7 @@ impl Report {
         let ratios =
             || mixed.iter().filter_map(|t| Some(t.outcomes[1].step_s? / t.outcomes[0].step_s?));
         Report {
-            timings,
-            counters,
+            scores,
             recall_by,
             right_cause: by_mode(judged, |mode| right_cause(mixed, mode)),
             by_shape: shapes.iter().map(|(name, trials)| (*name, of_shape(trials))).collect(),
@@ -189,8 +192,8 @@ impl Report {
     }
 
     fn scores(&self) -> impl Iterator<Item = (&'static str, &BTreeMap<String, Score>)> {
-        let both = MODES.into_iter().zip([&self.timings, &self.counters]);
-        both.filter(|(_, scores)| !scores.is_empty())
+        let all = MODES.into_iter().map(|mode| (mode, &self.scores[mode]));
+        all.filter(|(_, scores)| !scores.is_empty())
     }
 
     fn print_detectors(&self) {
@@ -237,11 +240,12 @@ impl Report {
 
     fn print_classes(&self) {
         for (by, classes) in &self.recall_by {
-            println!(
-                "\n| By {by} | Faults that cost 5% | Named with timings | Named from counters |\n|---|---|---|---|"
-            );
-            for (class, Found { faults, timings, counters }) in classes {
-                println!("| {} | {faults} | {timings} | {counters} |", class.trim());
+            let headings = MODES.map(|mode| format!(" Named with {mode} |")).concat();
+            println!("\n| By {by} | Faults that cost 5% |{headings}");
+            println!("|---|---|{}", "---|".repeat(MODES.len()));
+            for (class, Found { faults, named }) in classes {
+                let cells = MODES.map(|mode| format!(" {} |", named[mode])).concat();
+                println!("| {} | {faults} |{cells}", class.trim());
             }
         }
     }

@@ -1,7 +1,8 @@
-//! Plays one simulated job past every detector, with timings and without.
+//! Plays one simulated job past every detector, with each kind of data.
 
 use super::rivals::{Peaks, Watch};
 use super::score::LEAST_COST;
+use super::scraper::Scraper;
 use laggard_detect::result::{Cause, JobResult, Verdict};
 use laggard_detect::{Config, Engine};
 use laggard_simulator::{Fault, FaultKind, Job, Spec, true_slowdown};
@@ -12,21 +13,31 @@ use std::collections::{BTreeMap, BTreeSet};
 pub const REPORT_S: f64 = 5.0;
 /// How often the detectors look.
 pub const INTERVAL_S: f64 = 2.0 * REPORT_S;
-pub const MODES: [&str; 2] = ["timings", "counters"];
+/// With an agent and timings, with an agent alone, and with no agent: from dcgm-exporter's default
+/// fields, and with those turned on that the manual asks for.
+pub const MODES: [&str; 4] = ["timings", "counters", "dcgm", "dcgm_more_fields"];
+/// So many of them have agents, whose reports the published rules read.
+pub const AGENT_MODES: usize = 2;
+pub type EachMode<T> = [T; MODES.len()];
 const FIRST_MINUTE_S: f64 = 60.0;
 
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub run_s: f64,
     /// Which of the [`MODES`] are judged.
-    pub modes: [bool; 2],
+    pub modes: EachMode<bool>,
     pub rivals: bool,
     pub narrate: bool,
 }
 
 impl Plan {
     pub fn laggard_alone(run_s: f64) -> Plan {
-        Plan { run_s, modes: [true; 2], rivals: false, narrate: false }
+        Plan {
+            run_s,
+            modes: std::array::from_fn(|mode| mode < AGENT_MODES),
+            rivals: false,
+            narrate: false,
+        }
     }
 }
 
@@ -88,7 +99,7 @@ pub struct Trial {
     pub run_s: f64,
     pub faulty: Vec<Faulty>,
     /// In the order of [`MODES`].
-    pub outcomes: [Outcome; 2],
+    pub outcomes: EachMode<Outcome>,
 }
 
 struct Detectors {
@@ -151,15 +162,18 @@ impl Trial {
         let faulty: Vec<Faulty> = faulty.collect();
         let onsets: Vec<_> = faulty.iter().map(|faulty| (faulty.host, faulty.onset_s)).collect();
         let roles: Vec<usize> = (0..spec.ranks()).map(|rank| spec.role(rank)).collect();
-        let mut modes = plan.modes.map(|is_judged| Detectors {
+        let mut modes: EachMode<_> = std::array::from_fn(|mode| Detectors {
             engine: Engine::new(Config::default()),
-            rivals: (plan.rivals && is_judged)
+            rivals: (plan.rivals && plan.modes[mode] && mode < AGENT_MODES)
                 .then(|| Watch::new(spec.hosts.len(), &onsets, roles.clone())),
-            outcome: Outcome { is_judged, ..Outcome::default() },
+            outcome: Outcome { is_judged: plan.modes[mode], ..Outcome::default() },
             told: Default::default(),
         });
 
         let mut job = Job::new(Spec { timings: spec.timings && plan.modes[0], ..spec.clone() });
+        let scraped = (AGENT_MODES..MODES.len()).filter(|&mode| plan.modes[mode]);
+        let mut scrapers: Vec<_> =
+            scraped.map(|mode| (mode, Scraper::new(&mut job, mode > AGENT_MODES))).collect();
         for tick in 1..=(plan.run_s / INTERVAL_S) as u32 {
             let now_s = f64::from(tick) * INTERVAL_S;
             job.advance_through(&[now_s - REPORT_S, now_s], |host, sent_s, mut batch| {
@@ -171,6 +185,11 @@ impl Trial {
                     modes[1].take(host, &batch, sent_s);
                 }
             });
+            for (mode, scraper) in &mut scrapers {
+                for batch in scraper.poll(&mut job, now_s) {
+                    modes[*mode].engine.ingest(&batch, now_s).expect("a job is within the limits");
+                }
+            }
             for (mode, detectors) in MODES.iter().zip(&mut modes) {
                 if let Some(job) = detectors.evaluate(&spec, now_s).filter(|_| plan.narrate) {
                     detectors.narrate(mode, &job, now_s);

@@ -44,8 +44,8 @@ pub fn of_gpus<'a>(
 ) -> (Vec<OwnShare<'a>>, f32) {
     let count = buckets.clone().count();
     let works = |(_, gpu): &(usize, &GpuWindow)| {
-        2 * gpu.series.column(buckets, gpu::UTILIZATION).filter(|&used| used < AT_WORK).count()
-            <= count
+        let idle = gpu.series.column(buckets, gpu::UTILIZATION).filter(|&used| used < AT_WORK);
+        2 * idle.count() * snapshot.buckets_apart as usize <= count
     };
     let gpus: Vec<_> = snapshot.gpus().filter(works).collect();
     let at_work = |gpu: &GpuWindow| {
@@ -65,14 +65,19 @@ pub fn of_gpus<'a>(
     let mut own = |gpu: &GpuWindow, place: usize, bucket: i64| {
         let read = |column| gpu.series.reading(bucket, column);
         let used = read(gpu::UTILIZATION).map_or(1.0, |used| used.min(1.0));
+        let by_activity = |used: f32| {
+            let (active, working) = read(gpu::SM_ACTIVE).zip(working)?;
+            Some((active - WAITING_ACTIVITY * used) / (working - WAITING_ACTIVITY))
+        };
+        // Of sparse readings only the activity is a mean. The rest are of one moment in a step.
+        if snapshot.is_sparse() {
+            return by_activity(1.0).filter(|_| used >= AT_WORK);
+        }
         if read(gpu::LONGEST_IDLE).is_some_and(|idle_s| idle_s > stall_s) {
             stalled[place] = stalled[place].max(1.0 - used);
             return None;
         }
-        let by_activity = read(gpu::SM_ACTIVE).zip(working).map(|(active, working)| {
-            (active - WAITING_ACTIVITY * used) / (working - WAITING_ACTIVITY)
-        });
-        Some(by_activity.or_else(|| read(gpu::COMPUTING))? + 1.0 - used)
+        Some(by_activity(used).or_else(|| read(gpu::COMPUTING))? + 1.0 - used)
     };
     let share = |(member, gpu)| {
         let own = buckets.clone().enumerate().map(|(place, bucket)| own(gpu, place, bucket));

@@ -20,6 +20,8 @@ const LEAST_OWN_SHARE: f32 = 0.08;
 pub struct Blocks {
     first_bucket: i64,
     buckets_each: usize,
+    /// How many of a block's buckets should have a reading.
+    readings_each: usize,
     pub count: usize,
 }
 
@@ -30,8 +32,12 @@ impl Blocks {
         let end = ((snapshot.job.last_data_s + ROUNDING_S) / BUCKET_S).floor() as i64;
         let whole = snapshot.buckets.start..snapshot.buckets.end.min(end);
         let buckets_each = step_s.map_or(1, |step_s| (step_s / BUCKET_S).round() as usize).max(1);
+        let apart = snapshot.buckets_apart as usize;
+        let (buckets_each, readings_each) =
+            (buckets_each.max(apart), (buckets_each / apart).max(1));
         let count = whole.clone().count() / buckets_each;
-        Blocks { first_bucket: whole.end - (count * buckets_each) as i64, buckets_each, count }
+        let first_bucket = whole.end - (count * buckets_each) as i64;
+        Blocks { first_bucket, buckets_each, readings_each, count }
     }
 
     /// The buckets from the start of `block` to the end of the last.
@@ -64,8 +70,8 @@ impl Blocks {
             return by_bucket;
         }
         let of_block = |block: &[f32]| {
-            let missing = block.iter().filter(|value| value.is_nan()).count();
-            if 2 * missing < block.len() { mean(block.iter().copied()) } else { f32::NAN }
+            let read = block.iter().filter(|value| !value.is_nan()).count();
+            if 2 * read > self.readings_each { mean(block.iter().copied()) } else { f32::NAN }
         };
         by_bucket.chunks(self.buckets_each).map(of_block).collect()
     }

@@ -12,8 +12,14 @@ use std::collections::BTreeMap;
 
 /// A symptom must show in a device's two latest readings, so that one odd report is not one.
 const READINGS: usize = 2;
-/// Those are sought in this many buckets, which hold two of dcgm-exporter's, 30 s apart.
+/// A sparse reading is of one moment rather than the mean of a hundred, so more must agree.
+const SPARSE_READINGS: usize = 3;
+/// Readings are sought in at least this many buckets, which allows for a gap in them.
 const RECENT_BUCKETS: i64 = 7;
+/// A GPU's clock rises to its boost while it waits, and a sparse reading may catch either state. So
+/// a peer's speed at work is this quantile of its readings in the window. A margin, for peers that
+/// wait nine tenths of the time.
+const AT_WORK_QUANTILE: f32 = 0.1;
 /// The most peers from which a median is taken.
 const SAMPLED_PEERS: usize = 127;
 /// A GPU is under load if it has a kernel to run for at least half of the time.
@@ -75,9 +81,14 @@ struct Scan<'a> {
 }
 
 impl Scan<'_> {
+    fn readings(&self) -> usize {
+        if self.snapshot.is_sparse() { SPARSE_READINGS } else { READINGS }
+    }
+
     /// A device's latest readings, the latest first.
     fn latest(&self, read: impl Fn(i64) -> Option<f32>) -> impl Iterator<Item = f32> {
-        self.snapshot.last(RECENT_BUCKETS).rev().filter_map(read).take(READINGS)
+        let buckets = (self.readings() as i64 + 1) * self.snapshot.buckets_apart + 1;
+        self.snapshot.last(buckets.max(RECENT_BUCKETS)).rev().filter_map(read).take(self.readings())
     }
 
     /// The symptoms among `peers`, which are devices with the members that they belong to.
@@ -90,8 +101,15 @@ impl Scan<'_> {
         let read = &read;
         let latest = |peer: (usize, D)| self.latest(move |bucket| read(peer, bucket));
         let sample = stats::spread_over(peers, SAMPLED_PEERS);
-        let levels: Vec<f32> =
-            sample.filter_map(|&peer| stats::known(mean(latest(peer)))).collect();
+        let level = |&peer: &(usize, D)| match threshold {
+            Threshold::Below(_) if self.snapshot.is_sparse() => {
+                let readings =
+                    self.snapshot.buckets.clone().filter_map(|bucket| read(peer, bucket));
+                stats::quantile(readings, AT_WORK_QUANTILE)
+            }
+            _ => mean(latest(peer)),
+        };
+        let levels: Vec<f32> = sample.map(level).filter_map(stats::known).collect();
         // Of two middle values, the healthier is taken.
         let usual = match threshold {
             _ if levels.is_empty() => return Vec::new(),
@@ -103,7 +121,7 @@ impl Scan<'_> {
 
         let is_bad = |value: f32| threshold.is_passed(value, usual, spread);
         let shows = |peer: &&(usize, D)| {
-            latest(**peer).take_while(|&value| is_bad(value)).count() == READINGS
+            latest(**peer).take_while(|&value| is_bad(value)).count() == self.readings()
         };
         let severity = |reading: Option<f32>| match reading {
             Some(value) if is_bad(value) => threshold.severity(value, usual),
@@ -127,7 +145,12 @@ impl Scan<'_> {
                 },
             )
         };
-        let is_mild = matches!(kind.effect, Effect::BackPressure);
+        let is_mild = match kind.effect {
+            Effect::BackPressure => true,
+            // Exporters do not say which hosts share a switch, so a busy one cannot be ruled out.
+            Effect::Congestion => self.snapshot.is_sparse(),
+            _ => false,
+        };
         let mut found: Vec<_> =
             peers.iter().filter(shows).map(|&peer| symptom(peer, is_mild)).collect();
         if matches!(kind.effect, Effect::Congestion) && !found.is_empty() {

@@ -3,6 +3,7 @@
 use super::SMI_COMMAND;
 use super::cells::Column;
 use super::records::Records;
+use crate::exporters;
 use crate::read::Unusable;
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
@@ -15,6 +16,7 @@ pub enum Table {
     Nic,
     Gpu,
     Smi,
+    Metrics,
 }
 
 /// What a table is called, and the columns that it needs, each under any of several names.
@@ -34,7 +36,10 @@ pub const SMI_CLOCK: &[&str] =
     &["clocks.current.sm", "clocks.sm", "clocks.current.graphics", "clocks.gr"];
 const SMI_READINGS: &[&str] = &["utilization.", "power.", "clocks", "temperature.", "memory."];
 
-const TABLES: [Needs; 3] = [
+pub const METRIC_NAME: &[&str] = &["metric_name", "metric", "name"];
+pub const METRIC_TIME: &[&str] = &["timestamp", "time", "time_s", "ts", "datetime", "date"];
+
+const TABLES: [Needs; 4] = [
     Needs(
         Table::Timings,
         "a timings",
@@ -50,6 +55,7 @@ const TABLES: [Needs; 3] = [
     ),
     Needs(Table::Nic, "a NIC", &[&["host"], &["nic"], &["time_s"], &["tx_bytes"], &["rx_bytes"]]),
     Needs(Table::Gpu, "a GPU", &[&["host"], &["gpu"], &["time_s"], GPU_READINGS]),
+    Needs(Table::Metrics, "a metrics", &[METRIC_TIME, METRIC_NAME, exporters::HOST, &["value"]]),
 ];
 
 pub struct Layout {
@@ -103,8 +109,13 @@ impl Layout {
         self.any(&["host", "hostname"])
     }
 
-    pub fn lacks_host(&self) -> bool {
-        !self.host().is_present()
+    /// Whether only the file's path says whose rows these are.
+    pub fn is_named_by_path(&self) -> bool {
+        self.table == Table::Smi && !self.host().is_present()
+    }
+
+    pub fn holds_metrics(&self) -> bool {
+        self.table == Table::Metrics
     }
 
     /// How many cells a row must have. Some programs leave out empty ones at its end.

@@ -1,16 +1,20 @@
-//! CSV: the timings, NIC and GPU tables, and nvidia-smi's logs.
+//! CSV: the timings, NIC and GPU tables, nvidia-smi's logs, and exported metrics.
 
 mod cells;
 mod counters;
 mod layout;
+mod metrics;
 mod records;
 mod smi;
+mod times;
 mod timings;
 
 pub use layout::Layout;
-pub use smi::{SMI_COMMAND, local_time_s};
+pub use smi::SMI_COMMAND;
+pub use times::local_time_s;
 
 use super::File;
+use super::torn::TornLines;
 use crate::error::Fault;
 use cells::{Column, Row};
 use layout::{Table, column_name};
@@ -27,6 +31,11 @@ pub fn read(layout: &Layout, reader: impl BufRead, file: &mut File) -> Result<u6
         Table::Nic => each_row(layout, reader, file, counters::nic_reader(layout)),
         Table::Gpu => each_row(layout, reader, file, counters::gpu_reader(layout)),
         Table::Smi => each_row(layout, reader, file, smi::reader(layout)),
+        Table::Metrics => {
+            let before = file.scrapes.values();
+            each_row(layout, reader, file, metrics::reader(layout))?;
+            Ok((file.scrapes.values() - before) as u64)
+        }
     }
 }
 
@@ -39,6 +48,9 @@ fn each_row(
     let mut records = Records::new(reader, layout.separator);
     let (least, most) = (layout.least_width(), layout.names.len());
     let (mut rows, mut last_cell_bytes) = (0, 0);
+    let mut torn = TornLines::default();
+    // Odd rows with no sound one after them are no tear, but something else below the table.
+    let mut footer = None;
     while let Some(record) = records.next_record()? {
         if record.line <= layout.header_line {
             continue;
@@ -47,23 +59,31 @@ fn each_row(
         let cell_bytes = record.cell(most - 1).len();
         let cut_short = !record.terminated && cell_bytes < last_cell_bytes;
         let too_wide = record.width() > most && record.cells().skip(most).any(|c| !c.is_empty());
-        let taken = if record.width() < least || too_wide || cut_short {
+        let is_misshapen = record.width() < least || too_wide || cut_short;
+        let taken = if is_misshapen {
             Err(format!("the row has {} cells, and the header {most}", record.width()))
         } else {
             take(&Row { record, decimal_comma: layout.separator != b',' }, file)
         };
         match taken {
-            Ok(()) => (rows, last_cell_bytes) = (rows + 1, cell_bytes),
+            Ok(()) => (rows, last_cell_bytes, footer) = (rows + 1, cell_bytes, None),
             Err(_) if is_filler(record, layout) => {}
             Err(_) if !record.terminated => file.skip_half_written(record.line),
             Err(_) if layout.table == Table::Smi && smi::is_message(record) => {
                 let message = crate::error::quoted(record.cell(0));
                 file.warn(record.line, format!("skipped nvidia-smi's message {message}"));
             }
+            // Nobody edits nvidia-smi's log, so a cell that makes no sense there is torn too.
+            Err(cause) if is_misshapen || layout.table == Table::Smi => {
+                torn.skip(record.line, &cause, rows)?;
+                footer =
+                    footer.or((layout.table != Table::Smi).then(|| Fault::at(record.line, cause)));
+            }
             Err(cause) => return Err(Fault::at(record.line, cause)),
         }
     }
-    Ok(rows)
+    torn.finish(rows, file)?;
+    footer.map_or(Ok(rows), Err)
 }
 
 /// An empty row, a comment, units under the header, or the header again, as joined files have it.

@@ -3,9 +3,9 @@
 use super::cells::Row;
 use super::layout::{SMI_CLOCK, SMI_POWER};
 use super::records::Record;
+use super::times::local_time_s;
 use super::{File, Layout, Owners};
 use crate::recording::{GpuName, GpuRow};
-use jiff::{civil::DateTime, tz::Offset};
 use laggard_telemetry::sample::{GpuSample, throttle};
 
 pub const SMI_COMMAND: &str = "nvidia-smi --query-gpu=timestamp,index,uuid,name,utilization.gpu,\
@@ -68,13 +68,6 @@ pub fn reader(layout: &Layout) -> impl FnMut(&Row, &mut File) -> Result<(), Stri
         })?;
         file.builder.gpu_sample(gpu, readings)
     }
-}
-
-/// Reads a date and time as if in UTC: nvidia-smi writes local time and names no zone.
-pub fn local_time_s(cell: &[u8]) -> Option<f64> {
-    let text = str::from_utf8(cell).ok()?.trim().trim_end_matches('Z').replace('/', "-");
-    let time: DateTime = text.parse().ok().filter(|_| text.contains(':'))?;
-    Some(Offset::UTC.to_timestamp(time).ok()?.as_duration().as_secs_f64())
 }
 
 /// Whether a row is one of the sentences that nvidia-smi prints among its rows when a GPU fails.

@@ -4,16 +4,21 @@ use super::{Builder, Device, GpuRows};
 use crate::error::Warnings;
 use crate::recording::series::{self, CallRow, Job, Timed};
 use crate::recording::{Calls, Gpu, Host, Port, Recording, clocks, lifetimes, runs};
+use crate::supplement::Supplement;
 use foldhash::HashMap;
 use laggard_telemetry::sample::{GpuIdentity, JobRef, Process};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 /// The id of the job where the files give none.
-const UNNAMED_JOB: &str = "recording";
+pub const UNNAMED_JOB: &str = "recording";
 
 impl Builder {
-    pub fn finish(self, mut warnings: Warnings) -> Result<Recording, String> {
+    pub fn finish(
+        self,
+        supplement: Supplement,
+        mut warnings: Warnings,
+    ) -> Result<Recording, String> {
         let jobs = self.processes.places.keys().map(|key| &key.1);
         let naming = JobNames::new(jobs.chain(self.claims.places.keys().map(|key| &key.1)));
         let mut hosts: BTreeMap<Arc<str>, Host> = BTreeMap::new();
@@ -59,7 +64,10 @@ impl Builder {
         }
         let mut gpus: Vec<_> = self.gpus.into_places().collect();
         gpus.sort_by(|a, b| a.1.cmp(&b.1));
-        for (place, (host, label), GpuRows { uuid, model, local_time, mut rows }) in gpus {
+        let mut scraped_owners = gpus.iter().flat_map(|(.., gpu)| &gpu.owners);
+        let labels_name_jobs = scraped_owners.any(|(_, job)| job.id.is_some());
+        for (place, (host, label), gpu) in gpus {
+            let GpuRows { uuid, model, local_time, mut rows, errors, owners: labelled } = gpu;
             series::sort_samples(&mut rows);
             strays += series::drop_strays(&mut rows);
             let Some(first) = rows.first() else { continue };
@@ -70,9 +78,16 @@ impl Builder {
                     GpuIdentity { uuid: uuid.clone(), model: model.clone(), job, process: None },
                 )
             };
-            let owners = owners(Device::Gpu(place), host, first.time_s());
+            let mut owners = owners(Device::Gpu(place), host, first.time_s());
+            host.is_scraped |= !labelled.is_empty();
+            for (from_s, job) in labelled {
+                let job = job.id.is_some().then(|| naming.complete(&job));
+                owners.push((from_s.max(first.time_s()), job));
+            }
+            owners.sort_by(|a, b| a.0.total_cmp(&b.0));
             let identities = owners.into_iter().map(identity).collect();
-            host.gpus.push(Gpu { index: gpu_index(&label, host), identities, local_time, rows });
+            let index = gpu_index(&label, host);
+            host.gpus.push(Gpu { index, identities, local_time, rows, errors });
         }
         if strays > 0 {
             warnings.add(format!("skipped {strays} row(s) with times far from all the others"));
@@ -88,11 +103,14 @@ impl Builder {
         for host in &mut hosts {
             host.ports.sort_by(|a, b| a.name.cmp(&b.name));
             clocks::find_time_zone(host);
-            lifetimes::give_counters_jobs(host, &naming.complete(&Job::default()));
+            // Where exporters label the GPUs that are in use, one with no label is in no job.
+            if !(host.is_scraped && labels_name_jobs && host.processes.is_empty()) {
+                lifetimes::give_counters_jobs(host, &naming.complete(&Job::default()));
+            }
         }
         clocks::align(&mut hosts, &streams, &names, &mut warnings);
         lifetimes::end_processes(&mut hosts, &streams, &names, &mut warnings);
-        Ok(Recording { names, hosts, streams, warnings: warnings.finish(), marked_step_s: None })
+        Ok(Recording { names, hosts, streams, warnings: warnings.finish(), supplement })
     }
 }
 
@@ -113,11 +131,16 @@ fn warn_of_look_alikes<'a>(
     }
 }
 
-/// The number in `3`, `GPU3` or `cuda:3`, else the host's first free index.
+/// The number in `3`, `GPU3` or `cuda:3`.
+pub fn gpu_number(label: &str) -> Option<u32> {
+    let number = label.trim_start_matches(|letter: char| !letter.is_ascii_digit()).parse();
+    number.ok().filter(|&index| index < 128)
+}
+
+/// The label's number, else the host's first free index.
 fn gpu_index(label: &str, host: &Host) -> u32 {
-    let given = label.trim_start_matches(|letter: char| !letter.is_ascii_digit()).parse().ok();
     let free = |index: &u32| host.gpus.iter().take(256).all(|gpu| gpu.index != *index);
-    given.filter(|&index| index < 128).into_iter().chain(0..).find(free).unwrap_or(u32::MAX)
+    gpu_number(label).into_iter().chain(0..).find(free).unwrap_or(u32::MAX)
 }
 
 /// Fills in what rows leave out of their job's name, from the rows that give it.

@@ -2,10 +2,12 @@
 
 mod finish;
 
+pub use finish::{UNNAMED_JOB, gpu_number};
+
 use super::series::{CallRow, GpuRow, Job, Stream, Timed};
 use crate::error::quoted;
 use foldhash::HashMap;
-use laggard_telemetry::sample::{PortSample, ProcessId, Timing};
+use laggard_telemetry::sample::{GpuHealth, PortSample, ProcessId, Timing};
 use laggard_telemetry::wire::MAX_NAME_BYTES;
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
@@ -106,6 +108,9 @@ struct GpuRows {
     model: Option<String>,
     local_time: bool,
     rows: Vec<GpuRow>,
+    /// Only an exporter's series have these: counts of errors, and whose the GPU is from when on.
+    errors: Vec<GpuHealth>,
+    owners: Vec<(f64, Job)>,
 }
 
 /// A port or a GPU, by its place.
@@ -138,9 +143,21 @@ fn check_name<'a>(what: &str, name: &'a str) -> Result<&'a str, String> {
 
 impl Builder {
     pub fn is_empty(&self) -> bool {
-        self.processes.values.iter().all(Vec::is_empty)
+        !self.has_calls()
             && self.ports.values.iter().all(Vec::is_empty)
             && self.gpus.values.iter().all(|gpu| gpu.rows.is_empty())
+    }
+
+    pub fn has_calls(&self) -> bool {
+        !self.processes.values.iter().all(Vec::is_empty)
+    }
+
+    pub fn hosts_of_ranks(&self) -> HashMap<u32, String> {
+        let of = |(host, _, id): &(Arc<str>, Job, ProcessId)| match id {
+            ProcessId::Rank(rank) => Some((*rank, host.to_string())),
+            ProcessId::Pid(_) => None,
+        };
+        self.processes.places.keys().filter_map(of).collect()
     }
 
     pub fn host_names(&self) -> HashSet<String> {
@@ -225,6 +242,27 @@ impl Builder {
     pub fn gpu_sample(&mut self, place: CounterPlace, row: GpuRow) -> Result<(), String> {
         self.budget.push(&mut self.gpus.values[place.series].rows, row)?;
         self.claim(place, row.time_s());
+        Ok(())
+    }
+
+    /// Takes an exporter's next samples of a GPU. They say exactly when it is the job's.
+    pub fn scraped_gpu(
+        &mut self,
+        host: &str,
+        name: GpuName,
+        job: Job,
+        samples: impl Iterator<Item = (GpuRow, Option<GpuHealth>)>,
+    ) -> Result<(), String> {
+        let place = self.gpu(host, name, job.clone())?;
+        let gpu = &mut self.gpus.values[place.series];
+        for (row, errors) in samples {
+            if gpu.owners.last().is_none_or(|(_, owner)| *owner != job) {
+                self.budget.spend(ENTRY_BYTES)?;
+                gpu.owners.push((row.time_s(), job.clone()));
+            }
+            self.budget.push(&mut gpu.rows, row)?;
+            errors.into_iter().try_for_each(|errors| self.budget.push(&mut gpu.errors, errors))?;
+        }
         Ok(())
     }
 

@@ -137,7 +137,7 @@ fn role_median(readings: &Readings) -> Vec<f32> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::super::trial::{Plan, Trial};
+    use super::super::super::trial::{AGENT_MODES, Plan, Trial};
     use super::*;
     use laggard_simulator::{Fault, FaultKind, Spec};
 
@@ -146,7 +146,7 @@ mod tests {
         let faults = vec![Fault::new(5, FaultKind::Thermal, 0.5, 60.0)];
         let spec = Spec { gpus_per_host: 1, faults, ..Spec::new("1", "host", 12) };
         let trial = Trial::run(spec, Plan { rivals: true, ..Plan::laggard_alone(800.0) });
-        for outcome in &trial.outcomes {
+        for outcome in &trial.outcomes[..AGENT_MODES] {
             for (rule, peaks) in RULES.iter().zip(outcome.rivals.iter().step_by(HOLDS)) {
                 assert!(peaks.said(rule.threshold).named_s[0].is_some(), "{}", rule.name);
             }

@@ -1,13 +1,13 @@
 //! Results as a person reads them in a terminal. Names are untrusted, and stay text.
 
+mod late_ranks;
+
 pub use laggard::cases::cli::plain;
-use laggard_detect::result::{JobResult, LateRank, NotNamed, Suspect};
+use laggard_detect::result::{JobResult, NotNamed, StuckCall, Suspect};
 use std::fmt::{self, Write};
 
 /// The most names in one list.
 const MAX_LISTED: usize = 12;
-/// The most late ranks that are shown. They come worst first.
-const MAX_LATE_RANKS: usize = 4;
 
 /// One word of a command, or `blank` for a text that is empty or could pass for a flag.
 fn word(text: &str, blank: &str) -> String {
@@ -95,8 +95,9 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
         writeln!(out, "  {heading}: {}.", list(ranks))?;
     }
     job.suspects.iter().try_for_each(|suspect| describe(out, suspect))?;
-    let late = job.late_ranks.iter().map(lateness);
-    section(out, "Others wait for (a measurement, which accuses nobody)", late, MAX_LATE_RANKS)?;
+    let stuck = job.stuck_in.iter().map(stuck_call);
+    section(out, "Ranks wait in", stuck, MAX_LISTED)?;
+    late_ranks::table(out, &job.late_ranks)?;
     let findings = job.findings.iter().map(|it| format!("{}: {}", it.host, it.text));
     section(out, "Noted, and not accused", findings, MAX_LISTED)?;
     section(out, "Warnings", job.warnings.iter().cloned(), MAX_LISTED)?;
@@ -106,9 +107,13 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
     Ok(())
 }
 
-/// How to report the job's suspects to Compute Engine.
-pub fn report_commands(out: &mut String, job: &JobResult) -> fmt::Result {
-    let reportable = job.suspects.iter().filter(|_| can_be_migrated(job));
+/// How to report the job's suspects to Compute Engine, for those whose names are its instances'.
+pub fn report_commands(
+    out: &mut String,
+    job: &JobResult,
+    is_instance: impl Fn(&str) -> bool,
+) -> fmt::Result {
+    let reportable = job.suspects.iter().filter(|it| can_be_migrated(job) && is_instance(&it.host));
     let commands: Vec<_> = reportable.filter_map(|it| report_command(it, "", "")).collect();
     if !commands.is_empty() {
         let consequence = laggard_integrations::COMPUTE_ENGINE_CONSEQUENCE;
@@ -148,13 +153,9 @@ fn process(host: &str, rank: Option<u32>, pid: Option<u32>) -> String {
     }
 }
 
-fn lateness(late: &LateRank) -> String {
-    format!(
-        "{}: {:.1} ms late in a step, and last in {:.0}% of steps",
-        process(&late.host, late.rank, late.pid),
-        1e3 * late.late_s,
-        100.0 * late.last_share
-    )
+fn stuck_call(StuckCall { op, seq, group, ranks, source, .. }: &StuckCall) -> String {
+    let at = source.as_ref().map_or(String::new(), |source| format!(", at {source}"));
+    format!("{op} number {seq} of group {group}: {}{at}", count(*ranks, "rank"))
 }
 
 fn describe(out: &mut String, suspect: &Suspect) -> fmt::Result {
@@ -175,7 +176,7 @@ fn describe(out: &mut String, suspect: &Suspect) -> fmt::Result {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use laggard_detect::result::ProposedReport;
+    use laggard_detect::result::{LateRank, ProposedReport};
 
     fn suspect(host: &str) -> Suspect {
         let proposed_report = Some(ProposedReport::straggler());
@@ -223,21 +224,28 @@ mod tests {
     }
 
     fn late(host: &str) -> LateRank {
-        LateRank { rank: Some(5), pid: None, host: host.into(), late_s: 0.037, last_share: 0.97 }
+        LateRank {
+            rank: Some(5),
+            pid: None,
+            host: host.into(),
+            late_s: 0.037,
+            last_share: 0.97,
+            ..Default::default()
+        }
     }
 
     fn printed(job: &JobResult) -> String {
         let mut out = String::new();
         answer(&mut out, job).unwrap();
-        report_commands(&mut out, job).unwrap();
+        report_commands(&mut out, job, |_| true).unwrap();
         out
     }
 
     #[test]
     fn the_worst_late_ranks_are_shown_and_the_rest_counted() {
-        let text = printed(&JobResult { late_ranks: vec![late("n5"); 6], ..Default::default() });
-        let line = "- rank 5 on n5: 37.0 ms late in a step, and last in 97% of steps";
-        assert_eq!(text.matches(line).count(), 4, "{text}");
+        let text = printed(&JobResult { late_ranks: vec![late("n5"); 10], ..Default::default() });
+        let line = "    5     n5    37.0  97%\n";
+        assert_eq!(text.matches(line).count(), 8, "{text}");
         assert!(text.contains("and 2 more"), "{text}");
     }
 
