@@ -119,7 +119,8 @@ impl Spool<'_> {
             return Err(io::Error::other(format!("the archive has over {MAX_ENTRIES} members")));
         }
         let parts = || name.components().filter(|part| matches!(part, Component::Normal(_)));
-        if !is_file || parts().any(|part| part.as_os_str().as_encoded_bytes().starts_with(b".")) {
+        // Dumps lie in `.cache` by default, so only a hidden file is left out, and not a folder.
+        if !is_file || name.file_name().is_none_or(|it| it.as_encoded_bytes().starts_with(b".")) {
             return Ok(());
         }
         let mut head = Vec::new();

@@ -188,6 +188,9 @@ impl Loader {
         if self.builder.is_empty() && supplement.dumps.is_none() {
             let found =
                 if foreign.is_empty() { String::new() } else { format!(", only {foreign}") };
+            if let Some(cause) = self.scrapes.namesakes() {
+                return Err(Error::general(format!("{given}: {cause}")));
+            }
             return Err(match self.useless.into_iter().next() {
                 Some((path, cause)) => Error::new(&path, cause),
                 None => Error::general(format!("{given}: no recording{found}. {KNOWN_KINDS}")),

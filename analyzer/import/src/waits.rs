@@ -39,6 +39,15 @@ struct Rank {
 type CallId = (u64, Op, Option<[u32; 2]>, u64);
 
 #[derive(Default)]
+pub struct Lateness {
+    /// The ranks that others wait for, worst first.
+    pub ranks: Vec<LateRank>,
+    /// The rank that waits most, and how much longer than its peers. Where most ranks are late,
+    /// only this shows it.
+    pub longest_wait: Option<(u32, f64)>,
+}
+
+#[derive(Default)]
 pub struct Waits {
     ranks: Vec<Rank>,
     /// Each call with its rank's place in `ranks`, and its duration.
@@ -95,8 +104,8 @@ impl Waits {
         self.calls.push(((stream.group, op, ends, seq), rank, duration_s as f32));
     }
 
-    /// The ranks that others wait for, worst first. `step_s` is the length of a step.
-    pub fn late_ranks(mut self, step_s: f64, names: &HashMap<u64, String>) -> Vec<LateRank> {
+    /// `step_s` is the length of a step, and `names` has those of the groups.
+    pub fn lateness(mut self, step_s: f64, names: &HashMap<u64, String>) -> Lateness {
         self.calls.sort_unstable_by_key(|&(id, rank, _)| (id, rank));
         let everyone: Vec<&Rank> = self.ranks.iter().collect();
         let mut roles: BTreeMap<u64, Vec<&Rank>> = BTreeMap::new();
@@ -105,7 +114,7 @@ impl Waits {
         let all_waits = waits_of(&everyone);
         let role_waits: BTreeMap<_, _> = roles.iter().map(|(id, it)| (id, waits_of(it))).collect();
 
-        let mut late = Vec::new();
+        let (mut late, mut longest_wait) = (Vec::new(), None);
         for (place, rank) in self.ranks.iter().enumerate().filter(|_| everyone.len() > 1) {
             // A stage that has no replica can only be set beside the other stages.
             let (peers, waits) = match &roles[&rank.role][..] {
@@ -115,6 +124,8 @@ impl Waits {
             let late_s = median_of_others(waits, rank.waiting_s()) - rank.waiting_s();
             if late_s > MIN_LATE_SHARE * step_s {
                 late.push((late_s, place, peers));
+            } else if longest_wait.is_none_or(|(_, wait_s)| wait_s < -late_s) {
+                longest_wait = Some((rank.number, -late_s));
             }
         }
         late.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -134,7 +145,10 @@ impl Waits {
                 split: split(rank, peers),
             }
         };
-        late.into_iter().take(MAX_LATE_RANKS).map(describe).collect()
+        Lateness {
+            ranks: late.into_iter().take(MAX_LATE_RANKS).map(describe).collect(),
+            longest_wait,
+        }
     }
 
     /// The kinds of call in which the other members stayed longer than the rank at `place`.

@@ -118,6 +118,9 @@ impl Poller {
             refusal = refusal.and(self.deliver(batches));
         }
         refusal?;
+        if let Some(namesakes) = self.feed.scrapes.namesakes() {
+            bail!(plain(&namesakes));
+        }
         ensure!(self.client.has_found_gpus(), "Prometheus has no recent metric of dcgm-exporter");
         Ok(())
     }

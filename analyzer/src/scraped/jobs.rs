@@ -106,3 +106,73 @@ impl Jobs {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use laggard_cases_core::outside::{ActionError, Cordon, Migration, async_trait};
+    use laggard_detect::result::JobKey;
+    use std::sync::Mutex;
+
+    type Answer<T> = Result<T, ActionError>;
+
+    /// Each job's id, attempt and hosts, and the questions that have been asked.
+    #[derive(Default)]
+    struct Queue(Mutex<Vec<(&'static str, u32, Vec<String>)>>, Mutex<usize>);
+
+    #[async_trait]
+    impl Scheduler for Queue {
+        fn name(&self) -> &'static str {
+            "queue"
+        }
+        async fn placement(&self, job: &str) -> Answer<Placement> {
+            *self.1.lock().unwrap() += 1;
+            let found = self.0.lock().unwrap().iter().find(|it| it.0 == job).cloned();
+            Ok(found.map_or(Placement::Ended, |(_, attempt, hosts)| Placement::Running {
+                attempt: Some(attempt),
+                hosts,
+            }))
+        }
+        async fn jobs_on(&self, host: &str) -> Answer<Vec<String>> {
+            *self.1.lock().unwrap() += 1;
+            let jobs = self.0.lock().unwrap();
+            Ok(jobs.iter().filter(|it| it.2.contains(&host.into())).map(|it| it.0.into()).collect())
+        }
+        async fn cordon(&self, _: &str, _: i64) -> Answer<Cordon> {
+            unreachable!()
+        }
+        async fn uncordon(&self, _: &str) -> Answer<bool> {
+            unreachable!()
+        }
+        async fn plan(&self, _: &JobKey, _: &[String]) -> Answer<serde_json::Value> {
+            unreachable!()
+        }
+        async fn migrate(&self, _: &Migration) -> Answer<()> {
+            unreachable!()
+        }
+        async fn restore(&self, _: &Migration) -> Answer<()> {
+            unreachable!()
+        }
+    }
+
+    #[test]
+    fn a_gpu_with_no_label_follows_its_hosts_only_job_and_the_scheduler_is_asked_seldom() {
+        let (queue, runtime) =
+            (Arc::new(Queue::default()), tokio::runtime::Runtime::new().unwrap());
+        let mut jobs = Jobs::new(Some(queue.clone()), runtime.handle().clone());
+        let mut poll = |now_s: f64| {
+            jobs.start(now_s);
+            ["a", "b", "c"].map(|host| {
+                jobs.of(host, None).map(|it| format!("{} {}", it.id, it.attempt)).unwrap()
+            })
+        };
+        let on = |hosts: &[&str]| hosts.iter().map(|host| host.to_string()).collect();
+        *queue.0.lock().unwrap() =
+            vec![("7", 0, on(&["a", "b"])), ("8", 0, on(&["c"])), ("9", 0, on(&["c"]))];
+        assert_eq!(poll(0.0), ["7 0", "7 0", "host/c 0"]);
+        let asked = *queue.1.lock().unwrap();
+        *queue.0.lock().unwrap() = vec![("7", 1, on(&["a", "c"]))];
+        assert_eq!((poll(30.0), *queue.1.lock().unwrap()), (poll(45.0), asked));
+        assert_eq!(poll(60.0), ["7 1", "host/b 0", "7 1"]);
+    }
+}

@@ -1,6 +1,7 @@
 """Hosts that have dcgm-exporter and no agent, seen through a real Prometheus."""
 
 import base64
+import contextlib
 import json
 import subprocess
 import time
@@ -52,9 +53,10 @@ class Scraped(ScrapedTest):
                 time.sleep(gate["delay_s"])
                 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
                 reply = json.load(opener.open(PROMETHEUS + self.path, query))
-                self.send_response(200)
-                self.end_headers()
-                self.wfile.write(json.dumps(reply | {"warnings": gate["warnings"]}).encode())
+                with contextlib.suppress(BrokenPipeError):
+                    self.send_response(200)
+                    self.end_headers()
+                    self.wfile.write(json.dumps(reply | {"warnings": gate["warnings"]}).encode())
 
             def log_message(self, *_):
                 pass

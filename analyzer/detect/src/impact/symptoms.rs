@@ -114,12 +114,13 @@ pub fn price(
     late: &[Candidate],
     (compared, has_steps): (bool, bool),
 ) -> Vec<Candidate> {
-    // Slow work shows as lateness, unless every peer of the rank is as slow.
+    // Slow work shows as lateness, unless every peer of the rank is as slow. Sparse readings of
+    // activity are too coarse to overrule a clock.
     let is_on_peer = |symptom: &Symptom| {
         symptoms.iter().any(|other| other.member != symptom.member && other.kind.is(symptom.kind))
     };
     let is_open = |symptom: &&Symptom| {
-        let may_be_unseen = || !compared || is_on_peer(symptom);
+        let may_be_unseen = || !compared || is_on_peer(symptom) || snapshot.is_sparse();
         !symptom.kind.slows_work() || (late.is_empty() && !symptom.is_mild && may_be_unseen())
     };
     let symptoms: Vec<&Symptom> = symptoms.iter().filter(is_open).collect();

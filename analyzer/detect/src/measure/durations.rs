@@ -169,7 +169,8 @@ pub fn measure(snapshot: &Snapshot) -> Durations {
         timed.map(|(member, _, rank)| (member, rank)).collect();
     let streams = streams(&subjects);
     let mut widest = vec![(0, 0); subjects.len()];
-    for stream in &streams {
+    // A barrier at the start, or now and then, has everyone in it and too few calls to compare.
+    for stream in streams.iter().filter(|it| it.calls.len() >= MIN_CALLS * it.members.len()) {
         stream
             .members
             .iter()

@@ -25,7 +25,7 @@ impl Workload {
 
 pub const HOST: &[&str] =
     &["hostname", "host", "node", "nodename", "node_name", "kubernetes_node", "instance"];
-pub const GPU: &[&str] = &["gpu", "gpu_id", "gpu_index", "uuid"];
+pub const GPU: &[&str] = &["gpu", "gpu_id", "gpu_index", "device", "uuid"];
 
 /// The letters of the random part of a pod's name.
 const RANDOM_LETTERS: &str = "bcdfghjklmnpqrstvwxz2456789";
@@ -53,7 +53,7 @@ impl<'a> Labels<'a> {
 
     /// In a pod that is not told its node, the exporter gives its pod's name as the host's.
     pub fn host(self) -> Option<&'a str> {
-        let is_a_host = |name: &&str| !name.contains("dcgm-exporter");
+        let is_a_host = |name: &&str| !name.contains("dcgm-exporter") && *name != "localhost";
         let mut named = HOST[..HOST.len() - 1].iter().filter_map(|name| self.any(&[name]));
         named.find(is_a_host).or(self.address()).or(self.any(HOST))
     }
@@ -98,7 +98,7 @@ fn shared_stem(pod: &str) -> Option<&str> {
         return None;
     }
     // Only one index goes: the number before it may be what tells one run from the next.
-    let name = without(name, |part| part.parse::<u32>().is_ok());
+    let name = without(name, |part| part.parse::<u16>().is_ok());
     Some(without(name, |part| ROLES.contains(&part)))
 }
 
@@ -119,6 +119,7 @@ mod tests {
             ("llama-worker-12", Some("llama")),
             ("sweep-7-3-x7k2p", Some("sweep-7")),
             ("sweep-8-worker-3", Some("sweep-8")),
+            ("train-20260100", Some("train-20260100")),
             ("notebook", Some("notebook")),
             ("serving-7d9f8c6b5d-x7k2p", None),
         ] {

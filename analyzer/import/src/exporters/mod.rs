@@ -33,6 +33,8 @@ pub(crate) const NO_METRICS: &str = "it has no metric of dcgm-exporter or node_e
 const MAX_READINGS: usize = 100_000_000;
 /// Eight GPUs and eight ports on 65,536 hosts. There may be as many jobs.
 const MAX_DEVICES: usize = 1 << 20;
+/// No GPU is replaced in less than this.
+const SAME_TIME_S: f64 = 60.0;
 /// So many hosts are named in a warning, or counted.
 const MAX_NOTED_HOSTS: usize = 1000;
 
@@ -62,7 +64,8 @@ struct Entry {
 #[derive(Default)]
 pub struct Scrapes {
     entries: Vec<Entry>,
-    places: HashMap<(Arc<str>, String, bool), usize>,
+    /// By host, name, UUID and whether it is a port.
+    places: HashMap<(Arc<str>, String, Option<String>, bool), usize>,
     /// Those of the readings that wait.
     jobs: Vec<Workload>,
     job_places: HashMap<Workload, u32>,
@@ -70,6 +73,9 @@ pub struct Scrapes {
     /// What a server has said is missing from its reply.
     partial: Option<String>,
     has_jobs: bool,
+    has_guessed_jobs: bool,
+    /// Names that several machines have at once.
+    namesakes: BTreeSet<String>,
     with_mig: BTreeSet<String>,
     /// Hosts of ports that match no host of GPUs.
     unmatched: BTreeSet<String>,
@@ -82,6 +88,17 @@ fn note(hosts: &mut BTreeSet<String>, host: &str) {
     if hosts.len() < MAX_NOTED_HOSTS {
         hosts.insert(host.into());
     }
+}
+
+/// Whether one index has two GPUs at one time. One after the other, they are a repair.
+fn are_two_machines(devices: &Taken) -> bool {
+    let span = |(entry, samples): &(&'_ Entry, Vec<Sample>)| {
+        entry.uuid.as_ref()?;
+        Some((entry.name.clone(), samples.first()?.time_s, samples.last()?.time_s))
+    };
+    let mut spans: Vec<_> = devices.iter().filter_map(span).collect();
+    spans.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    spans.windows(2).any(|two| two[0].0 == two[1].0 && two[1].1 - two[0].2 < SAME_TIME_S)
 }
 
 fn short_name(host: &str) -> &str {
@@ -120,17 +137,19 @@ impl Scrapes {
         if self.entries.len().max(self.jobs.len()) >= MAX_DEVICES {
             return Err(format!("the series are of over {MAX_DEVICES} devices or jobs"));
         }
-        let device = *self.places.entry((host.into(), name, is_port)).or_insert_with_key(|key| {
-            let (host, name, is_port) = key.clone();
-            self.entries.push(Entry { host, name, is_port, ..Entry::default() });
+        let key = (host.into(), name, uuid.map(Into::into), is_port);
+        let device = *self.places.entry(key).or_insert_with_key(|key| {
+            let (host, name, uuid, is_port) = key.clone();
+            self.entries.push(Entry { host, name, uuid, is_port, ..Entry::default() });
             self.entries.len() - 1
         });
-        let Entry { uuid: own_uuid, model: own_model, address, .. } = &mut self.entries[device];
-        for (known, given) in [(own_uuid, uuid), (own_model, model), (address, labels.address())] {
+        let Entry { model: own_model, address, .. } = &mut self.entries[device];
+        for (known, given) in [(own_model, model), (address, labels.address())] {
             if given.is_some() && known.as_deref() != given {
                 *known = given.map(Into::into);
             }
         }
+        self.has_guessed_jobs |= matches!(workload, Some(Workload::Guessed(_)));
         self.has_jobs |= workload.is_some();
         let job = workload.map(|workload| {
             *self.job_places.entry(workload).or_insert_with_key(|workload| {
@@ -164,6 +183,12 @@ impl Scrapes {
         self.partial.as_deref()
     }
 
+    /// Tells of the hosts that are left out for sharing a name, if there are any.
+    pub fn namesakes(&self) -> Option<String> {
+        let hosts = Some(some_of(&self.namesakes)).filter(|hosts| !hosts.is_empty())?;
+        Some(format!("left out {hosts}, a name that several machines have; select one cluster"))
+    }
+
     /// Forgets the values that have yet to be made into samples.
     pub fn discard(&mut self) {
         self.entries.iter_mut().for_each(|entry| entry.device.readings = Vec::new());
@@ -176,7 +201,8 @@ impl Scrapes {
         let count = self.entries.len();
         self.entries.retain(|entry| entry.device.scraped_s >= Some(since_s));
         if self.entries.len() < count {
-            let key = |it: &Entry| (it.host.clone(), it.name.clone(), it.is_port);
+            self.namesakes.clear();
+            let key = |it: &Entry| (it.host.clone(), it.name.clone(), it.uuid.clone(), it.is_port);
             self.places = self.entries.iter().map(key).zip(0..).collect();
         }
     }
@@ -209,7 +235,13 @@ impl Scrapes {
             };
             let samples: Vec<_> = places.iter().map(of).collect();
             let entries = places.iter().map(|&place| &self.entries[place]);
-            give(&host, entries.zip(samples).collect(), &self.jobs)?;
+            let taken: Taken = entries.zip(samples).collect();
+            if are_two_machines(&taken) {
+                note(&mut self.namesakes, &host);
+            }
+            if !self.namesakes.contains(&*host) {
+                give(&host, taken, &self.jobs)?;
+            }
         }
         let partial = self.partial.take();
         self.discard();
@@ -242,6 +274,13 @@ impl Scrapes {
                 "the metrics name no job, by `hpc_job` or by pod, so all of their GPUs are taken \
                  for one job; if they are not, give one job's hosts",
             );
+        }
+        if self.has_guessed_jobs {
+            warnings.add("jobs with /pods/ in their ids are guessed from the names of their pods");
+        }
+        if let Some(warning) = self.namesakes() {
+            supplement.is_partial = true;
+            warnings.add(warning);
         }
         if !self.with_mig.is_empty() {
             warnings.add(format!("left out the MIG instances of {}", some_of(&self.with_mig)));

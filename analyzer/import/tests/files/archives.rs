@@ -36,6 +36,7 @@ fn an_archive_reads_as_the_folder_that_it_holds() {
     for archive in [tar(&members), gzip(tar(&members)), zip(&members)] {
         assert_eq!(content(&Folder::of(archive).load()), content(&folder.load()));
     }
+    assert_eq!(calls(&Folder::of(tar(&[("home/.cache/0.json", &plain)])).load()).len(), 5);
 }
 
 #[test]

@@ -263,3 +263,64 @@ fn a_damaged_pickle_gives_an_answer_or_an_error() {
     let read = (0..200).filter(|_| is_read()).count();
     assert!((1..200).contains(&read), "{read}");
 }
+
+#[test]
+fn neither_an_aborted_call_nor_the_dump_of_an_earlier_attempt_hides_a_hang() {
+    let mut ranks = frozen(5);
+    ranks[3][4 * CALLS - 1]["state"] = json!("completed");
+    assert_eq!(hang(&folder(&ranks, &[]), "never arrived"), [5]);
+    for steps in [2, 50] {
+        let mut ranks = frozen(5);
+        ranks[5] = run(steps, None).remove(5);
+        let earlier = json!(((EPOCH_S - 900.0) * 1e9) as u64);
+        ranks[5].iter_mut().for_each(|entry| entry["time_created_ns"] = earlier.clone());
+        assert_eq!(hang(&folder(&ranks, &[]), "left no dump"), [5]);
+    }
+}
+
+#[test]
+fn a_send_and_its_receive_must_agree_in_size() {
+    let mut ranks = run(4, None);
+    for (rank, name, size) in [(4, "nccl:send 0->1", 8), (5, "nccl:recv 1<-0", 9)] {
+        let mut entry = ranks[rank][3 * CALLS].clone();
+        (entry["profiling_name"], entry["input_sizes"]) = (json!(name), json!([[size]]));
+        entry["p2p_seq_id"] = json!(9);
+        open(&mut entry, "started");
+        ranks[rank].push(entry);
+    }
+    assert_eq!(hang(&folder(&ranks, &[]), "differs in size"), [4, 5]);
+}
+
+#[test]
+fn one_barrier_of_all_ranks_does_not_keep_their_durations_from_being_compared() {
+    let mut ranks = run(100, Some(5));
+    for entries in &mut ranks {
+        entries.insert(0, entries[0].clone());
+        entries[0]["process_group"][0] = json!("0");
+    }
+    assert_eq!(suspects(&folder(&ranks, &[]).judge()), ["rank-5"]);
+}
+
+#[test]
+fn a_dumps_rank_is_the_number_that_ends_its_name() {
+    let ranks = frozen(5);
+    for name in ["node_rank0_trace_#", "trace_#.json.gz", "dump.#", "rank#_fr.pkl", "rank_#/dump"] {
+        let with = |it: Folder, rank: usize| {
+            it.with(&name.replace('#', &rank.to_string()), dump(rank, &ranks[rank]))
+        };
+        assert_eq!(hang(&(0..RANKS).fold(Folder::new(), with), "never arrived"), [5], "{name}");
+    }
+}
+
+#[test]
+fn a_stragglers_cost_does_not_grow_with_the_kinds_of_call_in_a_group() {
+    let cost = |ops: [&str; 2]| {
+        let mut ranks = run(200, Some(5));
+        for (at, entry) in ranks.iter_mut().flat_map(|entries| entries.iter_mut().enumerate()) {
+            entry["profiling_name"] = json!(ops[at / CALLS % 2]);
+        }
+        folder(&ranks, &[]).judge().suspects[0].job_slowdown.unwrap()
+    };
+    let (one, two) = (cost(["nccl:all_reduce"; 2]), cost(["nccl:all_reduce", "nccl:all_gather"]));
+    assert!((one - two).abs() < 0.02, "{one} and {two}");
+}

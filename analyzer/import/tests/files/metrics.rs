@@ -227,3 +227,29 @@ fn real_gpus_that_are_read_every_30_s_get_the_answer_of_their_whole_log() {
         }
     }
 }
+
+#[test]
+fn a_gpu_with_a_low_clock_and_far_more_work_than_its_peers_is_not_degraded() {
+    for (tensor_active, expected) in [(0.9, vec![]), (0.48, vec!["n2"]), (0.02, vec![])] {
+        let mut all = series(|_| true);
+        for mut tensor in all.clone().into_iter().filter(|it| it["metric"]["__name__"] == CLOCK) {
+            tensor["metric"]["__name__"] = json!("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE");
+            for value in tensor["values"].as_array_mut().unwrap() {
+                value[1] = json!(if value[1] == "1200" { tensor_active } else { 0.3 });
+            }
+            all.push(tensor);
+        }
+        assert_eq!(suspects(&Folder::of(reply(&all)).judge()), expected, "{tensor_active}");
+    }
+}
+
+#[test]
+fn two_machines_of_one_name_are_left_out_and_not_mixed() {
+    let job = Folder::of(reply(&series(|_| true)).replace("\"n2\"", "\"n1\"")).judge();
+    assert_eq!((job.host_count, suspects(&job)), (2, vec![]));
+    assert!(
+        job.warnings.concat().contains("left out n1, a name that several"),
+        "{:?}",
+        job.warnings
+    );
+}

@@ -177,6 +177,8 @@ fn longer_kernels_on_rank_0_are_not_put_down_to_its_logging() {
         let job = judge(|rank| trace(&steps, rank));
         assert_eq!((job.verdict, job.summary.contains("slow GPU")), (verdict, part == KERNELS));
     }
+    let steps = run(30, &[0], LOADER);
+    assert!(judge(|rank| trace(&steps, rank)).summary.contains("data loader"));
 }
 
 #[test]
@@ -228,4 +230,64 @@ fn on_the_cpu_work_behind_an_open_call_is_no_wait() {
     let job = only_job(&laggard_import::load(&[traces], laggard_import::Progress::Hidden).unwrap());
     let late = &job.late_ranks[0];
     assert!((late.late_s - late.split.unwrap().data_loader_s).abs() < 0.02, "{late:?}");
+}
+
+#[test]
+fn a_victim_that_waits_in_an_unknown_kernel_is_not_accused() {
+    let mut steps = run(30, &[4, 5], KERNELS);
+    for (rank, events) in steps.iter_mut().flat_map(|step| step.iter_mut().enumerate()) {
+        let (mut exchange, dur) = (events[2].clone(), if rank == 4 { 105e3 } else { 5e3 });
+        let computing_us = events[2]["dur"].as_f64().unwrap() - dur;
+        exchange["ts"] = json!(events[2]["ts"].as_f64().unwrap() + computing_us);
+        (exchange["name"], exchange["dur"]) = (json!("moe_dispatch"), json!(dur));
+        events[2]["dur"] = json!(computing_us);
+        events.push(exchange);
+    }
+    let job = judge(|rank| trace(&steps, rank));
+    assert_eq!((job.verdict, says(&job, "\"moe_dispatch\"")), (Verdict::Unknown, true));
+}
+
+#[test]
+fn a_pipeline_whose_stages_cannot_be_told_apart_accuses_nobody() {
+    let mut steps = run(60, &[5], KERNELS);
+    for events in steps.iter_mut().flatten() {
+        let ts = events[4]["ts"].clone();
+        events.push(
+            json!({"cat": "kernel", "name": "ncclDevKernel_SendRecv(x)", "ts": ts, "dur": 9}),
+        );
+    }
+    let job = judge(|rank| trace(&steps, rank));
+    assert_eq!(suspects(&job), ["n5"], "{}", job.summary);
+    let job = judge(|rank| trace(&steps, rank).replace("Process Group", "x"));
+    assert_eq!(
+        (job.verdict, job.summary.contains("a stage with more work")),
+        (Verdict::Unknown, true)
+    );
+}
+
+#[test]
+fn a_rank_whose_only_trace_is_of_another_run_is_refused_and_a_wrong_clock_is_not() {
+    let (ours, other) = (run(30, &[5], KERNELS), run(30, &[], KERNELS));
+    let with_rank_3_of = |steps| {
+        let a_day_later = trace(steps, 3).replacen('{', r#"{"baseTimeNanoseconds": 86400e9,"#, 1);
+        with(Folder::new(), "", |rank| trace(&ours, rank)).with("3.json", a_day_later)
+    };
+    assert!(with_rank_3_of(&other).fault().contains("3.json and 0.json are of two runs"));
+    assert_eq!(suspects(&with_rank_3_of(&ours).judge()), ["n5"]);
+}
+
+#[test]
+fn lateness_is_for_one_step_although_the_trace_marks_none() {
+    let steps = run(60, &[5], KERNELS);
+    let job = judge(|rank| trace(&steps, rank).replace("ProfilerStep", "x"));
+    let late = &job.late_ranks[0];
+    let errors = [late.late_s, late.split.unwrap().kernels_s.unwrap()].map(|it| (it - 0.1).abs());
+    assert!(errors.iter().all(|&error| error < 0.01), "{late:?}");
+}
+
+#[test]
+fn where_most_ranks_are_late_the_summary_does_not_say_that_none_is() {
+    let steps = run(3, &[0, 1, 2, 3, 4, 5], KERNELS);
+    let summary = judge(|rank| trace(&steps, rank)).summary;
+    assert!(summary.starts_with("Most ranks are late together"), "{summary}");
 }

@@ -20,10 +20,10 @@ impl Scraper {
         let restart = spec.elastic_restart().filter(|(at_s, _)| spec.start_s + at_s < now_s);
         for (number, (host, values)) in spec.hosts.iter().zip(hosts).enumerate() {
             let id = if restart.is_some_and(|(_, kept)| number >= kept) { "" } else { &spec.id };
+            let labels = [("gpu", ""), ("device", ""), ("Hostname", host), ("hpc_job", id)];
+            let mut labels = labels.map(|(key, value)| (key.to_owned(), value.to_owned()));
             for Scraped { metric, device, time_s, value } in values {
-                let labels =
-                    [("Hostname", &**host), ("gpu", &device), ("device", &device), ("hpc_job", id)];
-                let labels = labels.map(|(key, value)| (key.into(), value.into()));
+                labels[..2].iter_mut().for_each(|(_, name)| name.clone_from(&device));
                 let series = scrapes.series(metric, &labels).ok().flatten();
                 let series = series.expect("the simulator's metrics are read");
                 scrapes.add(series, time_s, value).expect("a job is within the limits");

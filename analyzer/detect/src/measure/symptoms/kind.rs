@@ -75,10 +75,11 @@ pub enum Reader {
     Host(fn(&MemberWindow, i64) -> Option<f32>),
 }
 
-/// One GPU's present clock and power, as shares of its peers'.
+/// One GPU's present clock, power and tensor cycles a second, as shares of its peers'.
 pub struct Beside {
     pub clock: Option<f32>,
     pub power: Option<f32>,
+    pub work: Option<f32>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

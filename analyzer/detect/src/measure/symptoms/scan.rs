@@ -193,18 +193,19 @@ impl Scan<'_> {
                 stats::spread_over(gpus, SAMPLED_PEERS).map(move |gpu| level(gpu.1, column))
             };
             // The higher of two middle values is the healthier.
-            [gpu::CLOCK, gpu::POWER].map(|column| stats::upper_median(peers(column)))
+            [gpu::CLOCK, gpu::POWER, gpu::TENSOR_ACTIVE]
+                .map(|column| stats::upper_median(peers(column)))
         });
         let checked = |(gpu, symptom): (&GpuWindow, Symptom)| {
             let beside = |column, usual: f32| {
                 stats::known(level(gpu, column) / usual).filter(|_| gpus.len() > 1)
             };
             let strength = check.map_or(Strength::Full, |check| {
-                let [clock, power] = *usual;
-                check(&Beside {
-                    clock: beside(gpu::CLOCK, clock),
-                    power: beside(gpu::POWER, power),
-                })
+                let [clock, power, tensor] = *usual;
+                let (clock, tensor) =
+                    (beside(gpu::CLOCK, clock), beside(gpu::TENSOR_ACTIVE, tensor));
+                let work = clock.zip(tensor).map(|(clock, tensor)| clock * tensor);
+                check(&Beside { clock, power: beside(gpu::POWER, power), work })
             });
             let is_mild = strength == Strength::Mild;
             (strength != Strength::Absent).then_some(Symptom {

@@ -5,7 +5,9 @@ use super::format::{Entry, Kind};
 use crate::recording::{Builder, Job, Stream};
 use crate::supplement::Profile;
 use crate::waits::{Spent, Waits, median};
+use foldhash::HashMap;
 use laggard_telemetry::sample::{Op, ProcessId, Timing, group_id};
+use std::collections::BTreeSet;
 
 /// Smaller calls, such as a logged loss, come in some steps only. The summariser draws the same line.
 const LARGE_BYTES: u64 = 1024;
@@ -16,11 +18,22 @@ fn stream(entry: &Entry, dumps: &Dumps) -> Stream {
         group: group_id(&entry.group),
         // A batch is not the same call on its two ends.
         op: if entry.kind == Kind::Batch { Op::Send } else { entry.op },
-        peer: None,
+        peer: if let Kind::Exchange(peer) = entry.kind { peer } else { None },
         group_rank: None,
         group_size: (members > 0).then_some(members as u32),
         has_starts: false,
     }
+}
+
+/// The numbers of each group's collectives of one op, in order. PyTorch counts all of a group's
+/// calls together, and the detector takes a gap in an op's numbers for calls that it was not given.
+fn numbers(dumps: &Dumps) -> HashMap<(&str, Op), Vec<u64>> {
+    let mut numbers: HashMap<_, BTreeSet<u64>> = HashMap::default();
+    let entries = dumps.ranks.values().flat_map(|rank| &rank.entries);
+    for entry in entries.filter(|entry| entry.kind == Kind::Collective) {
+        numbers.entry((&*entry.group, entry.op)).or_default().insert(entry.seq);
+    }
+    numbers.into_iter().map(|(stream, seqs)| (stream, seqs.into_iter().collect())).collect()
 }
 
 /// The length after which `items` repeat, if they do so at least once.
@@ -57,15 +70,22 @@ pub fn store(
     hosts: &[String],
     builder: &mut Builder,
 ) -> Result<Option<Profile>, String> {
-    let mut ranks = Vec::new();
+    let (mut ranks, numbers) = (Vec::new(), numbers(dumps));
     for (&rank, dump) in &dumps.ranks {
-        let mut calls = Vec::new();
+        let (mut calls, mut exchanges) = (Vec::new(), HashMap::default());
         for entry in &dump.entries {
             let Some((seen_s, duration_s)) = entry.timing else { continue };
             let (host, id) = (&hosts[rank as usize], ProcessId::Rank(rank));
-            let place = builder.stream(host, Job::default(), id, stream(entry, dumps))?;
+            let stream = stream(entry, dumps);
+            let seq = match entry.kind {
+                Kind::Collective => {
+                    numbers[&(&*entry.group, entry.op)].partition_point(|&seq| seq < entry.seq)
+                }
+                _ => *exchanges.entry(stream).and_modify(|count| *count += 1).or_insert(0),
+            };
+            let place = builder.stream(host, Job::default(), id, stream)?;
             let timing = Timing::DurationOnly { seen_s, duration_s };
-            builder.call(place, entry.seq, entry.bytes, None, timing)?;
+            builder.call(place, seq as u64, entry.bytes, None, timing)?;
             calls.push(entry);
         }
         ranks.extend((!calls.is_empty()).then_some((rank, calls)));
@@ -98,13 +118,11 @@ pub fn store(
     let step_s = median(steps_s.into_iter()).filter(|&step_s| step_s > 0.0);
     let names = dumps.groups.iter().map(|(name, it)| (group_id(name), it.label.clone())).collect();
     Ok(Some(Profile {
-        late_ranks: waits.late_ranks(step_s.unwrap_or(0.0), &names),
-        steps: None,
+        lateness: waits.lateness(step_s.unwrap_or(0.0), &names),
         step_s,
-        has_kernels: false,
-        is_matched: true,
         lacks_hosts: ranks.iter().any(|(rank, _)| hosts[*rank as usize] == format!("rank-{rank}")),
         lacks_ranks: ranks.len() < dumps.world_size as usize,
+        ..Profile::default()
     }))
 }
 

@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 /// The most ranks in a group: four times the largest jobs.
 pub const MAX_RANKS: u32 = 1 << 19;
+/// An entry has about 40.
+const MAX_JSON_VALUES: usize = 8_000_000;
 const MAX_SOURCE_BYTES: usize = 200;
 
 #[derive(Default, Deserialize)]
@@ -59,7 +61,7 @@ impl<T: Clone + Default + for<'de> Deserialize<'de>> Written<T> {
 #[derive(Deserialize)]
 struct RawEntry {
     profiling_name: String,
-    /// Its name and description. PyTorch 2.3 and earlier have only `pg_id`.
+    /// Its name and description. The earliest dumps have only `pg_id`, which differs between ranks.
     process_group: Option<(String, String)>,
     pg_id: Option<u64>,
     #[serde(alias = "seq_id")]
@@ -172,9 +174,16 @@ pub fn decode(bytes: &[u8]) -> Result<Contents, String> {
         pickle::check(bytes)?;
         pickled::from_slice(bytes, Default::default()).map_err(|error| bad(&error))?
     } else {
+        if memchr::memchr3_iter(b',', b'[', b'{', bytes).nth(MAX_JSON_VALUES).is_some() {
+            return Err("the dump has over 8 million values".into());
+        }
         serde_json::from_slice(bytes)
             .map_err(|error| if error.is_eof() { CUT_SHORT.into() } else { bad(&error) })?
     };
+    if raw.entries.iter().any(|entry| entry.process_group.is_none() && entry.pg_id > Some(0)) {
+        let why = "the dump names no groups, so its calls cannot be matched; use a later PyTorch";
+        return Err(why.into());
+    }
     let (mut groups, mut world_size) = (HashMap::default(), None);
     for (name, group) in &raw.pg_config {
         let members = group.ranks.get();
@@ -237,10 +246,7 @@ impl RawEntry {
         let completed_s = seconds(self.time_discovered_completed_ns);
         let dtype = self.input_dtypes.as_ref().and_then(|dtypes| dtypes.first());
         Entry {
-            group: texts.share(&match &self.process_group {
-                Some((name, _)) => name.clone(),
-                None => self.pg_id.unwrap_or(0).to_string(),
-            }),
+            group: texts.share(self.process_group.as_ref().map_or(super::WORLD, |group| &group.0)),
             seq: match kind {
                 Kind::Collective => self.collective_seq_id,
                 _ => self.p2p_seq_id.unwrap_or(self.collective_seq_id),
@@ -257,6 +263,7 @@ impl RawEntry {
                 Op::AllReduce | Op::Broadcast | Op::Reduce | Op::ReduceScatter => {
                     total(&self.input_sizes)
                 }
+                Op::Send | Op::Recv => total(&self.input_sizes).or(total(&self.output_sizes)),
                 Op::AllGather => total(&self.output_sizes),
                 _ => None,
             },

@@ -107,7 +107,8 @@ impl<'a> Job<'a> {
         self.dumps.ranks[&rank].entries.last().is_some_and(|last| std::ptr::eq(last, entry))
     }
 
-    /// The ranks whose dumps lack a call that needs every member, and that another has completed.
+    /// The ranks whose dumps lack a call that needs every member, and that most who made it have
+    /// completed. One may have been dumped after its call was aborted, which completes it too.
     fn outdated(&self) -> BTreeSet<u32> {
         let needs_all = |entry: &&&Entry| {
             matches!(entry.op, Op::AllReduce | Op::AllGather | Op::ReduceScatter | Op::Barrier)
@@ -115,8 +116,13 @@ impl<'a> Job<'a> {
         let mut ranks = BTreeSet::new();
         for group in self.groups.values() {
             let entries = group.members.iter().flat_map(|(_, entries)| entries).filter(needs_all);
-            let completed =
-                entries.filter(|it| it.state == State::Completed).map(|it| it.seq).max();
+            let mut votes: BTreeMap<u64, i64> = BTreeMap::new();
+            for entry in entries {
+                let vote =
+                    i64::from(entry.state == State::Completed) - i64::from(entry.state.is_open());
+                *votes.entry(entry.seq).or_default() += vote;
+            }
+            let completed = votes.into_iter().rfind(|(_, votes)| *votes > 0).map(|(seq, _)| seq);
             let members = group.members.iter().zip(&group.reached);
             let behind = members.filter(|(_, reached)| reached.is_some() && **reached < completed);
             ranks.extend(behind.map(|(member, _)| member.0));
@@ -138,22 +144,47 @@ impl<'a> Job<'a> {
     /// The members that have not made `rank`'s call, with a dump and without.
     fn lacking(&self, rank: u32, entry: &Entry) -> (Vec<u32>, Vec<u32>) {
         let group = &self.groups[&*entry.group];
-        let Kind::Exchange(peer) = entry.kind else {
+        if entry.kind == Kind::Collective {
             let members = group.members.iter().zip(&group.reached);
             let absent = members.filter(|(_, reached)| **reached < Some(entry.seq));
             return (absent.map(|(member, _)| member.0).collect(), group.undumped.clone());
-        };
-        let in_job = |peer: Option<u32>| group.listed.get(peer? as usize).copied();
-        let Some(peer) = in_job(peer) else { return Default::default() };
-        let answers = |other: &&Entry| {
-            let is_with_us = matches!(other.kind, Kind::Exchange(to) if in_job(to) == Some(rank));
-            is_with_us && other.op != entry.op && other.state.is_open()
-        };
-        match group.members.binary_search_by_key(&peer, |member| member.0) {
-            Ok(at) if group.members[at].1.iter().any(answers) => Default::default(),
-            Ok(_) => (vec![peer], Vec::new()),
-            Err(_) => (Vec::new(), vec![peer]),
         }
+        match self.other_end(rank, entry) {
+            Some((peer, None)) if self.dumps.ranks.contains_key(&peer) => (vec![peer], Vec::new()),
+            Some((peer, None)) => (Vec::new(), vec![peer]),
+            _ => Default::default(),
+        }
+    }
+
+    /// The rank that `rank` sends to or receives from, with its oldest open call that would answer.
+    fn other_end(&self, rank: u32, entry: &Entry) -> Option<(u32, Option<&'a Entry>)> {
+        let group = &self.groups[&*entry.group];
+        let peer_of = |entry: &Entry| match entry.kind {
+            Kind::Exchange(peer) => group.listed.get(peer? as usize).copied(),
+            _ => None,
+        };
+        let peer = peer_of(entry)?;
+        let answers = |other: &&Entry| {
+            other.state.is_open() && other.op != entry.op && peer_of(other) == Some(rank)
+        };
+        let at = group.members.binary_search_by_key(&peer, |member| member.0).ok();
+        Some((peer, at.and_then(|at| group.members[at].1.iter().copied().find(answers))))
+    }
+
+    /// The earliest mismatch that any group is stuck at.
+    fn mismatch(&self) -> Option<Mismatch<'a>> {
+        let of_group = |group: &Group<'a>| {
+            mismatch::find(&group.members, |rank, entry| self.is_last(rank, entry))
+        };
+        let of_exchange = |(&rank, dump): (&u32, &'a super::Rank)| {
+            let entry = dump.entries.iter().find(|entry| entry.state.is_open())?;
+            let (peer, answer) = self.other_end(rank, entry)?;
+            mismatch::between([(rank, entry), (peer, answer?)])
+        };
+        let all = self.groups.values().filter_map(of_group);
+        let made_s = |mismatch: &Mismatch| mismatch.sides[0].entry.created_s;
+        all.chain(self.dumps.ranks.iter().filter_map(of_exchange))
+            .min_by(|a, b| made_s(a).total_cmp(&made_s(b)))
     }
 
     /// Every unfinished call, and each waiting rank's entry of the one that it waits in.
@@ -220,12 +251,7 @@ pub fn find(dumps: &Dumps) -> Standstill<'_> {
         job = Job::new(dumps, &BTreeSet::from([dumps.world_size]));
     }
 
-    let mismatches = job
-        .groups
-        .values()
-        .filter_map(|group| mismatch::find(&group.members, |rank, entry| job.is_last(rank, entry)));
-    let made_s = |mismatch: &Mismatch| mismatch.sides[0].entry.created_s;
-    let mismatch = mismatches.min_by(|a, b| made_s(a).total_cmp(&made_s(b)));
+    let mismatch = job.mismatch();
     let (mut calls, heads) = job.calls(mismatch.as_ref().map(|it| it.sides[0].entry));
     if calls.is_empty() {
         return Standstill::None;

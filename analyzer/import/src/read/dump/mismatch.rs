@@ -24,10 +24,10 @@ impl Mismatch<'_> {
     }
 }
 
-/// What must be equal on all members. Types count only where sizes do: the members of a scatter,
-/// for one, give different tensors.
+/// What must be equal on all members. The members of a scatter, for one, give different tensors.
 fn shape(entry: &Entry) -> (Op, Option<u64>, Option<&str>) {
-    (entry.op, entry.elements, entry.elements.and(entry.dtype.as_deref()))
+    let has_one_type = entry.elements.is_some() || entry.op == Op::AllToAll;
+    (entry.op, entry.elements, entry.dtype.as_deref().filter(|_| has_one_type))
 }
 
 /// The first mismatch of a group that has not got past its last one. `members` has each one's
@@ -68,4 +68,11 @@ pub fn find<'a>(
     };
     sides.sort_by_cached_key(|side| std::cmp::Reverse(support(side)));
     Some(Mismatch { is_decided: support(&sides[0]) > support(&sides[1]), sides })
+}
+
+/// The mismatch between a send and the receive that answers it, each with its rank.
+pub fn between<'a>(ends: [(u32, &'a Entry); 2]) -> Option<Mismatch<'a>> {
+    let [own, other] = ends.map(|(_, entry)| entry.elements.zip(entry.dtype.as_ref()));
+    let sides = ends.map(|(rank, entry)| Side { entry, ranks: vec![rank] }).into();
+    (own? != other?).then_some(Mismatch { sides, is_decided: false })
 }

@@ -16,6 +16,7 @@ use crate::supplement::Supplement;
 use crate::waits::median;
 use foldhash::HashMap;
 use format::{Contents, Entry, Group, MAX_RANKS};
+use hang::Standstill;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -29,6 +30,8 @@ const MAX_MEMBERS: usize = 20_000_000;
 /// A dump whose last call is this much older than most was left by an earlier job. A hang stops
 /// all ranks within its time-out, which is 10 minutes by default and 30 with gloo.
 const STALE_AFTER_S: f64 = 2.0 * 3600.0;
+/// The same for a dump that does not fit the others: no job restarts in less.
+const RESTART_S: f64 = 60.0;
 /// PyTorch's name for the default process group, which has every rank.
 const WORLD: &str = "0";
 
@@ -56,15 +59,15 @@ impl Dump {
     }
 }
 
-/// The number after `rank`, or else the one that ends the name, or else that in `rank_3/`.
+/// The number that ends the name, or else the one after `rank` in it or in its folder's.
 fn rank_of(path: &Path) -> Option<u32> {
     let name = path.file_name()?.to_string_lossy();
-    let last = || {
-        let numbered = name.trim_end_matches(|letter: char| !letter.is_ascii_digit());
-        numbered.rsplit(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
-    };
+    let is_extension =
+        |part: &&str| part.starts_with(char::is_alphabetic) && !part.ends_with(char::is_numeric);
+    let stem = name.rsplit('.').find(|part| !is_extension(part)).unwrap_or_default();
+    let last = stem.rsplit(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok();
     let of_folder = || rank_in(&path.parent()?.file_name()?.to_string_lossy());
-    rank_in(&name).or_else(last).or_else(of_folder)
+    last.filter(|&rank| rank < MAX_RANKS).or_else(|| rank_in(&name)).or_else(of_folder)
 }
 
 struct Rank {
@@ -125,18 +128,18 @@ impl Dumps {
     }
 
     /// A rank that writes no dump leaves that of an earlier job in its place.
-    fn drop_stale(&mut self, warnings: &mut Warnings) {
+    fn drop_stale(&mut self, after_s: f64, warnings: &mut Warnings) {
         let Some(usual_s) = median(self.ranks.values().filter_map(|it| Some(-it.last_call_s()?)))
         else {
             return;
         };
         let is_stale = |_: &u32, rank: &mut Rank| {
-            rank.last_call_s().is_some_and(|last_s| -usual_s - last_s > STALE_AFTER_S)
+            rank.last_call_s().is_some_and(|last_s| -usual_s - last_s > after_s)
         };
         let stale = some_of(self.ranks.extract_if(.., is_stale).map(|(number, _)| number));
         if !stale.is_empty() {
             warnings.add(format!(
-                "left out the dump of rank {stale}, which is hours older than the others"
+                "left out the dump of rank {stale}, which is older than the others, as if of an earlier run"
             ));
         }
     }
@@ -178,7 +181,15 @@ impl Dumps {
         for path in &self.cut_short {
             warnings.add(Error::new(path, format!("skipped: {}", pickle::CUT_SHORT)));
         }
-        self.drop_stale(warnings);
+        self.drop_stale(STALE_AFTER_S, warnings);
+        let is_at_odds = match hang::find(&self) {
+            Standstill::None => false,
+            Standstill::Moving(_) => true,
+            Standstill::Hang(hang) => 2 * hang.roots.len() > self.ranks.len(),
+        };
+        if is_at_odds {
+            self.drop_stale(RESTART_S, warnings);
+        }
         let (hosts, undumped) = (self.hosts(builder, supplement), self.undumped());
         if !undumped.is_empty() {
             warnings.add(format!("there is no dump of rank {}", some_of(&undumped)));

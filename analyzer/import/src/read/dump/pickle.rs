@@ -9,7 +9,7 @@ use foldhash::HashMap;
 /// A dump is five deep: itself, its entries, an entry, its frames and a frame.
 const MAX_DEPTH: u8 = 16;
 /// An entry with 60 frames has about 130.
-const MAX_OPCODES: usize = 32 << 20;
+const MAX_OPCODES: usize = 16_000_000;
 /// With every reference written out. 20,000 entries of 60 frames come to a quarter of this.
 const MAX_EXPANDED_BYTES: u64 = 1 << 30;
 /// A reference of two bytes to a frame expands about a hundred times.
@@ -150,5 +150,5 @@ pub fn check(mut rest: &[u8]) -> Result<(), &'static str> {
             return Err(TOO_LARGE);
         }
     }
-    Err("the pickle has over 33 million values")
+    Err("the pickle has over 16 million values")
 }

@@ -25,14 +25,16 @@ fn label(dumps: &Dumps, entry: &Entry) -> String {
 
 fn mismatch(dumps: &Dumps, mismatch: &Mismatch) -> String {
     let (usual, odd) = (mismatch.sides[0].entry, mismatch.sides[1].entry);
-    let what = match (usual.op == odd.op, usual.elements == odd.elements) {
+    let is_one_op = usual.op == odd.op || usual.op.is_point_to_point();
+    let what = match (is_one_op, usual.elements == odd.elements) {
         (false, _) => "operation",
         (true, false) => "size",
         (true, true) => "type",
     };
     let made = |Side { entry, ranks: members }: &Side| {
         let tensor = match (entry.elements, &entry.dtype) {
-            (Some(count), Some(dtype)) if usual.op == odd.op => format!(" of {count} {dtype}"),
+            (Some(count), Some(dtype)) if is_one_op => format!(" of {count} {dtype}"),
+            (None, Some(dtype)) if is_one_op => format!(" of {dtype}"),
             _ => String::new(),
         };
         format!("{} called {}{tensor}{}", ranks(members), entry.op.name(), at(entry))
@@ -146,6 +148,7 @@ pub fn describe(
             is_certain: hang.has_timed_out || hang.mismatch.is_some(),
         }
     };
+    let is_of_one_moment = !matches!(standstill, Standstill::Moving(_));
     let hang = match standstill {
         Standstill::None => None,
         Standstill::Moving(outdated) => {
@@ -166,6 +169,7 @@ pub fn describe(
     let first_calls = dumps.ranks.values().filter_map(|rank| rank.entries.first());
     DumpedJob {
         hang,
+        is_of_one_moment,
         host_count: own_hosts.len(),
         rank_count: dumps.world_size as usize,
         hosts_without_data: undumped.collect(),

@@ -23,7 +23,9 @@ pub fn reader(layout: &Layout) -> impl FnMut(&Row, &mut File) -> Result<(), Stri
             let labels: Vec<_> = labels.iter().filter_map(label).collect();
             file.scrapes.series(&row.required(metric, Row::text)?, &labels)
         })?;
-        let Some(place) = place else { return Ok(()) };
+        // Prometheus spells some values that are no readings.
+        let is_infinite = matches!(row.bytes(value), b"+Inf" | b"-Inf" | b"inf" | b"-inf");
+        let Some(place) = place.filter(|_| !is_infinite) else { return Ok(()) };
         row.number(value)?.map_or(Ok(()), |value| file.scrapes.add(place, time_s, value))
     }
 }

@@ -21,6 +21,7 @@ const MAX_COMMUNICATION_EVENTS: usize = 4_000_000;
 const MAX_OTHER_EVENTS: usize = 40_000_000;
 /// Further groups are known by their ids alone.
 const MAX_GROUP_NAMES: usize = 4096;
+const MAX_KERNEL_NAMES: usize = 1024;
 
 /// A start and an end.
 pub type Interval = (f64, f64);
@@ -47,6 +48,11 @@ pub struct Events {
     pub loading: Vec<Interval>,
     /// Each step's number and time, on the CPU.
     pub steps: Vec<(u64, Interval)>,
+    /// The time in each kernel that is of no known library.
+    pub unfamiliar_us: HashMap<String, f64>,
+    /// Which of the calls that share NCCL's `SendRecv` kernel the program made.
+    pub has_all_to_all: bool,
+    pub has_exchanges: bool,
     pub group_names: HashMap<u64, String>,
     /// Those with communication kernels of their own, besides NCCL and RCCL.
     pub libraries: BTreeSet<&'static str>,
@@ -228,7 +234,14 @@ impl Events {
                     keep(kernel.op, count(&args.stream).or(Some(0)));
                     self.libraries.extend(kernel.library);
                 }
-                None => self.gpu_work.push(interval),
+                None => {
+                    self.gpu_work.push(interval);
+                    let has_room = self.unfamiliar_us.len() < MAX_KERNEL_NAMES;
+                    if has_room && !kernels::is_known_to_compute(name) {
+                        let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
+                        *self.unfamiliar_us.entry(name.into()).or_default() += duration_us;
+                    }
+                }
             }
         } else if is(&["gpu_memcpy", "gpu_memset", "memcpy", "memset"]) {
             self.gpu_work.push(interval);
@@ -241,6 +254,9 @@ impl Events {
         } else if let Some(Ok(step)) = name.strip_prefix("ProfilerStep#").map(str::parse) {
             self.steps.push((step, interval));
             self.pid = count(&event.pid);
+        } else if let Some(op) = name.strip_prefix("nccl:") {
+            self.has_all_to_all |= Op::parse(op) == Op::AllToAll;
+            self.has_exchanges |= Op::parse(op).is_point_to_point() || op == "coalesced";
         } else if name.starts_with("c10d::") {
             self.dispatches.push(start_us);
         } else if name.starts_with("enumerate(DataLoader)#") {

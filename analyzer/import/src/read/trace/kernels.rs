@@ -14,8 +14,28 @@ const OTHERS: [(&str, &str, Op); 8] = [
     ("mscclpp", "MSCCL++", Op::Other),
 ];
 
+/// Parts of the names of kernels that only compute: PyTorch's, and those of the usual libraries.
+const COMPUTING: [&str; 12] = [
+    "at::native",
+    "gemm",
+    "Gemm",
+    "cutlass",
+    "cublas",
+    "cudnn",
+    "nvjet",
+    "xmma",
+    "triton",
+    "flash",
+    "fmha",
+    "Cijk",
+];
+
+pub fn is_known_to_compute(name: &str) -> bool {
+    COMPUTING.iter().any(|part| name.contains(part))
+}
+
 pub struct Communication {
-    /// As far as the name tells.
+    /// As far as the name tells. `SendRecv` reads as a send, and serves receives and all-to-all too.
     pub op: Op,
     /// `None` for NCCL and RCCL.
     pub library: Option<&'static str>,
@@ -29,9 +49,7 @@ pub fn communication(name: &str) -> Option<Communication> {
     let function = name.split(['(', '<']).next()?;
     let is_nccl = ["nccl", "rccl", "msccl"].iter().any(|library| function.contains(library));
     if let Some((_, rest)) = function.split_once("Kernel").filter(|_| is_nccl) {
-        // One kernel, `SendRecv`, serves sends, receives and all-to-all alike.
-        let op = Some(Op::parse(rest)).filter(|op| !op.is_point_to_point());
-        return Some(Communication { op: op.unwrap_or(Op::Other), library: None });
+        return Some(Communication { op: Op::parse(rest), library: None });
     }
     // DeepEP's library also has kernels that only count tokens.
     let (_, library, op) = OTHERS.iter().find(|(part, ..)| function.contains(part))?;
@@ -48,7 +66,7 @@ mod tests {
         for (name, expected) in [
             ("ncclKernel_AllReduce_RING_LL_Sum_float(ncclDevComm*)", Some((Op::AllReduce, None))),
             ("ncclSymkDevKernel_AllGather_ST(args)", Some((Op::AllGather, None))),
-            ("ncclDevKernel_SendRecv(ncclDevKernelArgsStorage<4096ul>)", Some((Op::Other, None))),
+            ("ncclDevKernel_SendRecv(ncclDevKernelArgsStorage<4096ul>)", Some((Op::Send, None))),
             ("void rcclGenericKernel<1, false>(args)", Some((Op::Other, None))),
             ("void deep_ep::internode::dispatch<8>(int4*)", Some((Op::AllToAll, Some("DeepEP")))),
             ("void deep_ep::layout::get_dispatch_layout<256>(long const*)", None),

@@ -2,8 +2,10 @@
 
 mod events;
 mod kernels;
+mod runs;
 mod steps;
 mod timeline;
+mod uneven;
 
 pub use events::{element_bytes, group_label};
 
@@ -39,6 +41,7 @@ pub struct Trace {
     pid: Option<u64>,
     world_size: Option<u32>,
     steps: Vec<Step>,
+    unfamiliar_us: HashMap<String, f64>,
     group_names: HashMap<u64, String>,
     libraries: BTreeSet<&'static str>,
 }
@@ -61,8 +64,8 @@ impl Trace {
             .or_else(|| Some((host_in(&name)?, Naming::FileName)))
             .unwrap_or_else(|| (format!("rank-{rank}"), Naming::Rank));
         let steps = steps::of(&mut events);
-        let Events { pid, world_size, group_names, libraries, .. } = events;
-        Ok(Ok(Trace { rank, host, pid, world_size, steps, group_names, libraries }))
+        let Events { pid, world_size, unfamiliar_us, group_names, libraries, .. } = events;
+        Ok(Ok(Trace { rank, host, pid, world_size, steps, unfamiliar_us, group_names, libraries }))
     }
 }
 
@@ -94,6 +97,8 @@ struct Rank {
     first_file: PathBuf,
     /// In order of time.
     steps: Vec<Step>,
+    /// The share of its first trace's time that each kernel of no known library takes.
+    unfamiliar: HashMap<String, f64>,
 }
 
 impl Rank {
@@ -118,9 +123,7 @@ impl Rank {
 
 impl Traces {
     pub fn add(&mut self, trace: Trace, path: &Path) -> Result<(), String> {
-        let two_runs = |other: &Path, how: String| {
-            format!("this and {} are of two runs: {how}; give one run at a time", other.display())
-        };
+        let two_runs = |other: &Path, how: String| runs::refusal("this", other, &how);
         if let Some(size) = trace.world_size {
             let (known, other) = self.world_size.get_or_insert_with(|| (size, path.into()));
             if *known != size {
@@ -133,12 +136,14 @@ impl Traces {
         }
         self.group_names.extend(trace.group_names);
         self.libraries.extend(trace.libraries);
-        let Trace { rank: number, host, pid, steps, .. } = trace;
+        let Trace { rank: number, host, pid, steps, unfamiliar_us, .. } = trace;
+        let length_us = 1e6 * steps.iter().map(|step| step.length_s).sum::<f64>();
         let rank = self.ranks.entry(number).or_insert_with(|| Rank {
             host: host.clone(),
             pid,
             first_file: path.into(),
             steps: Vec::new(),
+            unfamiliar: uneven::shares(unfamiliar_us, length_us),
         });
         let taken = if rank.host.0 != host.0 {
             Err("is on another host".into())
@@ -159,6 +164,7 @@ impl Traces {
         if self.ranks.is_empty() {
             return Ok(());
         }
+        runs::check(&self.ranks)?;
         let named_by = |naming| self.ranks.values().filter(move |rank| rank.host.1 == naming);
         let guessed = named_by(Naming::FileName).chain(named_by(Naming::Rank));
         supplement.guessed_hosts.extend(guessed.map(|rank| rank.host.0.clone()));
@@ -182,15 +188,20 @@ impl Traces {
                 some_of(&self.libraries)
             ));
         }
+        let uneven_kernel = uneven::find(&self.ranks, warnings);
         let ranks = self.ranks.into_iter().map(|(number, rank)| (number, rank.host.0, rank.steps));
         let timeline = Timeline::new(ranks, warnings);
         let waits = timeline.store(builder)?;
+        let length_s = timeline.step_s().or(timeline.unmarked_s());
         supplement.profile = Some(Profile {
-            late_ranks: waits.late_ranks(timeline.step_s().unwrap_or(0.0), &self.group_names),
+            lateness: waits.lateness(length_s.unwrap_or(0.0), &self.group_names),
+            unmarked_s: timeline.unmarked_s(),
+            uneven_kernel,
+            lacks_stages: timeline.lacks_stages,
             steps: timeline.marked_steps(),
             step_s: timeline.step_s(),
             has_kernels: timeline.has_kernels(),
-            is_matched: timeline.is_matched,
+            is_unmatched: !timeline.is_matched,
             lacks_hosts,
             lacks_ranks,
         });

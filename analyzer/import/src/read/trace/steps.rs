@@ -11,6 +11,8 @@ pub struct Step {
     /// On the CPU, which runs ahead of the GPU.
     pub from_s: f64,
     pub to_s: f64,
+    /// On the CPU or on the GPU, whichever took longer.
+    pub length_s: f64,
     /// In the order in which the program made them.
     pub calls: Vec<TracedCall>,
     pub spent: Spent,
@@ -159,7 +161,10 @@ pub fn of(events: &mut Events) -> Vec<Step> {
             TracedCall {
                 start_s: seconds(span.start_us),
                 duration_s: span.duration_us / 1e6,
-                op: arguments.op.unwrap_or(span.op),
+                op: arguments.op.unwrap_or(match span.op {
+                    Op::Send if events.has_all_to_all && !events.has_exchanges => Op::AllToAll,
+                    op => op,
+                }),
                 lane: span.lane,
                 arguments,
             }
@@ -168,6 +173,7 @@ pub fn of(events: &mut Events) -> Vec<Step> {
             number,
             from_s: seconds(from_us),
             to_s: seconds(to_us),
+            length_s: (to_us - from_us).max(window.1 - window.0) / 1e6,
             calls: own.iter().map(call).collect(),
             spent: layers.spent(window),
         }

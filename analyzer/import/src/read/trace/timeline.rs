@@ -30,6 +30,7 @@ pub struct Timeline {
     ranks: Vec<Rank>,
     /// Whether the ranks' calls are sure to be the same ones.
     pub is_matched: bool,
+    pub lacks_stages: bool,
 }
 
 /// How many calls of each kind a step has.
@@ -92,8 +93,9 @@ impl Timeline {
         warnings: &mut Warnings,
     ) -> Timeline {
         let ranks = ranks.map(|(number, host, steps)| Rank { number, host, steps }).collect();
-        let mut timeline = Timeline { ranks, is_matched: true };
+        let mut timeline = Timeline { ranks, is_matched: true, lacks_stages: false };
         timeline.keep_shared_steps(warnings);
+        timeline.lacks_stages = timeline.lacks_stages();
         timeline.group_by_role();
         timeline.keep_whole_steps(warnings);
         timeline.close_gaps(warnings);
@@ -133,7 +135,23 @@ impl Timeline {
     /// The median of the steps that the profiler marked.
     pub fn step_s(&self) -> Option<f64> {
         let marked = self.steps().filter(|step| step.number.is_some() && !step.calls.is_empty());
-        median(marked.map(|step| step.to_s - step.from_s)).filter(|seconds| seconds.is_normal())
+        median(marked.map(|step| step.length_s)).filter(|seconds| seconds.is_normal())
+    }
+
+    /// The median length of traces that mark no steps.
+    pub fn unmarked_s(&self) -> Option<f64> {
+        median(self.steps().filter(|step| step.number.is_none()).map(|step| step.length_s))
+    }
+
+    /// Whether ranks are grouped by their calls alone, in a pipeline whose inner stages all make the
+    /// same ones. Two stages that are seen to send and to receive have no inner one.
+    fn lacks_stages(&self) -> bool {
+        let calls = || self.steps().flat_map(|step| &step.calls);
+        let has = |op| calls().any(|call| call.op == op);
+        let is_unnamed =
+            |call: &TracedCall| !call.op.is_point_to_point() && call.arguments.group.is_none();
+        let roles: HashSet<u64> = self.ranks.iter().map(Rank::role).collect();
+        has(Op::Send) && calls().any(is_unnamed) && (roles.len() > 2 || !has(Op::Recv))
     }
 
     pub fn has_kernels(&self) -> bool {
