@@ -29,7 +29,7 @@ const LATE_RANKS_COST: f32 = 1.5;
 const ALIKE: f32 = 3.0;
 /// A clock that makes work this much longer is taken at its word at once. For a slighter one, the
 /// counters get two minutes in which to show what it costs, and the GPU must be at work for two
-/// thirds of the time. Margins.
+/// thirds of the time, which sparse readings cannot show. Margins.
 const FAR_LOWER_CLOCK: f32 = 0.2;
 const CLOCK_PATIENCE_S: f64 = 120.0;
 const BUSY_ENOUGH: f32 = 2.0 / 3.0;
@@ -328,7 +328,9 @@ impl Pricer<'_> {
         let gpu = snapshot.job.members[symptom.member].gpu(symptom.gpu?)?;
         let has_time_to_spare = busy_share(gpu, &snapshot.buckets) < BUSY_ENOUGH;
         let is_due = symptom.severity() >= FAR_LOWER_CLOCK
-            || (snapshot.age_s() >= CLOCK_PATIENCE_S && !has_time_to_spare);
+            || (snapshot.age_s() >= CLOCK_PATIENCE_S
+                && !has_time_to_spare
+                && !snapshot.is_sparse());
         is_due.then_some(Price::new(Pricing::ClockAlone, None))
     }
 

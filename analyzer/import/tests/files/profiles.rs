@@ -249,9 +249,9 @@ fn a_victim_that_waits_in_an_unknown_kernel_is_not_accused() {
 
 #[test]
 fn a_pipeline_whose_stages_cannot_be_told_apart_accuses_nobody() {
-    let mut steps = run(60, &[5], KERNELS);
+    let mut steps = run(30, &[5], KERNELS);
     for events in steps.iter_mut().flatten() {
-        let ts = events[4]["ts"].clone();
+        let ts = events[4]["ts"].as_f64().unwrap() - 1e3;
         events.push(
             json!({"cat": "kernel", "name": "ncclDevKernel_SendRecv(x)", "ts": ts, "dur": 9}),
         );

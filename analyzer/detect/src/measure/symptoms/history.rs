@@ -10,9 +10,18 @@ const PRESENT_BUCKETS: usize = 3;
 
 /// Its severity in each of the snapshot's buckets: zero where it did not show, NaN where unknown.
 #[derive(Clone, Debug, Default)]
-pub struct History(pub(super) Vec<f32>);
+pub struct History(Vec<f32>);
 
 impl History {
+    /// Readings that lie `apart` buckets apart each stand for the time since the one before.
+    pub(super) fn new(mut severities: Vec<f32>, apart: usize) -> History {
+        for place in 0..severities.len() {
+            let mut coming = severities[place..].iter().copied().take(apart);
+            severities[place] = coming.find(|severity| !severity.is_nan()).unwrap_or(f32::NAN);
+        }
+        History(severities)
+    }
+
     /// Whether it showed in the bucket at `place`.
     pub fn shows(&self, place: usize) -> Option<bool> {
         Some(stats::known(*self.0.get(place)?)? > 0.0)
@@ -60,6 +69,14 @@ mod tests {
         let history = History(vec![0.0, 1.0, 2.0, 0.0, 0.0, 0.0, 0.0, 2.0, f32::NAN, 2.0]);
         assert_eq!((history.onset(), history.duty()), (7, 3.0 / 7.0));
         assert_eq!([0, 1, 8].map(|place| history.shows(place)), [Some(false), Some(true), None]);
+    }
+
+    #[test]
+    fn a_sparse_reading_stands_for_the_time_before_it_and_not_for_a_gap() {
+        let none = f32::NAN;
+        let history = History::new(vec![none, 0.0, none, none, 2.0, none, none, none, 2.0], 3);
+        let (well, ill) = (Some(false), Some(true));
+        assert_eq!([0, 2, 5, 6].map(|place| history.shows(place)), [well, ill, None, ill]);
     }
 
     #[test]

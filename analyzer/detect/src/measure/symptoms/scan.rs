@@ -130,7 +130,9 @@ impl Scan<'_> {
         };
         let symptom = |peer: (usize, D), is_mild: bool| {
             let readings = self.snapshot.buckets.clone().map(|bucket| read(peer, bucket));
-            let (history, value) = (History(readings.map(severity).collect()), mean(latest(peer)));
+            let apart = self.snapshot.buckets_apart as usize;
+            let history = History::new(readings.map(severity).collect(), apart);
+            let value = mean(latest(peer));
             (
                 peer.1,
                 Symptom {
