@@ -20,6 +20,11 @@ const SYMPTOM_BLOCKS: f64 = 2.0;
 /// A cost must reach `min_job_slowdown` with this many standard errors taken off. A margin: the
 /// host is known to be faulty by then, and only what that costs is in doubt.
 const COST_ERRORS: f32 = 1.5;
+/// Sparse readings do not tell idling from waiting, and a GPU that waits for an idle one is up to
+/// this much more active than that one. A margin, under the 10% that `healthy` vouches for.
+const LEAST_SPARSE_RISE: f32 = 0.09;
+/// Their costs stray by about two points, so this much of one is always in doubt.
+const SPARSE_DOUBT: f32 = 0.03;
 
 pub fn against_symptom(
     snapshot: &Snapshot,
@@ -44,6 +49,9 @@ pub fn against_busy_gpu(
 ) -> Option<Rule> {
     if snapshot.suspected(candidate.member).is_some() {
         return None;
+    }
+    if snapshot.is_sparse() && gpu.found.rise.size < LEAST_SPARSE_RISE {
+        return Some(Rule::TooLittleEvidence);
     }
     // A symptom is evidence of its own, and completes that of any rise.
     let lasted_s =
@@ -80,7 +88,8 @@ fn doubt_of_cost(
     let cost = candidate.cost.filter(|_| snapshot.suspected(candidate.member).is_none())?;
     let least = snapshot.least_slowdown(candidate.member);
     let falls_short = |doubt: f32| (least..least + doubt).contains(&cost);
-    if falls_short(COST_ERRORS * error.unwrap_or(0.0)) {
+    let least_doubt = if snapshot.is_sparse() { SPARSE_DOUBT } else { 0.0 };
+    if falls_short((COST_ERRORS * error.unwrap_or(0.0)).max(least_doubt)) {
         Some(Rule::TooLittleEvidence)
     } else {
         falls_short(may_be_hidden).then_some(Rule::MayBeHidden)

@@ -19,6 +19,8 @@ use crate::window::series::{BUCKET_S, bucket_at};
 /// A job has slowed with a symptom if its step grew by this many standard errors. Chance does that
 /// once in 30,000 looks, and only a host that already has a symptom is looked at.
 const SLOWED_ERRORS: f32 = 4.0;
+/// Sparse readings give 20 points in a window, whose scatter is itself in doubt. A margin.
+const SPARSE_SLOWED_ERRORS: f32 = 6.0;
 /// The job must show this share of its slowdown within a minute of the symptom's full strength, and
 /// must show it still. Otherwise the slowdown has some other cause. A margin under a half.
 const SHOWN: f32 = 0.4;
@@ -33,6 +35,8 @@ const ALIKE: f32 = 3.0;
 const FAR_LOWER_CLOCK: f32 = 0.2;
 const CLOCK_PATIENCE_S: f64 = 120.0;
 const BUSY_ENOUGH: f32 = 2.0 / 3.0;
+/// Work that takes this much longer is beyond the slack of most light stages. A margin.
+const CRIPPLING_CLOCK: f32 = 0.35;
 /// The bytes and waits of a minute price a path that has always been narrow.
 const LEAST_SEEN_S: f64 = 60.0;
 
@@ -131,6 +135,11 @@ pub fn price(
     // Only where the job's steps and several hosts are seen can a low clock be shown to be harmless.
     let sees_the_job = has_steps && snapshot.live.len() > 1;
     let sees_waits = compared || pace.exposed.is_some();
+    // A light stage can lose some clock at no cost, and a past shows whether this one has.
+    let is_up_to_the_pace = |symptom: &Symptom| {
+        let has_past = symptom.history.onset() > 0 && !pace.points.is_empty();
+        snapshot.is_sparse() && has_past && symptom.severity() < CRIPPLING_CLOCK
+    };
     let alone = |symptom: &Symptom| match (symptom.kind.effect, pricer.by_pace(symptom)) {
         // A GPU that had slowed the job by as much as the pace can show would be busier than its peers.
         (_, Some(price))
@@ -143,6 +152,7 @@ pub fn price(
         }
         (_, slowed @ Some(Price { pricing: Pricing::JobSlowed(_), .. })) => slowed,
         (Effect::NarrowPath(_), None) => pricer.by_traffic(symptom),
+        (Effect::LowClock, by_pace) if is_up_to_the_pace(symptom) => by_pace,
         (Effect::LowClock, by_pace) if !(sees_the_job && (sees_waits || by_pace.is_some())) => {
             pricer.by_clock_alone(symptom).or(by_pace)
         }
@@ -272,7 +282,8 @@ impl Pricer<'_> {
         };
         let by_late_ranks =
             self.late.iter().filter(came_too).filter_map(|late| late.cost).fold(0.0, f32::max);
-        let is_real = rise - LATE_RANKS_COST * by_late_ranks * before.mean >= SLOWED_ERRORS * error;
+        let errors = if self.snapshot.is_sparse() { SPARSE_SLOWED_ERRORS } else { SLOWED_ERRORS };
+        let is_real = rise - LATE_RANKS_COST * by_late_ranks * before.mean >= errors * error;
 
         let full_s = self.snapshot.start_s(symptom.history.full_strength());
         let early = pace.step_soon_after(full_s, SOON_S);
