@@ -81,7 +81,8 @@ class Live(FleetTest):
 
     def test_a_planted_straggler_reaches_a_webhook_and_every_query_has_data(self):
         notifications = self.start_receiver(9099)
-        self.start_analyzer()
+        # One alert is on a metric that exists only while a Prometheus is followed.
+        self.start_analyzer("[prometheus]\nurl = 'http://127.0.0.1:9090'\n")
         self.start_agents(HOSTS, gpu_pids=os.getpid())
         self.start_job(len(HOSTS), slow_rank=2)
         self.start_monitoring()
