@@ -31,10 +31,15 @@ const LATE_RANKS_COST: f32 = 1.5;
 const ALIKE: f32 = 3.0;
 /// A clock that makes work this much longer is taken at its word at once. For a slighter one, the
 /// counters get two minutes in which to show what it costs, and the GPU must be at work for two
-/// thirds of the time, which sparse readings cannot show. Margins.
+/// thirds of the time. Margins.
 const FAR_LOWER_CLOCK: f32 = 0.2;
 const CLOCK_PATIENCE_S: f64 = 120.0;
 const BUSY_ENOUGH: f32 = 2.0 / 3.0;
+/// Sparse readings can catch a sound GPU in its dips, or one whose power limit costs nothing. Those
+/// clocks move with the load, so a slight one must be held at one value for ten readings. NVIDIA's
+/// clocks move in steps of 15 MHz, about 1%, and this is half of a step.
+const HELD_S: f64 = 300.0;
+const HELD_WITHIN: f32 = 0.005;
 /// Work that takes this much longer is beyond the slack of most light stages. A margin.
 const CRIPPLING_CLOCK: f32 = 0.35;
 /// The bytes and waits of a minute price a path that has always been narrow.
@@ -338,10 +343,11 @@ impl Pricer<'_> {
         let snapshot = self.snapshot;
         let gpu = snapshot.job.members[symptom.member].gpu(symptom.gpu?)?;
         let has_time_to_spare = busy_share(gpu, &snapshot.buckets) < BUSY_ENOUGH;
-        let is_due = symptom.severity() >= FAR_LOWER_CLOCK
-            || (snapshot.age_s() >= CLOCK_PATIENCE_S
-                && !has_time_to_spare
-                && !snapshot.is_sparse());
+        let has_lasted = match snapshot.is_sparse() {
+            true => symptom.history.steady_buckets(HELD_WITHIN) as f64 * BUCKET_S >= HELD_S,
+            false => snapshot.age_s() >= CLOCK_PATIENCE_S,
+        };
+        let is_due = symptom.severity() >= FAR_LOWER_CLOCK || (has_lasted && !has_time_to_spare);
         is_due.then_some(Price::new(Pricing::ClockAlone, None))
     }
 

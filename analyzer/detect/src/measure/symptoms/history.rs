@@ -45,6 +45,13 @@ impl History {
         onset + run.iter().position(|&severity| severity >= FULL_STRENGTH * present).unwrap_or(0)
     }
 
+    /// How many buckets of this run have a reading, if all are `within` that of one another. Else 0.
+    pub fn steady_buckets(&self, within: f32) -> usize {
+        let run = || self.0[self.onset()..].iter().copied().filter_map(stats::known);
+        let range = run().fold(0.0, f32::max) - run().fold(f32::INFINITY, f32::min);
+        if range <= within { run().count() } else { 0 }
+    }
+
     /// Its mean severity in this run.
     pub fn strength(&self) -> f32 {
         mean(self.0[self.onset()..].iter().copied())
@@ -77,6 +84,13 @@ mod tests {
         let history = History::new(vec![none, 0.0, none, none, 2.0, none, none, none, 2.0], 3);
         let (well, ill) = (Some(false), Some(true));
         assert_eq!([0, 2, 5, 6].map(|place| history.shows(place)), [well, ill, None, ill]);
+    }
+
+    #[test]
+    fn a_symptom_is_steady_only_if_its_whole_run_is() {
+        assert_eq!(History(vec![0.3, 0.0, 0.2, f32::NAN, 0.201, 0.2]).steady_buckets(0.005), 3);
+        assert_eq!(History(vec![0.0, 0.21, 0.2, 0.2, 0.2]).steady_buckets(0.005), 0);
+        assert_eq!(History(vec![0.2, 0.0]).steady_buckets(0.005), 0);
     }
 
     #[test]
