@@ -27,6 +27,9 @@ pub struct Args {
     #[arg(long, global = true, env = "LAGGARD_AGENT_LISTEN", value_name = "ADDR")]
     #[arg(default_value = "127.0.0.1:9471", value_parser = address)]
     pub listen: SocketAddr,
+    /// Serves neither, and so opens no port
+    #[arg(long, global = true, env = "LAGGARD_NO_METRICS")]
+    pub no_metrics: bool,
     /// Where Prometheus reaches /metrics, if not at --listen
     #[arg(long, global = true, env = "LAGGARD_METRICS_ADDRESS", value_name = "HOST:PORT")]
     #[arg(value_parser = name)]

@@ -132,13 +132,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-async fn run(agent: Arc<Agent>) -> anyhow::Result<()> {
+async fn listen(agent: &Agent) -> anyhow::Result<tokio::net::TcpListener> {
     let args = &agent.args;
-    // Reporting a failed write to a closed log would panic.
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
-    log.json().flatten_event(true).init();
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let listener = tokio::net::TcpListener::bind(args.listen)
         .await
         .with_context(|| format!("cannot listen on {}; give another --listen", args.listen))?;
@@ -148,10 +143,24 @@ async fn run(agent: Arc<Agent>) -> anyhow::Result<()> {
         None if address.ip().is_unspecified() => format!("{}:{}", agent.name, address.port()),
         None => address.to_string(),
     };
+    Ok(listener)
+}
+
+async fn run(agent: Arc<Agent>) -> anyhow::Result<()> {
+    let args = &agent.args;
+    // Reporting a failed write to a closed log would panic.
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+    log.json().flatten_event(true).init();
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let listener = if args.no_metrics { None } else { Some(listen(&agent).await?) };
     let pushers = agent.start()?;
     let _socket = timings::start(&agent)?;
-    tokio::spawn(http::serve(listener, agent.clone()));
-    tracing::info!(host = agent.name, %address, "listening");
+    if let Some(listener) = listener {
+        let address = listener.local_addr()?;
+        tokio::spawn(http::serve(listener, agent.clone()));
+        tracing::info!(host = agent.name, %address, "listening");
+    }
     if pushers.is_empty() {
         tracing::warn!("no --analyzer was given, so nothing is pushed");
     }

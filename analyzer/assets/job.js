@@ -74,8 +74,21 @@ const stuckCalls = ({ stuck_in: calls }) => calls.length > 0 &&
     ["Call", "name", ({ op, seq }) => `${op} number ${seq}`],
     ["Group", null, ({ group }) => group],
     ["Ranks", "number", ({ ranks }) => number(ranks)],
+    calls.some(({ bytes }) => bytes) && ["Bytes", "number", ({ bytes }) => (bytes ? number(bytes) : UNKNOWN)],
     calls.some(({ source }) => source) && ["Made at", "prose", ({ source }) => source ?? UNKNOWN],
   ].filter(Boolean)));
+
+const stackCards = ({ stacks = [] }) => stacks.map((stack) =>
+  card(`Where ${processName(stack)} is`, h("small", "Python's frames, innermost first"),
+    stack.frames.map((frame) => h("div", h("code", frame)))));
+
+const phaseTimes = ({ phases = [] }) => phases.length > 0 &&
+  card("On the host, in the mean step", null, table(phases, [
+    ["Phase", "name", ({ phase }) => titled(phase)],
+    ["Median rank", "number", ({ median_s }) => milliseconds(median_s)],
+    ["Most", "number", ({ most_s }) => milliseconds(most_s)],
+    ["On rank", "number", ({ rank }) => String(rank)],
+  ]));
 
 const notNamed = ({ not_named: hosts }) => hosts.length > 0 &&
   card("Why these hosts are not named", null, table(hosts, [
@@ -145,7 +158,7 @@ function jobView(view, { now, cases = [], canTest, running, pick }) {
       ["Step time", seconds(job.step_time_s), "recent median"],
       ["Hosts", number(job.host_count), count(job.gpu_count, "GPU")]),
     h("div.columns.aside-first",
-      h("div.stack.wide", charts, stuckCalls(job), lateRanks(job), findings, notNamed(job)),
+      h("div.stack.wide", stackCards(job), charts, stuckCalls(job), lateRanks(job), phaseTimes(job), findings, notNamed(job)),
       h("div.stack.wide", advice, details)),
     comparisons,
   ];

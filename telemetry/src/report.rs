@@ -111,7 +111,8 @@ pub struct Rank {
     /// The oldest call that it has entered and not finished for some seconds.
     #[prost(message, optional, tag = "8")]
     pub stuck_in: Option<Position>,
-    /// The latest call of each stream. Sent only by a rank that has gone quiet.
+    /// The latest call of each stream. Sent only by a rank that has gone quiet, or has a
+    /// [`Hook::open_call`].
     #[prost(message, repeated, tag = "9")]
     pub reached: Vec<Position>,
     /// Whether sequence numbers have shown calls to be missing.
@@ -132,6 +133,40 @@ pub struct Rank {
     /// Why its calls cannot be timed. Such a rank sends only its number and GPU.
     #[prost(enumeration = "Untimed", tag = "15")]
     pub untimed: i32,
+    /// Set when its calls come from the PyTorch hook. Its tracks then count the optimizer's steps.
+    #[prost(message, optional, boxed, tag = "16")]
+    pub hook: Option<Box<Hook>>,
+}
+
+/// What the PyTorch hook sees besides calls. It times a call for as long as training waits for it.
+#[derive(Clone, PartialEq, Message)]
+pub struct Hook {
+    /// The steps that ended in the report's time, and the seconds that the host spent in them.
+    #[prost(float, tag = "1")]
+    pub steps: f32,
+    #[prost(float, tag = "2")]
+    pub loader_s: f32,
+    #[prost(float, tag = "3")]
+    pub collection_s: f32,
+    #[prost(float, tag = "4")]
+    pub checkpoint_s: f32,
+    /// Whether some calls run on a GPU stream of their own, where they may hide compute.
+    #[prost(bool, tag = "5")]
+    pub overlaps: bool,
+    /// The oldest call that it has entered and not finished, however lately, and its size.
+    #[prost(message, optional, tag = "6")]
+    pub open_call: Option<Position>,
+    #[prost(uint64, optional, tag = "7")]
+    pub open_bytes: Option<u64>,
+    /// Whether that call raised an error, or the process exited in it.
+    #[prost(bool, tag = "8")]
+    pub has_failed: bool,
+    /// Whether the training thread is moving, or writing a checkpoint, while no call finishes.
+    #[prost(bool, tag = "9")]
+    pub is_busy: bool,
+    /// That thread's Python frames then, one a line and innermost first.
+    #[prost(string, tag = "10")]
+    pub stack: String,
 }
 
 /// Why some of a rank's time in calls is not known, and would pass for compute.

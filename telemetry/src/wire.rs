@@ -27,6 +27,8 @@ pub const MAX_GPUS: usize = 128;
 pub const MAX_PORTS: usize = 64;
 /// The most streams of calls, by group, kind and peer, that are followed for one process.
 pub const MAX_STREAMS: usize = 128;
+/// The longest Python stack, in bytes.
+pub const MAX_STACK_BYTES: usize = 2048;
 /// The most reports, jobs, processes, streams, GPUs and ports in a batch, all together.
 const MAX_PARTS: usize = 1 << 16;
 
@@ -70,7 +72,7 @@ pub fn decode(body: &[u8]) -> Result<Batch, WireError> {
 struct Parts(&'static [(u32, Parts)]);
 
 const LEAF: Parts = Parts(&[]);
-const RANK: Parts = Parts(&[(4, LEAF), (11, LEAF), (13, LEAF)]);
+const RANK: Parts = Parts(&[(4, LEAF), (11, LEAF), (13, LEAF), (16, LEAF)]);
 const JOB: Parts = Parts(&[(3, RANK)]);
 const REPORT: Parts = Parts(&[(3, JOB), (4, LEAF), (5, LEAF)]);
 const BATCH: Parts = Parts(&[(3, REPORT)]);
@@ -179,6 +181,12 @@ fn check_report(report: &Report) -> Result<(), &'static str> {
         ];
         require(lists.iter().all(|&n| n <= MAX_STREAMS), "too many streams")?;
         check_names([&rank.stuck_in_group])?;
+        if let Some(hook) = &rank.hook {
+            check_numbers(
+                [hook.steps, hook.loader_s, hook.collection_s, hook.checkpoint_s].map(Some),
+            )?;
+            require(hook.stack.len() <= MAX_STACK_BYTES, "a stack of over 2048 bytes")?;
+        }
         for transfer in &rank.transfers {
             check_numbers(
                 [transfer.call_bytes, transfer.bytes_per_s, transfer.step_bytes].map(Some),

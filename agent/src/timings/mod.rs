@@ -15,9 +15,9 @@ use crate::{Agent, lock, metrics};
 pub use anchor::Anchor;
 use anyhow::Context;
 use laggard_telemetry::Summariser;
-use laggard_telemetry::lines::{self, Annotated};
+use laggard_telemetry::lines::{self, Annotated, Note};
 use laggard_telemetry::report::Untimed;
-use laggard_telemetry::sample::{Call, Process, Timing};
+use laggard_telemetry::sample::{Call, Process, ProcessId, Timing};
 use std::ops::RangeInclusive;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
@@ -105,6 +105,14 @@ fn take_untimed(agent: &Agent, sender: Sender, claim: &Claim, why: Untimed, now_
     }
 }
 
+fn take_note(agent: &Agent, sender: Sender, note: &Note, now_s: f64) {
+    let (job, id) = (note.job.clone(), Some(ProcessId::Rank(note.rank)));
+    match agent.jobs.admit(sender, &Claim { job, id, ..Claim::default() }, now_s, |_| ()) {
+        Ok(process) => lock(&agent.summariser).note(&process, note, now_s),
+        Err(refusal) => agent.board.count_dropped(SOCKET.name, refusal.label(), 1),
+    }
+}
+
 fn socket_path(agent: &Agent) -> &Path {
     agent.args.timings_socket.as_deref().unwrap_or(Path::new(laggard_ring::DEFAULT_SOCKET))
 }
@@ -186,9 +194,11 @@ fn take_lines(
     let (mut outcome, mut bad) = (Ok(()), 0);
     let lines = text.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
     let records = lines.filter_map(|line| {
-        lines::parse_timings_annotated(line)
-            .map_err(|error| (outcome, bad) = (Err(error), bad + 1))
-            .ok()
+        let not_a_call = |error| match Note::parse(line) {
+            Ok(note) => take_note(agent, sender, &note, now_s),
+            Err(_) => (outcome, bad) = (Err(error), bad + 1),
+        };
+        lines::parse_timings_annotated(line).map_err(not_a_call).ok()
     });
     take_records(&SOCKET, agent, sender, records, now_s);
     agent.board.count_dropped(SOCKET.name, "bad_line", bad);

@@ -103,10 +103,16 @@ fn reports(key: &JobKey, snapshot: &Snapshot, member: &MemberWindow) -> Vec<Repo
         }
         cpu::fill(&mut report, member.cpu.values(bucket).unwrap_or_default());
         let gpus = report.gpus.iter().map(|gpu| gpu.index).collect();
-        let with_rates =
-            |rank: &RankWindow| Rank { transfers: rank.transfers_in(bucket), ..rank.message() };
-        let ranks =
-            member.ranks.iter().map(with_rates).filter(|rank| !rank.transfers.is_empty()).collect();
+        let in_bucket = |rank: &RankWindow| {
+            let transfers = rank.transfers_in(bucket);
+            let hook = rank.hook.as_ref().and_then(|hook| hook.message_in(bucket)).map(Box::new);
+            (hook.is_some() || !transfers.is_empty()).then(|| Rank {
+                transfers,
+                hook,
+                ..rank.message()
+            })
+        };
+        let ranks = member.ranks.iter().filter_map(in_bucket).collect();
         add((bucket + 1) as f64 * BUCKET_S, Job { gpus, ranks, ..Job::default() }, report);
     }
     for wave in &member.gpu_wave.parts {

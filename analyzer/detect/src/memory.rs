@@ -1,7 +1,7 @@
 //! What is remembered of a job from one evaluation to the next. Evidence bundles store it.
 
 use crate::lost_time::LostTime;
-use crate::result::{MissingRank, StuckCall, Suspect, Verdict};
+use crate::result::{MissingRank, RankStack, StuckCall, Suspect, Verdict};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -86,6 +86,8 @@ pub struct Hang {
     /// The ranks that never arrived, and those that made a different call.
     pub absent: Vec<MissingRank>,
     pub mismatched: Vec<MissingRank>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stacks: Vec<RankStack>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -104,6 +104,8 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
             .clone()
             .flat_map(|hang| [&hang.mismatched[..], &hang.absent].concat())
             .collect(),
+        stacks: waiting.clone().flat_map(|hang| hang.stacks.clone()).collect(),
+        phases: measure::phases::of_job(snapshot),
         stuck_in: waiting.flat_map(|hang| hang.calls.clone()).collect(),
         late_ranks: impact::waited_for::list(snapshot, &timings),
         slowdown: slowdown.and_then(rounded),

@@ -57,6 +57,12 @@ pub struct JobResult {
     pub missing_ranks: Vec<MissingRank>,
     /// In a hung job, up to eight calls that ranks wait in, the one with most ranks first.
     pub stuck_in: Vec<StuckCall>,
+    /// In a hung job, where up to four of the missing ranks are. Only the PyTorch hook gives these.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stacks: Vec<RankStack>,
+    /// Where the hosts' time goes in the mean step. Only the PyTorch hook gives these.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub phases: Vec<PhaseTime>,
     /// How much longer the mean step is than it would be without what the verdict names.
     pub slowdown: Option<f64>,
     /// When the job got this verdict.
@@ -300,6 +306,9 @@ pub struct StuckCall {
     pub ranks: usize,
     /// Whether they made it where the rest of their group made another.
     pub is_mismatch: bool,
+    /// The size of its message. Only the PyTorch hook gives this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
     /// The line of the job's code that made it. Only pickled Flight Recorder dumps give this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
@@ -312,4 +321,27 @@ pub struct MissingRank {
     pub rank: Option<u32>,
     /// Given where the rank is not known.
     pub pid: Option<u32>,
+}
+
+/// Where a rank's training thread is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct RankStack {
+    pub host: String,
+    pub rank: u32,
+    /// Python's frames, innermost first, each as `FILE:LINE in FUNCTION`.
+    pub frames: Vec<String>,
+}
+
+/// The seconds that one part of the mean step takes on the host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub struct PhaseTime {
+    /// `data_loader`, `garbage_collection` or `checkpoint`. More may be added.
+    pub phase: String,
+    /// On the median rank.
+    pub median_s: f64,
+    /// On the rank where it takes longest, which is `rank`.
+    pub most_s: f64,
+    pub rank: u32,
 }

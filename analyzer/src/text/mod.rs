@@ -3,11 +3,13 @@
 mod late_ranks;
 
 pub use laggard::cases::cli::plain;
-use laggard_detect::result::{JobResult, NotNamed, StuckCall, Suspect};
+use laggard_detect::result::{JobResult, NotNamed, PhaseTime, RankStack, StuckCall, Suspect};
 use std::fmt::{self, Write};
 
 /// The most names in one list.
 const MAX_LISTED: usize = 12;
+/// The most frames of a stack. Each layer of a model adds three.
+const MAX_FRAMES: usize = 40;
 
 /// One word of a command, or `blank` for a text that is empty or could pass for a flag.
 fn word(text: &str, blank: &str) -> String {
@@ -95,9 +97,11 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
         writeln!(out, "  {heading}: {}.", list(ranks))?;
     }
     job.suspects.iter().try_for_each(|suspect| describe(out, suspect))?;
+    stacks(out, job)?;
     let stuck = job.stuck_in.iter().map(stuck_call);
     section(out, "Ranks wait in", stuck, MAX_LISTED)?;
     late_ranks::table(out, &job.late_ranks)?;
+    section(out, "On the host, in the mean step", job.phases.iter().map(phase_time), MAX_LISTED)?;
     let findings = job.findings.iter().map(|it| format!("{}: {}", it.host, it.text));
     section(out, "Noted, and not accused", findings, MAX_LISTED)?;
     section(out, "Warnings", job.warnings.iter().cloned(), MAX_LISTED)?;
@@ -105,6 +109,14 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
         writeln!(out, "\n  Next step: {}", plain(&job.next_step))?;
     }
     Ok(())
+}
+
+/// Where the ranks are that a hung job waits for.
+pub fn stacks(out: &mut String, job: &JobResult) -> fmt::Result {
+    job.stacks.iter().try_for_each(|RankStack { host, rank, frames, .. }| {
+        let heading = format!("Rank {rank} on {} is at, innermost first", plain(host));
+        section(out, &heading, frames.iter().cloned(), MAX_FRAMES)
+    })
 }
 
 /// How to report the job's suspects to Compute Engine, for those whose names are its instances'.
@@ -153,9 +165,15 @@ fn process(host: &str, rank: Option<u32>, pid: Option<u32>) -> String {
     }
 }
 
-fn stuck_call(StuckCall { op, seq, group, ranks, source, .. }: &StuckCall) -> String {
+fn phase_time(PhaseTime { phase, median_s, most_s, rank, .. }: &PhaseTime) -> String {
+    let (name, median, most) = (phase.replace('_', " "), 1e3 * median_s, 1e3 * most_s);
+    format!("{name}: {median:.1} ms on the median rank; the most is {most:.1} ms, on rank {rank}")
+}
+
+fn stuck_call(StuckCall { op, seq, group, ranks, bytes, source, .. }: &StuckCall) -> String {
+    let size = bytes.map_or(String::new(), |bytes| format!(", {bytes} bytes"));
     let at = source.as_ref().map_or(String::new(), |source| format!(", at {source}"));
-    format!("{op} number {seq} of group {group}: {}{at}", count(*ranks, "rank"))
+    format!("{op} number {seq} of group {group}{size}: {}{at}", count(*ranks, "rank"))
 }
 
 fn describe(out: &mut String, suspect: &Suspect) -> fmt::Result {

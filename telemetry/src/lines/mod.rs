@@ -2,12 +2,14 @@
 
 mod comma;
 mod inspector;
+mod note;
 mod scalar;
 #[cfg(test)]
 mod tests;
 mod timings;
 
 use crate::sample::{Call, Op, ProcessId};
+pub use note::Note;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 

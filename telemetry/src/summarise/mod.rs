@@ -15,6 +15,7 @@ mod stream;
 mod untimed;
 mod wave;
 
+use crate::lines::Note;
 use crate::report::{Job, Report, Untimed};
 use crate::sample::{
     Call, CpuSample, GpuHealth, GpuIdentity, GpuSample, JobRef, PortSample, Process, Throttling,
@@ -29,6 +30,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// The most groups on a host whose names are kept. Further ones are known by their ids alone.
 const MAX_GROUP_NAMES: usize = 4096;
+/// The most Python stacks in a report: one for each GPU of a large host.
+const MAX_STACKS: usize = 16;
 
 /// Takes one host's samples, and gives a [`Report`] of them each time it is [cut](Self::cut).
 ///
@@ -78,6 +81,15 @@ impl Summariser {
     /// none of its timings is reported, since the missing time would pass for compute.
     pub fn untimed_call(&mut self, process: &Process, why: Untimed, now_s: f64) {
         self.with_rank(process, |rank| rank.lose_time(why, now_s));
+    }
+
+    /// Takes a note from the PyTorch hook, which sends one before any call.
+    pub fn note(&mut self, process: &Process, note: &Note, now_s: f64) {
+        if note.untimed == Untimed::No {
+            self.with_rank(process, |rank| rank.note(&note.hook, now_s));
+        } else {
+            self.untimed_call(process, note.untimed, now_s);
+        }
     }
 
     /// Says that a process's later times do not follow on from its earlier ones.
@@ -203,13 +215,19 @@ impl Summariser {
             };
             let gpu = self.gpus.iter().position(|gpu| gpu.as_ref().is_some_and(uses));
             let mut summary = rank.cut(process.id, gpu.map(|index| index as u32), now_s);
-            if let Some(name) = summary.stuck_in.and_then(|call| self.group_names.get(&call.group))
-            {
+            let open = summary.stuck_in.or(summary.hook.as_ref().and_then(|hook| hook.open_call));
+            if let Some(name) = open.and_then(|call| self.group_names.get(&call.group)) {
                 summary.stuck_in_group = name.to_string();
             }
             jobs.entry(process.job.clone()).or_default().ranks.push(summary);
         }
         self.ranks.retain(|(_, rank)| !rank.ended);
+        let ranks = jobs.values_mut().flat_map(|job| &mut job.ranks);
+        let hooks = ranks.filter_map(|rank| rank.hook.as_mut()).filter(|it| !it.stack.is_empty());
+        let mut with_stacks: Vec<_> = hooks.collect();
+        // The ranks that wait in no call are those that a hang waits for.
+        with_stacks.sort_by_key(|hook| hook.open_call.is_some());
+        with_stacks.into_iter().skip(MAX_STACKS).for_each(|hook| hook.stack.clear());
         if self.group_names.len() >= MAX_GROUP_NAMES / 2 {
             let in_use: BTreeSet<u64> =
                 self.ranks.iter().flat_map(|(_, rank)| rank.groups()).collect();

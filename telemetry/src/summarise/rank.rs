@@ -7,7 +7,7 @@ use super::step::StepCall;
 use super::stream::{Finished, Stream};
 use super::untimed::UntimedCalls;
 use super::{marker, partners};
-use crate::report::{Position, Rank, Untimed};
+use crate::report::{Hook, Position, Rank, Untimed};
 use crate::sample::{Call, Op, ProcessId, Timing};
 use crate::wire::MAX_STREAMS;
 
@@ -33,12 +33,19 @@ struct Pending {
     step: Option<u64>,
 }
 
+/// A call that has been entered.
+struct Open {
+    position: Position,
+    peer: Option<u32>,
+    bytes: Option<u64>,
+    start_s: f64,
+}
+
 #[derive(Default)]
 pub struct RankState {
     pub ended: bool,
     pending: Vec<Pending>,
-    /// Calls that have been entered, with their peers and starts.
-    open: Vec<(Position, Option<u32>, f64)>,
+    open: Vec<Open>,
     streams: Vec<Stream>,
     /// Groups in which sends and receives make up all-to-all exchanges.
     exchange_groups: Vec<u64>,
@@ -56,6 +63,8 @@ pub struct RankState {
     /// A `last_seen_s` that lay ahead of the clock, and the first cut that found it.
     ahead: Option<(f64, f64)>,
     untimed: Option<UntimedCalls>,
+    /// What the PyTorch hook has noted since the last cut.
+    hook: Option<Box<Hook>>,
 }
 
 /// How many of `most` places sends and receives may take.
@@ -87,6 +96,21 @@ impl RankState {
         }
         self.last_seen_s = Some(self.last_seen_s.map_or(known_at_s, |s| s.max(known_at_s)));
         true
+    }
+
+    /// Whether the time is sound, as for [`Self::break_off`].
+    pub fn note(&mut self, news: &Hook, now_s: f64) -> bool {
+        let known = self.hook.get_or_insert_default();
+        **known = Hook {
+            steps: known.steps + news.steps,
+            loader_s: known.loader_s + news.loader_s,
+            collection_s: known.collection_s + news.collection_s,
+            checkpoint_s: known.checkpoint_s + news.checkpoint_s,
+            ..news.clone()
+        };
+        // A rank that never makes a call has been quiet since it began.
+        self.last_seen_s = self.last_seen_s.or(now_s.is_finite().then_some(now_s));
+        now_s.is_finite()
     }
 
     /// Whether the time is sound, as for [`Self::break_off`].
@@ -179,8 +203,8 @@ impl RankState {
         };
         self.streams[index].reached = self.streams[index].reached.max(call.seq);
         let position = Position { group: call.group, op: call.op.into(), seq: call.seq };
-        if !self.open.iter().any(|open| (open.0, open.1) == (position, call.peer)) {
-            self.open.push((position, call.peer, start_s));
+        if !self.open.iter().any(|open| (open.position, open.peer) == (position, call.peer)) {
+            self.open.push(Open { position, peer: call.peer, bytes: call.bytes, start_s });
         }
         self.last_seen_s.get_or_insert(start_s);
         true
@@ -201,7 +225,7 @@ impl RankState {
         pending.drain(..).for_each(|next| self.finish(&next));
         self.pending = pending;
         let streams = &self.streams;
-        self.open.retain(|(call, peer, _)| {
+        self.open.retain(|Open { position: call, peer, .. }| {
             let stream = streams
                 .iter()
                 .find(|s| (s.group, s.op.into(), s.peer) == (call.group, call.op, *peer));
@@ -312,6 +336,7 @@ impl RankState {
             let whole = before.is_some_and(|before| {
                 is_named || before == (index, last.count.wrapping_sub(calls))
             });
+            self.rows.counts_steps = is_named && self.hook.is_some();
             self.rows.end_step(&self.streams, &mut self.calls[from..=at], last, whole);
             from = at + 1;
         }
@@ -374,8 +399,16 @@ impl RankState {
 
         let quiet_s = self.quiet_s(now_s);
         let quiet = quiet_s >= QUIET_S && !self.ended;
-        let oldest_open = self.open.iter().min_by(|a, b| a.2.total_cmp(&b.2));
-        let known = self.streams.iter().filter(|stream| quiet && !self.is_forgotten(stream));
+        let oldest_open = self.open.iter().min_by(|a, b| a.start_s.total_cmp(&b.start_s));
+        let hook = self.hook.as_mut().map(|known| {
+            let (open_call, open_bytes) = oldest_open.map(|it| (it.position, it.bytes)).unzip();
+            let sent = Hook { open_call, open_bytes: open_bytes.flatten(), ..(**known).clone() };
+            (known.steps, known.loader_s, known.collection_s, known.checkpoint_s) =
+                Default::default();
+            Box::new(sent)
+        });
+        let says_where = quiet || (hook.is_some() && oldest_open.is_some());
+        let known = self.streams.iter().filter(|stream| says_where && !self.is_forgotten(stream));
         Rank {
             number,
             is_pid,
@@ -384,7 +417,7 @@ impl RankState {
             neighbours,
             all_to_all_groups,
             quiet_s: quiet_s as f32,
-            stuck_in: oldest_open.filter(|_| quiet).map(|open| open.0),
+            stuck_in: oldest_open.filter(|_| quiet).map(|open| open.position),
             stuck_in_group: String::new(),
             reached: known.map(Stream::position).collect(),
             lossy: self.lost_s.is_some_and(|lost_s| now_s - lost_s < FORGET_AFTER_S),
@@ -392,6 +425,7 @@ impl RankState {
             durations: self.durations.cut(),
             transfers: partners::transfers(&mut self.streams, &self.rows),
             tracks: self.rows.cut(now_s),
+            hook,
         }
     }
 }

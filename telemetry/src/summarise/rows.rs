@@ -48,6 +48,9 @@ impl Lane {
 
 #[derive(Default)]
 pub struct Rows {
+    /// Whether rows are numbered by the source's steps, and not by calls. Then no logging or
+    /// evaluation can pass for a step, and the stages of a pipeline line up with no collective.
+    pub counts_steps: bool,
     meter: StepMeter,
     /// By the index of the rank's streams.
     pub lanes: Vec<Lane>,
@@ -77,7 +80,8 @@ impl Rows {
         whole: bool,
     ) {
         let from_s = self.end_s.replace(last.end_s).filter(|&from_s| whole && from_s < last.end_s);
-        self.follow(streams.len(), calls, from_s.is_some());
+        let step = last.ends_step.filter(|_| self.counts_steps);
+        self.follow(streams.len(), calls, step, from_s.is_some());
         if !whole {
             // What was taken for a step until now may not have been one.
             self.step_s = 0.0;
@@ -103,7 +107,7 @@ impl Rows {
         }
     }
 
-    fn follow(&mut self, streams: usize, calls: &[StepCall], whole: bool) {
+    fn follow(&mut self, streams: usize, calls: &[StepCall], step: Option<u64>, whole: bool) {
         self.lanes.resize_with(streams, Lane::default);
         let mut seen = [(None, 0.0); MAX_STREAMS];
         for call in calls {
@@ -111,7 +115,7 @@ impl Rows {
             *bytes += call.bytes;
             // A small call beside a stream's large ones comes in some steps only.
             if call.count > 0 {
-                *seq = Some(call.seq).max(*seq);
+                *seq = step.or(Some(call.seq).max(*seq));
             }
         }
         self.steps += 1;
@@ -152,11 +156,13 @@ impl Rows {
     fn tracked(&self, streams: &[Stream], marker: usize) -> Vec<usize> {
         let has_rows = |&at: &usize| {
             self.lanes[at].is_regular(self.steps)
-                && (!streams[at].op.is_point_to_point() || at == marker)
+                && (!streams[at].op.is_point_to_point() || at == marker || self.counts_steps)
         };
         let mut chosen: Vec<usize> = (0..streams.len()).filter(has_rows).collect();
-        chosen
-            .sort_by_key(|&at| (streams[at].group, !streams[at].has_large_calls(), streams[at].op));
+        chosen.sort_by_key(|&at| {
+            let Stream { group, op, .. } = streams[at];
+            (group, self.counts_steps && op.is_point_to_point(), !streams[at].has_large_calls(), op)
+        });
         chosen.dedup_by_key(|at| streams[*at].group);
         // Groups of replicas meet least often.
         chosen.sort_by_key(|&at| (streams[at].op == Op::AllToAll, self.lanes[at].seqs_per_step));
@@ -178,7 +184,10 @@ impl Rows {
         };
         self.finished.extend(lane.run.take_if(is_broken));
         let (track, run_end_s) = lane.run.get_or_insert_with(|| {
-            let (group, op, group_size) = (stream.group, stream.op.into(), stream.group_size);
+            // Neighbours in a pipeline would not agree on sends or receives.
+            let is_any = self.counts_steps && stream.op.is_point_to_point();
+            let op = if is_any { Op::Other } else { stream.op }.into();
+            let (group, group_size) = (stream.group, stream.group_size);
             (
                 Track {
                     group,

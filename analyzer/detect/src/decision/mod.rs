@@ -109,9 +109,11 @@ fn by_host(mut found: Vec<(Candidate, Option<Rule>)>) -> Vec<(Candidate, Option<
         let doubt = |rule: &Option<Rule>| rule.map(|rule| (rule.acquits(), !rule.blames_the_job()));
         (a.member, doubt(a_rule)).cmp(&(b.member, doubt(b_rule))).then(cost(b).total_cmp(&cost(a)))
     });
-    found.dedup_by(|(other, rule), (host, _)| {
+    found.dedup_by(|(other, rule), (host, host_rule)| {
         let same = other.member == host.member;
-        if same && !rule.is_some_and(Rule::acquits) {
+        // On one host, to list a rank is to accuse it.
+        let is_unproven = *rule == Some(Rule::TooLittleEvidence) && host_rule.is_none();
+        if same && !is_unproven && !rule.is_some_and(Rule::acquits) {
             host.ranks.append(&mut other.ranks);
             host.gpus.append(&mut other.gpus);
             host.before.ranks.append(&mut other.before.ranks);

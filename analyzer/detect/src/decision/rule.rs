@@ -15,6 +15,8 @@ pub enum Rule {
     Periodic,
     /// It has rank 0, or by counters alone may have it, which has been late only between steps, from the start.
     FirstRankLogs,
+    /// It is late by garbage collection or checkpoints.
+    JobPauses,
     /// The same rank was slow on another host.
     FollowsRank,
     /// Another stage of its pipeline has a fault as bad or worse, which changes how much of its
@@ -45,6 +47,7 @@ impl Rule {
             Rule::WithinFleetSpread => "within_fleet_spread",
             Rule::Periodic => "periodic",
             Rule::FirstRankLogs => "first_rank_logs",
+            Rule::JobPauses => "job_pauses",
             Rule::FollowsRank => NotNamed::FOLLOWS_RANK,
             Rule::BesideSlowStage => "beside_slow_stage",
             Rule::MayBeHidden => "may_be_hidden",
@@ -59,7 +62,7 @@ impl Rule {
 
     /// Whether the host's cost is the job's own doing.
     pub fn blames_the_job(self) -> bool {
-        matches!(self, Rule::FirstRankLogs | Rule::FollowsRank)
+        matches!(self, Rule::FirstRankLogs | Rule::JobPauses | Rule::FollowsRank)
     }
 
     /// Whether the host is taken to be sound, whatever its lateness costs.

@@ -18,7 +18,10 @@ pub fn against_late_rank(
     is_backed: bool,
     stages: &FaultyStages,
 ) -> Option<Rule> {
-    let is_suspect = snapshot.suspected(candidate.member).is_some();
+    // A host's suspicion vouches for none of its other ranks.
+    let is_suspect = snapshot
+        .suspected(candidate.member)
+        .is_some_and(|before| before.ranks.is_empty() || before.ranks.contains_key(&rank.number));
     let was_elsewhere = |job_rank: &u32| {
         snapshot
             .memory
@@ -32,6 +35,9 @@ pub fn against_late_rank(
         Standing::WithinFleetSpread => Some(Rule::WithinFleetSpread),
         Standing::Slow if !rank.is_proven && !is_suspect => Some(Rule::TooLittleEvidence),
         Standing::Slow if is_backed => None,
+        Standing::Slow if rank.pauses() => Some(Rule::JobPauses),
+        // The wait for its batches is measured, and such a suspect is never reported.
+        Standing::Slow if rank.phase.is_some() && !rank.needs_onset => None,
         Standing::Slow if !rank.between_steps && stages.is_outdone(snapshot, candidate.member) => {
             Some(Rule::BesideSlowStage)
         }

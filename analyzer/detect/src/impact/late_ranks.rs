@@ -8,6 +8,7 @@ use super::{Basis, Candidate, slowdown_of};
 use crate::measure::idle::sat_idle;
 use crate::measure::lateness::Lateness;
 use crate::measure::pace::Pace;
+use crate::measure::phases::{Phase, PhaseGap};
 use crate::measure::ranks::{Standing, Timings};
 use crate::memory::Before;
 use crate::model::peers::Work;
@@ -41,6 +42,8 @@ pub struct PricedRank {
     pub against_past: bool,
     /// Whether it is late only between steps, as when it waits for its batch.
     pub between_steps: bool,
+    /// The phase in which it loses most of its time, where the PyTorch hook shows one.
+    pub phase: Option<PhaseGap>,
     /// Whether the job was seen to slow when the rank did.
     pub has_onset: bool,
     /// Whether only that could show a fault: a stage's own time also moves with its neighbours'.
@@ -57,7 +60,12 @@ pub struct PricedRank {
 impl PricedRank {
     /// Whether it stands out, and that is not the job's own doing.
     pub fn is_faulty(&self) -> bool {
-        self.standing == Standing::Slow && !self.is_first_rank_habit
+        self.standing == Standing::Slow && !self.is_first_rank_habit && !self.pauses()
+    }
+
+    /// Whether it is late by garbage collection or checkpoints.
+    pub fn pauses(&self) -> bool {
+        self.phase.is_some_and(|it| it.phase != Phase::Loader)
     }
 }
 
@@ -214,11 +222,13 @@ fn describe(
                 first_delay / 2.0,
             )
     };
-    let may_log = || {
-        between_steps
-            || lateness
-                .difference
-                .is_some_and(|it| it.between_steps.is_none() && !is_busy(it.first_delay))
+    let may_log = || match lateness.difference {
+        _ if of.phase.is_some() => false,
+        Some(it) => between_steps || it.between_steps.unwrap_or_else(|| !is_busy(it.first_delay)),
+        None if group.is_exact => {
+            of.is_late_between_steps().unwrap_or_else(|| !is_busy(of.delay()))
+        }
+        None => false,
     };
     PricedRank {
         lateness: lateness.clone(),
@@ -228,6 +238,7 @@ fn describe(
         peers: group.group.peers.len() - 1,
         against_past: rank.usual_own_s.is_some(),
         between_steps,
+        phase: of.phase,
         has_onset,
         needs_onset: group.group.work == Work::Unequal,
         is_first_rank_habit: peer.rank.job_rank() == Some(0) && !has_onset && may_log(),

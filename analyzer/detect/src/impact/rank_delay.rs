@@ -4,6 +4,7 @@
 
 use crate::measure::idle::sat_idle;
 use crate::measure::lateness::{GroupLateness, LateRank};
+use crate::measure::phases::{Phase, PhaseGap};
 use crate::measure::places::Part;
 use crate::model::Snapshot;
 use crate::model::peers::Peer;
@@ -19,6 +20,8 @@ const WELL_DEVIATIONS: f32 = 3.0;
 const TELLING_RATIO: f32 = 1.4;
 /// A slightly faster GPU can cancel up to half of a late start in own time.
 const MAX_TRUE_SHARE: f32 = 2.0;
+/// A phase explains a delay if the rank has this share of it there, beyond its peers.
+const EXPLAINED_SHARE: f32 = 0.5;
 
 /// How much the job slowed at a fault's onset.
 #[derive(Clone, Copy)]
@@ -40,6 +43,8 @@ pub struct RankDelay<'a> {
     pub seen: Option<Seen>,
     /// Whether it is late only between steps, as when it waits for its batch.
     pub between_steps: bool,
+    /// The phase in which it loses most of that time, where the PyTorch hook shows one.
+    pub phase: Option<PhaseGap>,
     /// Whether, with no places to show where it is late, its GPU is seen to idle for that time.
     pub idles: bool,
     /// Its true delay, for each share of own time that it has more than its peers.
@@ -86,6 +91,7 @@ impl<'a> RankDelay<'a> {
             step_s: step_s.mean,
             seen,
             between_steps,
+            phase: None,
             idles: false,
             true_share,
         };
@@ -97,7 +103,31 @@ impl<'a> RankDelay<'a> {
                 onset_s,
                 this.delay() / 2.0,
             );
-        RankDelay { idles, ..this }
+        let phase = Phase::ALL.into_iter().find_map(|phase| this.explained_by(phase));
+        let between_steps = match this.gap_in(Phase::Loader) {
+            // Where batches come through a `DataLoader`, a wait for them need not be inferred.
+            Some(loader) if loader.own_s > 0.0 => phase.is_some_and(|it| it.phase == Phase::Loader),
+            _ if group.is_exact => this.is_late_between_steps() == Some(true),
+            _ => between_steps,
+        };
+        RankDelay { idles, phase, between_steps, ..this }
+    }
+
+    fn gap_in(&self, phase: Phase) -> Option<PhaseGap> {
+        PhaseGap::new(self.group.group, self.rank.peer, phase, self.onset_s)
+    }
+
+    fn explained_by(&self, phase: Phase) -> Option<PhaseGap> {
+        // Checkpoints that stall the job are no part of the delay.
+        let stalls = if phase == Phase::Checkpoint { 1.0 / self.unstalled() - 1.0 } else { 0.0 };
+        let explains =
+            |gap: &PhaseGap| gap.extra_s() / self.step_s - stalls >= EXPLAINED_SHARE * self.delay();
+        self.gap_in(phase).filter(explains)
+    }
+
+    /// By its places alone. `None` where they cannot tell.
+    pub fn is_late_between_steps(&self) -> Option<bool> {
+        self.group.by_places(self.rank.peer, self.columns())?.between_steps
     }
 
     pub fn columns(&self) -> Range<usize> {

@@ -2,10 +2,12 @@
 
 use crate::memory::Hang;
 use crate::model::Snapshot;
-use crate::result::{MissingRank, StuckCall};
+use crate::result::{MissingRank, RankStack, StuckCall};
 use crate::window::rank::RankWindow;
 use foldhash::HashMap;
 use laggard_telemetry::report::Position;
+use laggard_telemetry::sample::Op;
+use std::cmp::Reverse;
 
 /// A hang outlasts `hang_after_s`, this many steps, and this many times the longest earlier pause.
 const HANG_STEPS: f64 = 10.0;
@@ -16,6 +18,12 @@ const START_UP_RATIO: f64 = 5.0;
 const WAITING_STEPS: f64 = 3.0;
 /// The most different calls that are told of.
 const MAX_CALLS: usize = 8;
+/// The last reports of ranks that ended together lie within this time: two of the agents' intervals.
+const TOGETHER_S: f64 = 10.0;
+/// A rank that is seen to work or to save may stay away for this many times as long.
+const BUSY_RATIO: f64 = 4.0;
+/// The most stacks that are shown.
+const MAX_STACKS: usize = 4;
 
 /// A job in which no rank has finished a call for longer than is usual.
 pub struct Silence {
@@ -24,99 +32,149 @@ pub struct Silence {
     pub is_final: bool,
 }
 
+/// A rank, and the call that it waits in.
+#[derive(Clone, Copy)]
+struct Waiter<'a> {
+    member: usize,
+    rank: &'a RankWindow,
+    call: Option<Position>,
+}
+
+impl Waiter<'_> {
+    /// The size of its call, where that is known and all members must give the same.
+    fn bytes(&self) -> Option<u64> {
+        let is_even = matches!(self.call?.op(), Op::AllReduce | Op::Broadcast | Op::Reduce);
+        self.rank.hook()?.open_bytes.filter(|_| is_even)
+    }
+
+    fn has_failed(&self) -> bool {
+        self.call.is_some() && self.rank.hook().is_some_and(|hook| hook.has_failed)
+    }
+
+    /// Whether its collective can never match that of `usual`, in the same group.
+    fn differs_from(&self, usual: &Waiter) -> bool {
+        let Some((own, theirs)) = self.call.zip(usual.call) else { return false };
+        if own.op == theirs.op {
+            let sizes = self.bytes().zip(usual.bytes());
+            return own.seq == theirs.seq && sizes.is_some_and(|(own, theirs)| own != theirs);
+        }
+        // The hook numbers each kind of call by itself, so that equal numbers say nothing.
+        (own.seq == theirs.seq && self.rank.hook.is_none())
+            || !(has_reached(self.rank, &theirs) || has_reached(usual.rank, &own))
+    }
+}
+
 pub fn find(snapshot: &Snapshot, step_s: Option<f64>, longest_pause_s: f32) -> Option<Silence> {
-    let alive: Vec<(usize, &RankWindow)> = snapshot
+    let alive: Vec<Waiter> = snapshot
         .ranks()
         .filter(|(_, host, rank)| !host.has_left() && host.is_alive(rank))
-        .map(|(member, _, rank)| (member, rank))
+        .map(|(member, _, rank)| Waiter { member, rank, call: rank.stuck_in })
         .collect();
-    let seconds = alive.iter().map(|(_, rank)| rank.quiet_s).reduce(f32::min).unwrap_or(0.0);
+    let seconds = alive.iter().map(|it| it.rank.quiet_s).reduce(f32::min).unwrap_or(0.0);
     let (quiet_s, hang_after_s) = (f64::from(seconds), snapshot.config.hang_after_s);
     let limit_s = step_s
         .map_or(START_UP_RATIO * hang_after_s, |step_s| hang_after_s.max(HANG_STEPS * step_s));
+    let is_busy = |it: &Waiter| it.call.is_none() && it.rank.hook().is_some_and(|it| it.is_busy);
+    let limit_s = if alive.iter().any(is_busy) { BUSY_RATIO * limit_s } else { limit_s };
     let is_long = quiet_s >= limit_s.max(HANG_PAUSES * f64::from(longest_pause_s));
-    let waits = alive.iter().any(|(_, rank)| rank.stuck_in.is_some());
-    if !waits && let Some(hang) = not_resumed(snapshot) {
-        return Some(Silence { hang: hang.clone(), is_final: true });
+    let waits = alive.iter().any(|it| it.call.is_some());
+    if !waits && let Some(hang) = not_resumed(snapshot).cloned().or_else(|| fatal(snapshot)) {
+        return Some(Silence { hang, is_final: true });
     }
-    let is_worth_telling = is_long || (waits && quiet_s >= WAITING_STEPS * step_s.unwrap_or(0.0));
-    if !is_worth_telling {
-        return None;
-    }
+    let has_timed_out = alive.iter().any(Waiter::has_failed);
+    let is_worth_telling =
+        is_long || has_timed_out || (waits && quiet_s >= WAITING_STEPS * step_s.unwrap_or(0.0));
+    is_worth_telling.then(|| {
+        let hang = describe(snapshot, &alive, seconds);
+        Silence { is_final: is_long || has_timed_out || !hang.mismatched.is_empty(), hang }
+    })
+}
 
-    let calls = stuck_calls(&alive);
-    let commonest = |group: u64| {
-        calls.iter().find(|(call, _)| call.group == group && !call.op().is_point_to_point())
+/// Calls that did not match, and that ended the job before any rank could be called stuck.
+fn fatal(snapshot: &Snapshot) -> Option<Hang> {
+    let since_s = snapshot.job.last_data_s - TOGETHER_S;
+    let in_call = |(member, _, rank)| {
+        let rank: &RankWindow = rank;
+        let call = rank.hook()?.open_call.filter(|_| rank.reported_s >= since_s)?;
+        Some(Waiter { member, rank, call: Some(call) })
     };
-    let differs = |rank: &RankWindow| {
-        let own = rank.stuck_in.filter(|own| !own.op().is_point_to_point());
-        own.and_then(|own| Some((own, commonest(own.group)?))).is_some_and(
-            |(own, (usual, ranks))| {
-                own.op != usual.op
-                    && (own.seq == usual.seq
-                        || !(has_reached(rank, usual) || has_reached(ranks[0], &own)))
-            },
-        )
+    let ranks: Vec<Waiter> = snapshot.ranks().filter_map(in_call).collect();
+    let hang = ranks.iter().any(Waiter::has_failed).then(|| describe(snapshot, &ranks, 0.0))?;
+    (!hang.mismatched.is_empty()).then(|| Hang { absent: Vec::new(), ..hang })
+}
+
+fn describe(snapshot: &Snapshot, ranks: &[Waiter], seconds: f32) -> Hang {
+    let calls = stuck_calls(ranks);
+    let differs = |own: &Waiter| {
+        let collective = |it: &Waiter| it.call.filter(|call| !call.op().is_point_to_point());
+        let group = collective(own).map(|call| call.group);
+        let mut firsts = calls.iter().map(|(_, ranks)| &ranks[0]);
+        let commonest = firsts.find(|it| collective(it).is_some_and(|it| Some(it.group) == group));
+        commonest.is_some_and(|usual| own.differs_from(usual))
     };
-    let is_behind = |rank: &RankWindow| {
+    let is_behind = |it: &Waiter| {
         let awaits_it = |own: &Position| {
             calls
                 .iter()
                 .any(|(call, _)| (call.group, call.op) == (own.group, own.op) && own.seq < call.seq)
         };
-        rank.reached.iter().filter(|own| !own.op().is_point_to_point()).any(awaits_it)
+        it.rank.reached.iter().filter(|own| !own.op().is_point_to_point()).any(awaits_it)
     };
-    let is_free = |rank: &RankWindow| rank.stuck_in.is_none();
-    let passing = |test: &dyn Fn(&RankWindow) -> bool| -> Vec<MissingRank> {
-        alive
-            .iter()
-            .filter(|(_, rank)| waits && test(rank))
-            .map(|&(member, rank)| missing(snapshot, member, rank))
-            .collect()
+    let is_free = |it: &Waiter| it.call.is_none();
+    let passing = |test: &dyn Fn(&Waiter) -> bool| -> Vec<Waiter> {
+        ranks.iter().copied().filter(|it| !calls.is_empty() && test(it)).collect()
     };
     let mismatched = passing(&differs);
     // A rank that is behind because it waits for another is a victim, so it comes last.
     let absent = [
-        passing(&|rank| is_free(rank) && is_behind(rank)),
+        passing(&|it| is_free(it) && is_behind(it)),
         passing(&is_free),
-        if waits { exited(snapshot) } else { Vec::new() },
+        if calls.is_empty() { Vec::new() } else { exited(snapshot) },
     ]
     .into_iter()
     .find(|ranks| !ranks.is_empty())
-    .or_else(|| mismatched.is_empty().then(|| passing(&is_behind)));
+    .or_else(|| mismatched.is_empty().then(|| passing(&is_behind)))
+    .unwrap_or_default();
 
-    let describe = |(call, ranks): &(Position, Vec<&RankWindow>)| StuckCall {
-        group: match ranks.iter().find(|rank| !rank.stuck_in_group.is_empty()) {
-            Some(rank) => rank.stuck_in_group.to_string(),
+    let stuck_call = |(call, ranks): &(Position, Vec<Waiter>)| StuckCall {
+        group: match ranks.iter().find(|it| !it.rank.stuck_in_group.is_empty()) {
+            Some(it) => it.rank.stuck_in_group.to_string(),
             None => format!("{:#x}", call.group),
         },
         op: call.op().name().into(),
         seq: call.seq,
         ranks: ranks.len(),
-        is_mismatch: differs(ranks[0]),
+        is_mismatch: differs(&ranks[0]),
+        bytes: ranks[0].bytes(),
         source: None,
     };
-    let is_final = is_long || !mismatched.is_empty();
-    let calls = calls.iter().take(MAX_CALLS).map(describe).collect();
-    let hang = Hang {
+    let stack = |it: &Waiter| {
+        let frames: Vec<String> = it.rank.hook()?.stack.lines().map(Into::into).collect();
+        let (host, rank) = (snapshot.name(it.member).into(), it.rank.number());
+        (!frames.is_empty()).then_some(RankStack { host, rank, frames })
+    };
+    Hang {
         seen_s: snapshot.job.last_data_s,
         seconds,
-        calls,
-        absent: absent.unwrap_or_default(),
-        mismatched,
-    };
-    Some(Silence { hang, is_final })
+        calls: calls.iter().take(MAX_CALLS).map(stuck_call).collect(),
+        stacks: mismatched.iter().chain(&absent).filter_map(stack).take(MAX_STACKS).collect(),
+        absent: absent.iter().map(|it| missing(snapshot, it)).collect(),
+        mismatched: mismatched.iter().map(|it| missing(snapshot, it)).collect(),
+    }
 }
 
 /// The calls that ranks wait in, the one with most ranks first.
-fn stuck_calls<'a>(alive: &[(usize, &'a RankWindow)]) -> Vec<(Position, Vec<&'a RankWindow>)> {
-    let mut calls: HashMap<_, (Position, Vec<&RankWindow>)> = HashMap::default();
-    for (call, rank) in alive.iter().filter_map(|(_, rank)| Some((rank.stuck_in?, *rank))) {
-        calls.entry((call.group, call.op, call.seq)).or_insert((call, Vec::new())).1.push(rank);
+fn stuck_calls<'a>(ranks: &[Waiter<'a>]) -> Vec<(Position, Vec<Waiter<'a>>)> {
+    let mut calls: HashMap<_, (Position, Vec<Waiter>)> = HashMap::default();
+    for (call, &waiter) in ranks.iter().filter_map(|it| Some((it.call?, it))) {
+        let key = (call.group, call.op, call.seq, waiter.bytes());
+        calls.entry(key).or_insert((call, Vec::new())).1.push(waiter);
     }
     let mut calls: Vec<_> = calls.into_values().collect();
     calls.sort_by_key(|(call, ranks)| {
-        (std::cmp::Reverse(ranks.len()), call.group, call.op, call.seq)
+        // Between two ranks with the hook, the usual call is of the kind that the job makes more.
+        let made = ranks[0].rank.hook().map(|_| (call.seq, ranks[0].bytes()));
+        (Reverse((ranks.len(), made)), call.group, call.op, call.seq)
     });
     calls
 }
@@ -127,20 +185,20 @@ fn has_reached(rank: &RankWindow, call: &Position) -> bool {
         .any(|own| (own.group, own.op) == (call.group, call.op) && own.seq >= call.seq)
 }
 
-fn missing(snapshot: &Snapshot, member: usize, rank: &RankWindow) -> MissingRank {
+fn missing(snapshot: &Snapshot, &Waiter { member, rank, .. }: &Waiter) -> MissingRank {
     let (host, job_rank) = (snapshot.name(member).into(), rank.job_rank());
     MissingRank { host, rank: job_rank, pid: job_rank.is_none().then(|| rank.number()) }
 }
 
 /// Ranks that made steps, and whose processes their agents no longer see.
-fn exited(snapshot: &Snapshot) -> Vec<MissingRank> {
+fn exited<'a>(snapshot: &Snapshot<'a>) -> Vec<Waiter<'a>> {
     let members = snapshot.job.members.iter().enumerate();
     let ranks =
         members.flat_map(|(member, host)| host.ranks.iter().map(move |rank| (member, host, rank)));
     let gone = ranks.filter(|(_, host, rank)| {
         (host.has_left() || !host.is_alive(rank)) && !rank.tracks.is_empty()
     });
-    gone.map(|(member, _, rank)| missing(snapshot, member, rank)).collect()
+    gone.map(|(member, _, rank)| Waiter { member, rank, call: None }).collect()
 }
 
 /// The hang that was last seen, unless a step has begun since. Killing a hung job ends its calls.

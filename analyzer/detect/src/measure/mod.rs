@@ -8,6 +8,7 @@ pub mod idle;
 pub mod lateness;
 pub mod pace;
 mod parts;
+pub mod phases;
 pub mod places;
 pub mod ports;
 pub mod ranks;

@@ -134,7 +134,7 @@ fn fleet_limit(snapshot: &Snapshot, groups: &[GroupLateness]) -> f32 {
     let of_group = |group: &GroupLateness| -> Vec<f32> {
         let slower = |peer| match group.group.work {
             Work::Experts => {
-                group.difference(peer, 0..usize::MAX).map_or(f32::NAN, |it| it.first_ratio)
+                group.by_places(peer, 0..usize::MAX).map_or(f32::NAN, |it| it.first_ratio)
             }
             _ => group.steady_slower(peer),
         };

@@ -1,6 +1,7 @@
 //! What is kept of one job's reports. All times are on the analyzer's clock.
 
 pub mod devices;
+pub mod hook;
 mod packed;
 pub mod rank;
 pub mod rows;

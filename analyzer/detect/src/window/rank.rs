@@ -1,11 +1,12 @@
 //! One process's timings over the window.
 
 use super::MICROSECOND_S;
+use super::hook::HookWindow;
 use super::series::bucket_at;
 use super::track::{MIN_ROWS, TrackWindow};
 use super::transfers::TransferWindow;
 use crate::stats;
-use laggard_telemetry::report::{Durations, Neighbour, Position, Rank, Transfer, Untimed};
+use laggard_telemetry::report::{Durations, Hook, Neighbour, Position, Rank, Transfer, Untimed};
 use laggard_telemetry::sample::ProcessId;
 use laggard_telemetry::wire::MAX_STREAMS;
 use std::collections::VecDeque;
@@ -46,6 +47,7 @@ pub struct RankWindow {
     pub tracks: Vec<TrackWindow>,
     pub transfers: Vec<TransferWindow>,
     pub durations: VecDeque<Timed>,
+    pub hook: Option<Box<HookWindow>>,
 }
 
 impl RankWindow {
@@ -66,6 +68,7 @@ impl RankWindow {
             tracks: Vec::new(),
             transfers: Vec::new(),
             durations: VecDeque::new(),
+            hook: None,
         }
     }
 
@@ -87,6 +90,11 @@ impl RankWindow {
         self.untimed != i32::from(Untimed::No)
     }
 
+    /// What the PyTorch hook last said, if that is the source of its calls.
+    pub fn hook(&self) -> Option<&Hook> {
+        self.hook.as_ref().map(|hook| &hook.latest)
+    }
+
     /// Keeps who it is, and drops all that it has said of its calls.
     pub fn forget_calls(&mut self) {
         let RankWindow { id, gpu, reported_s, untimed, .. } = *self;
@@ -101,6 +109,9 @@ impl RankWindow {
     }
 
     pub fn add(&mut self, rank: &Rank, end_s: f64) {
+        if let Some(hook) = &rank.hook {
+            self.hook.get_or_insert_default().add(hook, bucket_at(end_s), end_s >= self.reported_s);
+        }
         if end_s >= self.reported_s {
             (self.gpu, self.reported_s, self.quiet_s) =
                 (rank.gpu.or(self.gpu), end_s, rank.quiet_s);
@@ -168,6 +179,7 @@ impl RankWindow {
     pub fn drop_before(&mut self, time_s: f64) {
         self.transfers.retain_mut(|known| known.drop_before(bucket_at(time_s) + 1));
         self.tracks.iter_mut().for_each(|track| track.drop_before(time_s));
+        self.hook.iter_mut().for_each(|hook| hook.drop_before(bucket_at(time_s) + 1));
         self.durations.retain(|call| call.seen_s >= time_s);
     }
 
@@ -186,6 +198,7 @@ impl RankWindow {
             lossy: self.lossy,
             untimed: self.untimed,
             pattern: self.pattern,
+            hook: self.hook().cloned().map(Box::new),
             ..Rank::default()
         }
     }

@@ -32,7 +32,12 @@ pub fn waiting(hang: &Hang) -> String {
     if !hang.mismatched.is_empty() {
         let instead = hang.calls.iter().find(|call| call.is_mismatch);
         let instead =
-            instead.map_or("something else".into(), |it| format!("{} number {}", it.op, it.seq));
+            instead.map_or("something else".into(), |it| match it.bytes.zip(first.bytes) {
+                Some((own, usual)) if it.op == first.op => {
+                    format!("it with {own} bytes, not {usual},")
+                }
+                _ => format!("{} number {}", it.op, it.seq),
+            });
         text += &format!("; {} called {instead} instead", ranks(&hang.mismatched));
     }
     if !hang.absent.is_empty() {
@@ -44,7 +49,9 @@ pub fn waiting(hang: &Hang) -> String {
 }
 
 pub fn next_step(hang: &Hang) -> &'static str {
-    if hang.mismatched.is_empty() {
+    if hang.mismatched.is_empty() && !hang.stacks.is_empty() {
+        "See from their stacks where those ranks have stopped, then restart the job. Report no host."
+    } else if hang.mismatched.is_empty() {
         "Dump the stacks of the ranks that never arrived, then restart the job. Report no host."
     } else {
         "Find why those ranks took another path through the job's code, then restart it. Report no host."

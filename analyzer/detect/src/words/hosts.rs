@@ -36,6 +36,7 @@ fn because(rule: Rule) -> &'static str {
         Rule::FirstRankLogs => {
             "rank 0 often logs or saves between steps, and has done so from the start"
         }
+        Rule::JobPauses => "that is the job's own doing",
         Rule::FollowsRank => "the same rank was slow on another host, so its work is the cause",
         Rule::BesideSlowStage => {
             "another fault in its pipeline can make a sound stage look that way"

@@ -4,16 +4,29 @@ use super::{percent, seconds};
 use crate::impact::Candidate;
 use crate::impact::late_ranks::PricedRank;
 use crate::measure::durations::ShortWaits;
+use crate::measure::phases::{Phase, PhaseGap};
 use crate::measure::transfers::SlowLinks;
 
 /// A fault that hits under this share of the steps is said to come and go.
 const STEADY_SHARE: f32 = 0.6;
 
+/// Such as "waits 204 ms for its DataLoader; its peers, 1 ms".
+pub fn phase(gap: PhaseGap) -> String {
+    let (own, peers) = (seconds(gap.own_s), seconds(gap.peers_s));
+    match gap.phase {
+        Phase::Loader => format!("waits {own} for its DataLoader; its peers, {peers}"),
+        Phase::Collection => format!("collects garbage for {own} a step; its peers, {peers}"),
+        Phase::Checkpoint => format!("writes checkpoints for {own} a step; its peers, {peers}"),
+    }
+}
+
 pub fn late_rank(candidate: &Candidate, rank: &PricedRank) -> Vec<String> {
     let who = format!("{} {}", if rank.is_pid { "Process" } else { "Rank" }, rank.number);
     let (delay, slower) =
         (seconds(candidate.delay_s.unwrap_or(0.0)), percent(rank.lateness.slower.mean));
-    let what = if rank.between_steps {
+    let what = if let Some(gap) = rank.phase {
+        format!("{who} {}.", phase(gap))
+    } else if rank.between_steps {
         format!("{who} starts each step {delay} after its peers, and is no slower within it.")
     } else {
         let than = if rank.against_past { "it did" } else { "its peers" };

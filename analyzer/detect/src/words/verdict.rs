@@ -1,8 +1,9 @@
 //! Verdicts as plain sentences, with what to do next.
 
-use super::{count, hang, hosts, percent, seconds, some_of};
+use super::{count, hang, hosts, percent, seconds, some_of, timings};
 use crate::decision::verdict::Reason;
 use crate::decision::{Decision, Incident, Rule};
+use crate::impact::late_ranks::PricedRank;
 use crate::impact::{Basis, Shape};
 use crate::measure::pace::Growth;
 use crate::model::Snapshot;
@@ -11,7 +12,7 @@ use crate::result::{Cause, JobResult, Signal, Suspect, Verdict};
 /// Counters need this long to show who waits for whom.
 const FIRST_MINUTE_S: f64 = 60.0;
 
-/// The headline on the costliest suspect, without its cost, and the next step.
+/// The headline on the costliest suspect, up to the size of its cost, and the next step.
 fn straggler(
     job: &JobResult,
     suspect: &Suspect,
@@ -59,7 +60,13 @@ fn straggler(
             "Test a migration: move the job off the suspects, and report them only if its speed returns."
         }
     };
-    (format!("{who} {how}"), next_step)
+    match candidate.map(|it| &it.basis) {
+        Some(&Basis::LateRank(PricedRank { phase: Some(gap), number, .. })) => {
+            let wait = timings::phase(gap);
+            (format!("On {host}, rank {number} {wait}. That slows the job"), next_step)
+        }
+        _ => (format!("{who} {how} and slows the job"), next_step),
+    }
 }
 
 fn shape(Shape { stalls, rotating, heavy_role }: Shape) -> (&'static str, &'static str) {
@@ -165,11 +172,16 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
     let fabric =
         "Look at the fabric: switches, congestion and other jobs' traffic. Replace no host.";
     let (verdict, summary, next_step) = match reason {
-        Reason::Hung(stop) if f64::from(stop.seconds) < snapshot.config.hang_after_s => (
-            Verdict::Hung,
-            format!("The ranks' calls do not match. {}", hang::waiting(stop)),
-            hang::next_step(stop),
-        ),
+        Reason::Hung(stop)
+            if !stop.mismatched.is_empty()
+                && f64::from(stop.seconds) < snapshot.config.hang_after_s =>
+        {
+            (
+                Verdict::Hung,
+                format!("The ranks' calls do not match. {}", hang::waiting(stop)),
+                hang::next_step(stop),
+            )
+        }
         Reason::Hung(stop) => (
             Verdict::Hung,
             format!(
@@ -190,7 +202,7 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
                 0 => String::new(),
                 others => format!(" Also suspected: {}.", count(others, "more host")),
             };
-            (Verdict::Straggler, format!("{headline} and slows the job{by}.{also}"), next_step)
+            (Verdict::Straggler, format!("{headline}{by}.{also}"), next_step)
         }
         Reason::SlowLinks(members) => (
             Verdict::Network,
@@ -212,6 +224,11 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
                 measured(host)
             ),
             "Look at that rank's work and data. Replace no host.",
+        ),
+        Reason::ByDesign(host) if host.rule == Some(Rule::JobPauses) => (
+            Verdict::Workload,
+            format!("One rank's pauses slow the job{by}. {}", measured(host)),
+            "Collect garbage on all ranks at once, and save less often or in the background. Replace no host.",
         ),
         Reason::ByDesign(host) => (
             Verdict::Workload,

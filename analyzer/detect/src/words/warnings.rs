@@ -41,7 +41,7 @@ pub fn list(
         (untimed(Some(Untimed::UnseenCalls)), "Some calls run unseen on", by_counters),
         (
             untimed(Some(Untimed::SourceOff)),
-            "The NCCL plugin has turned itself off on",
+            "The NCCL plugin or the PyTorch hook has turned itself off on",
             by_counters,
         ),
         (untimed(None), "Calls cannot be timed on", by_counters),

@@ -28,6 +28,8 @@ const MIN_EXCHANGES: f32 = 0.005;
 pub struct GroupLateness<'a> {
     pub group: &'a PeerGroup<'a>,
     pub table: StepTable,
+    /// Whether no call hides compute, so that own time needs no places to undo that.
+    pub is_exact: bool,
     places: OnceLock<UsualPlaces>,
     difference_of_last: OnceLock<Option<Difference>>,
     symptoms: &'a [Symptom],
@@ -71,6 +73,7 @@ impl<'a> GroupLateness<'a> {
         let table = StepTable::new(group);
         let mut this = GroupLateness {
             group,
+            is_exact: group.peers.iter().all(|it| it.rank.hook().is_some_and(|it| !it.overlaps)),
             places: OnceLock::new(),
             difference_of_last: OnceLock::new(),
             symptoms,
@@ -143,8 +146,13 @@ impl<'a> GroupLateness<'a> {
         })
     }
 
-    /// How the rank at `peer` differs from its peers in some columns.
+    /// How the rank at `peer` differs from its peers in some columns, where own time may mislead.
     pub fn difference(&self, peer: usize, columns: Range<usize>) -> Option<Difference> {
+        if self.is_exact { None } else { self.by_places(peer, columns) }
+    }
+
+    /// The same in any group, for where in the step the rank is late.
+    pub fn by_places(&self, peer: usize, columns: Range<usize>) -> Option<Difference> {
         let peer = &self.group.peers[peer];
         places::compare(
             &self.places().pairs(peer, &self.table, |column| columns.contains(&column)),
@@ -154,7 +162,7 @@ impl<'a> GroupLateness<'a> {
 
     /// How the last rank of each step differs from its peers, among those that are not slow.
     pub fn difference_of_last(&self) -> Option<Difference> {
-        *self.difference_of_last.get_or_init(|| self.compare_last())
+        *self.difference_of_last.get_or_init(|| (!self.is_exact).then(|| self.compare_last())?)
     }
 
     fn compare_last(&self) -> Option<Difference> {
@@ -171,6 +179,9 @@ impl<'a> GroupLateness<'a> {
     /// How much longer than its peers the rank at `peer` computes over the whole window.
     pub fn steady_slower(&self, peer: usize) -> f32 {
         let excess = self.mean_excess[peer];
+        if self.is_exact {
+            return excess;
+        }
         let mut pairs = self.places().pairs(&self.group.peers[peer], &self.table, |_| true);
         if excess < 0.0 {
             pairs.iter_mut().for_each(|pair| pair.reverse());

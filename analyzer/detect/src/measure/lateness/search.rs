@@ -57,7 +57,10 @@ impl<'a> Search<'a> {
         };
         // Steps that hardly vary show whatever the rest of them would.
         let may_hide = part == Part::Lead || self.background.noise > self.snapshot.min_excess();
-        if !may_hide || found.iter().any(|it| self.is_current(it) && tells(it)) {
+        if !may_hide
+            || self.group.is_exact
+            || found.iter().any(|it| self.is_current(it) && tells(it))
+        {
             return None;
         }
         let (episode, excess, noise) =

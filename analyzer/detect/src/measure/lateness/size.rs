@@ -81,6 +81,7 @@ impl GroupLateness<'_> {
             excess: during.mean,
             part,
             lacks_places: difference.is_none()
+                && !self.is_exact
                 && self.places().are_sent_by(&self.group.peers[peer]),
             difference,
             excess_before: has_risen.then_some(before.mean),

@@ -121,7 +121,8 @@ pub fn measure<'a>(snapshot: &'a Snapshot<'a>, step_s: f64) -> Links<'a> {
 /// arrive, and then all the others' calls are long.
 fn links<'a>(snapshot: &Snapshot<'a>, recent: &Range<i64>) -> HashMap<LinkId, Link<'a>> {
     let mut ends: HashMap<_, Vec<End>> = HashMap::default();
-    for (member, _, rank) in snapshot.ranks() {
+    // The PyTorch hook times only the part of a transfer that is waited for, which gives no rate.
+    for (member, _, rank) in snapshot.ranks().filter(|(.., rank)| rank.hook.is_none()) {
         for transfers in rank.transfers.iter().filter(|it| it.buckets().end > recent.start) {
             ends.entry(link_id(rank, &transfers.latest)).or_default().push(End {
                 member,

@@ -138,6 +138,7 @@ pub fn describe(
             seq: entry.seq,
             ranks: waiting.len(),
             is_mismatch: waiting.iter().any(|it| hang.roots.get(it) == Some(&Root::Mismatched)),
+            bytes: None,
             source: entry.source.as_deref().map(Into::into),
         };
         DumpedHang {
