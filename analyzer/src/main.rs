@@ -13,6 +13,7 @@ mod metrics;
 mod page;
 mod proposal;
 mod report;
+mod run;
 mod scraped;
 mod server;
 mod snapshot;

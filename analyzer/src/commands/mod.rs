@@ -30,6 +30,8 @@ enum Command {
     Demo(demo::Args),
     /// Replay recorded files through the detector
     Analyze(analyze::Args),
+    /// Run an unchanged PyTorch job and find its slow rank, with nothing set up
+    Run(crate::run::Args),
     /// Run the analyzer: take agents' reports, judge jobs, serve the page and the API
     Serve(serve::Args),
     /// Show a running analyzer's fleet, worst job first
@@ -49,7 +51,7 @@ impl Cli {
             let is_remote = flag.get_help_heading() == Some(remote::HEADING);
             flag.hide(is_remote)
         };
-        for name in ["demo", "analyze", "serve", "completions"] {
+        for name in ["demo", "analyze", "run", "serve", "completions"] {
             command = command.mut_subcommand(name, |local| local.mut_args(hide));
         }
         Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
@@ -59,6 +61,7 @@ impl Cli {
         match self.command {
             Command::Demo(args) => block_on(demo::run(args, self.json)),
             Command::Analyze(args) => analyze::run(args, self.json),
+            Command::Run(args) => crate::run::run(args, self.json),
             Command::Serve(args) => block_on(serve::run(args)),
             Command::Status => block_on(status::run(&self.remote, self.json)),
             Command::Cases(command) => block_on(command.run(self.json, || self.remote.connect())),
@@ -77,7 +80,7 @@ impl Cli {
 }
 
 /// One thread serves all connections, which costs less than handing them between several.
-fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(8)

@@ -120,7 +120,7 @@ fn listen(config: &config::Server) -> std::io::Result<TcpListener> {
 }
 
 /// Every agent keeps a connection, and the usual soft limit is 1,024 files.
-fn raise_file_limit() -> u64 {
+pub fn raise_file_limit() -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!("cannot raise the limit on open files: {error}");
@@ -137,11 +137,18 @@ pub fn acceptor(config: &config::Server) -> Result<Option<TlsAcceptor>> {
         .with_context(|| format!("cannot read the certificate {}", chain.display()))?;
     let key = PrivateKeyDer::from_pem_file(key)
         .with_context(|| format!("cannot read the private key {}", key.display()))?;
+    let tls = tls_acceptor(chain, key);
+    tls.map(Some).context("server.tls_cert_file and server.tls_key_file are not a usable pair")
+}
+
+pub fn tls_acceptor(
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> Result<TlsAcceptor> {
     let provider = rustls::crypto::CryptoProvider::get_default().context("TLS has no provider")?;
     let tls = rustls::ServerConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
-        .with_single_cert(chain, key)
-        .context("server.tls_cert_file and server.tls_key_file are not a usable pair")?;
-    Ok(Some(Arc::new(tls).into()))
+        .with_single_cert(chain, key)?;
+    Ok(Arc::new(tls).into())
 }

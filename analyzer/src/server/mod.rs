@@ -11,16 +11,17 @@ mod tokens;
 use crate::analyzer::Analyzer;
 use crate::config::Config;
 use access::Gate;
-pub use access::OPERATOR_TOKEN_FILE;
+pub use access::{OPERATOR_TOKEN_FILE, bearer};
 use anyhow::Result;
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Router, middleware};
 use listener::Listener;
+pub use listener::{raise_file_limit, tls_acceptor};
 use problem::Problem;
 use std::sync::Arc;
 use std::time::Duration;
-pub use tokens::token_lines;
+pub use tokens::{random_hex, token_lines};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// How often token and certificate files are read again, besides on SIGHUP.
