@@ -63,6 +63,14 @@ class Job:
             times.append((start_s, time.monotonic() - began_s))
         return times
 
+    def issue(self, calls):
+        """How long this many small all-reduces take."""
+        small, began_s = torch.zeros(4, device=DEVICE), time.monotonic()
+        for _ in range(calls):
+            dist.all_reduce(small)
+        synchronize()
+        return time.monotonic() - began_s
+
     def calls(self, scenario):
         """Times all-reduces in the midst of a scenario's other calls. Gives their size and durations."""
         timed, other = torch.zeros(TIMED_FLOATS, device=DEVICE), torch.zeros(1024, device=DEVICE)

@@ -51,9 +51,9 @@ class Qualify(ServiceTest):
         code, checks = self.qualify("--python", SERVICES / "pytorch/bin/python", "--rounds", "3", env=env)
 
         # A busy machine decides nothing about the overhead.
-        cost = checks.pop("overhead of the agent")
-        self.assertLess(cost["low"], cost["high"])
-        self.assertEqual(cost["rounds"], 3)
+        for cost in map(checks.pop, ["overhead of the agent", "overhead of the hook"]):
+            self.assertLess(cost["low"], cost["high"])
+            self.assertEqual(cost["rounds"], 3)
         named = {
             status: {name.removeprefix("value ") for name, check in checks.items() if check["status"] == status}
             for status in ["passed", "failed", "not_run"]
@@ -63,6 +63,7 @@ class Qualify(ServiceTest):
         agreeing |= {"pcie_generation", "pcie_lanes", "ecc_errors_total corrected", "nvlink_errors_total replay"}
         agreeing |= {"throttle_reasons sw_power_cap", "throttle_reasons hw_slowdown"}
         agreeing |= {"throttled_seconds_total power_brake", "step time", "no suspect"}
+        agreeing |= {"hook DDP", "hook eager rank 0", "hook eager rank 1"}
         self.assertEqual(named["passed"], agreeing)
         unable = {"tensor_active_ratio", "remapped_rows pending", "plugin graph", "plugin all_to_all rank 1"}
         self.assertLessEqual(unable | {"overhead of the agent and the plugin"}, named["not_run"])
