@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 from threading import get_ident
-from typing import Any, Optional, Sized, Tuple
+from typing import Any, Sized
 
 from .groups import Groups
 from .patching import Function, spare_subclasses, tracing_test, wrap
-from .recorder import Call, Recorder, Stream
+from .recorder import Issued, Recorder, Stream
 
 # The methods of each kind of call, in any version.
 METHODS = {
@@ -28,19 +28,23 @@ METHODS = {
 }
 # Calls that nobody waits for are forgotten at this many.
 MAX_UNAWAITED = 4096
-
-# A call that has been issued: its stream and bytes, and itself once training waits for it.
-Issued = Tuple[Stream, Optional[int], Optional[Call]]
+# The most sizes that a stream remembers.
+MAX_SIZES = 64
 
 
 def size_of(recorder: Recorder, stream: Stream, tensors: Any) -> int | None:
-    """The bytes of the first of some tensors. -1 if the call is not to be timed."""
+    """The bytes of the first of some tensors. None if the call is not to be timed."""
     while type(tensors) is list and tensors:
         tensors = tensors[0]
     if not isinstance(tensors, recorder.torch.Tensor):
-        return None
+        return 0
     size: int = tensors.numel() * tensors.element_size()
-    return size if size in stream.sizes or recorder.can_time(tensors) else -1
+    if size not in stream.sizes:
+        if not recorder.can_time(tensors):
+            return None
+        if len(stream.sizes) < MAX_SIZES:
+            stream.sizes.add(size)
+    return size
 
 
 class Collectives:
@@ -55,63 +59,77 @@ class Collectives:
         self.batch: list[Issued] | None = None
         self.batches: dict[int, list[Issued]] = {}
 
+    def look_up(self, group: Any, op: str, peer: int | None, tensors: Any) -> Issued | None:
+        stream = self.groups.stream(group, op, peer) if self.recorder.is_training_thread() else None
+        if stream is None or (size := size_of(self.recorder, stream, [*tensors])) is None:
+            return None
+        return stream, size, None
+
     def issuing(self, op: str, name: str, original: Function) -> Function:
-        recorder, find, unawaited, is_tracing = self.recorder, self.groups.stream, self.unawaited, self.is_tracing
-        has_peer = name in ("send", "recv")
+        recorder, unawaited, is_tracing = self.recorder, self.unawaited, self.is_tracing
+        has_peer, streams = name in ("send", "recv"), self.groups.new_cache()
         # Only the root of a gather has outputs.
-        tensors_at = slice(1, 2) if op == "gather" else slice(0, 1)
+        tensors_at = int(op == "gather")
 
         def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
             if is_tracing() or not recorder.is_on:
                 return original(group, *args, **kwargs)
-            stream = size = call = None
+            # Most calls are like one before. Each lookup here shows in the hook's cost.
             try:
-                if get_ident() == recorder.trainer or recorder.is_training_thread():
-                    stream = find(group, op, args[1] if has_peer and args[1:] else None)
-                if stream is not None:
-                    size = size_of(recorder, stream, [*args[tensors_at]])
-                    options = kwargs.get("opts") if kwargs or not args else args[-1]
-                    if size == -1:
-                        stream = None
-                    elif not getattr(options, "asyncOp", True) and self.batch is None:
-                        call = recorder.begin(stream, size)
-            except Exception as error:
-                recorder.turn_off(error)
+                stream, tensor = streams[(id(group), args[1]) if has_peer else id(group)], args[tensors_at]
+                size = (tensor[0] if type(tensor) is list else tensor).nbytes
+                issued = (stream, size, None) if size in stream.sizes and get_ident() == recorder.trainer else None
+            except Exception:
+                issued = None
+            issued = issued or recorder.guarded(look_up, group, args)
+            if issued is None:
+                return original(group, *args, **kwargs)
+            if recorder.gpu or self.batch is not None:
+                return self.issue_on_stream(issued, original, (group, *args), kwargs)
             work = original(group, *args, **kwargs)
-            if stream is None:
-                return work
-            if self.batch is not None:
-                if len(self.batch) < MAX_UNAWAITED:
-                    self.batch.append((stream, size, None))
-            elif work is not None:
-                if len(unawaited) >= MAX_UNAWAITED:
-                    unawaited.clear()
-                unawaited[id(work)] = (stream, size, call)
-            elif call is not None:
-                # NCCL runs a blocking call on the current stream, and gives nothing to wait for.
-                try:
-                    recorder.end(call)
-                except Exception as error:
-                    recorder.turn_off(error)
+            if len(unawaited) >= MAX_UNAWAITED:
+                unawaited.clear()
+            unawaited[id(work)] = issued
             return work
+
+        def look_up(group: Any, args: Any) -> Any:
+            peer = args[1] if has_peer and args[1:] else None
+            issued = self.look_up(group, op, peer, args[tensors_at:])
+            if issued:
+                streams[(id(group), peer) if has_peer else id(group)] = issued[0]
+            return issued
 
         return issue
 
-    def waiting(self, original: Function) -> Function:
-        recorder, unawaited, is_tracing = self.recorder, self.unawaited, self.is_tracing
+    def issue_on_stream(self, issued: Issued, original: Function, args: Any, kwargs: Any) -> Any:
+        """NCCL may join calls in a batch. It runs a blocking one on the current stream, with no `Work`."""
+        recorder, (stream, size, call) = self.recorder, issued
+        if self.batch is not None:
+            if len(self.batch) < MAX_UNAWAITED:
+                self.batch.append(issued)
+            return original(*args, **kwargs)
+        if not getattr(kwargs.get("opts", args[-1]), "asyncOp", True):
+            call = recorder.guarded(recorder.begin, stream, size)
+        work = original(*args, **kwargs)
+        if work is not None:
+            if len(self.unawaited) >= MAX_UNAWAITED:
+                self.unawaited.clear()
+            self.unawaited[id(work)] = (stream, size, call)
+        elif call is not None:
+            recorder.guarded(recorder.end, call)
+        return work
 
-        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            issued = None if is_tracing() else unawaited.pop(id(work), None)
+    def waiting(self, original: Function) -> Function:
+        recorder, unawaited, batches, is_tracing = self.recorder, self.unawaited, self.batches, self.is_tracing
+
+        def wait(*args: Any, **kwargs: Any) -> Any:
+            issued = None if is_tracing() or not args else unawaited.pop(id(args[0]), None)
             if issued is None:
-                return original(work, *args, **kwargs)
-            stream, size, call = issued
-            try:
-                for other, other_size, _ in self.batches.pop(id(work), ()) if self.batches else ():
-                    recorder.end(recorder.begin(other, other_size))
-                call = call or recorder.begin(stream, size)
-            except Exception as error:
-                recorder.turn_off(error)
-            return finish(recorder, call, original, (work, *args), kwargs)
+                return original(*args, **kwargs)
+            if batches:
+                for other in batches.pop(id(args[0]), ()):
+                    recorder.wait(other, bool, (), {})
+            return recorder.wait(issued, original, args, kwargs)
 
         return wait
 
@@ -155,33 +173,10 @@ class Collectives:
         def block(*args: Any, **kwargs: Any) -> Any:
             if self.is_tracing():
                 return original(*args, **kwargs)
-            call = None
-            try:
-                is_timed = args and recorder.is_on and recorder.is_training_thread()
-                stream = self.groups.stream(args[0], op) if is_timed else None
-                if stream is not None and (size := size_of(recorder, stream, [*args[1:2]])) != -1:
-                    call = recorder.begin(stream, size)
-            except Exception as error:
-                recorder.turn_off(error)
-            return finish(recorder, call, original, args, kwargs)
+            issued = args and recorder.guarded(self.look_up, args[0], op, None, args[1:])
+            return recorder.wait(issued, original, args, kwargs) if issued else original(*args, **kwargs)
 
         return block
-
-
-def finish(recorder: Recorder, call: Call | None, wait: Function, args: Any, kwargs: Any) -> Any:
-    """Waits as the job would have, and ends `call`."""
-    try:
-        result = wait(*args, **kwargs)
-    except Exception:
-        if call is not None:
-            recorder.fail(call)
-        raise
-    if call is not None:
-        try:
-            recorder.end(call)
-        except Exception as error:
-            recorder.turn_off(error)
-    return result
 
 
 def attach(torch: Any, recorder: Recorder, groups: Groups, reducers: Sized) -> None:

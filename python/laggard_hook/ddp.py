@@ -88,5 +88,6 @@ def attach(torch: Any, recorder: Recorder, groups: Groups) -> Sized:
 
         return init
 
-    wrap(torch.nn.parallel.DistributedDataParallel, "__init__", watching)
+    for name in ("__init__", "__setstate__"):
+        wrap(torch.nn.parallel.DistributedDataParallel, name, watching)
     return reducers

@@ -7,12 +7,13 @@ would see the same calls, at ten times the cost.
 from __future__ import annotations
 
 from functools import partial
+from threading import get_ident
 from typing import Any
 
-from .collectives import MAX_UNAWAITED, finish, size_of
+from .collectives import MAX_UNAWAITED, size_of
 from .groups import Groups
 from .patching import Function, wrap
-from .recorder import Recorder, Stream
+from .recorder import Issued, Recorder
 
 OPERATORS = {
     "all_reduce": "all_reduce all_reduce_ all_reduce_coalesced all_reduce_coalesced_",
@@ -32,44 +33,52 @@ class Functional:
         self.plain = (torch.Tensor, torch.nn.Parameter)
         self.python_backward = (type(None), torch.autograd.function.BackwardCFunction)
         self.resolve = torch._C._distributed_c10d._resolve_process_group
-        # By the address of the output's storage, as PyTorch keeps them: a wait may be on a view.
-        self.unawaited: dict[int, tuple[Stream, int | None]] = {}
+        # By the address of the output, since a reference would keep its memory.
+        self.unawaited: dict[int, Issued] = {}
 
-    def first_plain(self, args: Any) -> Any:
-        tensor = args[0] if args else None
-        tensor = tensor[0] if type(tensor) in (list, tuple) and tensor else tensor
+    def first_plain(self, tensors: Any) -> Any:
+        tensor = tensors[0] if type(tensors) in (list, tuple) and tensors else tensors
         return tensor if type(tensor) in self.plain and self.recorder.is_on else None
 
-    def describe(self, op: str, args: Any, kwargs: Any) -> tuple[Stream, int | None] | None:
-        tensor = self.first_plain(args)
+    def look_up(self, op: str, args: Any, kwargs: Any) -> Issued | None:
+        tensor = self.first_plain(args[0]) if args else None
         if tensor is None or not self.recorder.is_training_thread():
             return None
         group = kwargs.get("group_name", args[-1])
         stream = self.groups.stream(self.resolve(group) if isinstance(group, str) else group, op)
-        if stream is None or (size := size_of(self.recorder, stream, tensor)) == -1:
+        if stream is None or (size := size_of(self.recorder, stream, tensor)) is None:
             return None
-        return stream, size
+        return stream, size, None
 
     def issuing(self, op: str, original: Function) -> Function:
+        recorder, unawaited, streams, plain = self.recorder, self.unawaited, self.groups.new_cache(), self.plain[0]
+
         def issue(*args: Any, **kwargs: Any) -> Any:
             output = original(*args, **kwargs)
             try:
-                tensor = self.first_plain((output,))
-                if tensor is not None and (issued := self.describe(op, args, kwargs)):
-                    if len(self.unawaited) >= MAX_UNAWAITED:
-                        self.unawaited.clear()
-                    self.unawaited[tensor.untyped_storage().data_ptr()] = issued
+                if len(unawaited) >= MAX_UNAWAITED:
+                    unawaited.clear()
+                # Most calls are like one before. A group is given by its name, or itself.
+                is_plain = type(output) is plain and args and not kwargs and recorder.is_on
+                group = is_plain and (args[-1] if type(args[-1]) is str else id(args[-1]))
+                stream = streams.get(group)
+                if stream and (size := args[0].nbytes) in stream.sizes and get_ident() == recorder.trainer:
+                    unawaited[output.data_ptr()] = (stream, size, None)
+                elif (tensor := self.first_plain(output)) is not None and (issued := self.look_up(op, args, kwargs)):
+                    unawaited[tensor.data_ptr()] = issued
+                    if group:
+                        streams[group] = issued[0]
             except Exception as error:
-                self.recorder.turn_off(error)
+                recorder.turn_off(error)
             return output
 
         return issue
 
     def issuing_with_gradient(self, op: str, original: Function) -> Function:
-        timed = self.issuing(op, original)
+        forward = self.issuing(op, original)
 
         def issue(*args: Any, **kwargs: Any) -> Any:
-            output = timed(*args, **kwargs)
+            output = forward(*args, **kwargs)
             if not isinstance(getattr(output, "grad_fn", None), self.python_backward):
                 self.recorder.miss_call(f"this PyTorch's backward pass of {op} waits where it cannot be timed")
             return output
@@ -77,27 +86,27 @@ class Functional:
         return issue
 
     def waiting(self, original: Function) -> Function:
+        recorder, unawaited, plain = self.recorder, self.unawaited, self.plain[0]
+
         def wait(*args: Any, **kwargs: Any) -> Any:
-            call = None
+            issued = None
             try:
-                tensor = self.first_plain(args) if self.unawaited else None
-                if tensor is not None and (issued := self.unawaited.pop(tensor.untyped_storage().data_ptr(), None)):
-                    call = self.recorder.begin(*issued)
+                if unawaited and args:
+                    tensor = args[0] if type(args[0]) is plain else self.first_plain(args[0])
+                    if tensor is not None:
+                        # The wait may be on a view of the output.
+                        issued = unawaited.pop(tensor.data_ptr(), None)
+                        issued = issued or unawaited.pop(tensor.untyped_storage().data_ptr(), None)
             except Exception as error:
-                self.recorder.turn_off(error)
-            return finish(self.recorder, call, original, args, kwargs)
+                recorder.turn_off(error)
+            return recorder.wait(issued, original, args, kwargs) if issued else original(*args, **kwargs)
 
         return wait
 
     def blocking(self, op: str, original: Function) -> Function:
         def block(*args: Any, **kwargs: Any) -> Any:
-            call = None
-            try:
-                if issued := self.describe(op, args, kwargs):
-                    call = self.recorder.begin(*issued)
-            except Exception as error:
-                self.recorder.turn_off(error)
-            return finish(self.recorder, call, original, args, kwargs)
+            issued = self.recorder.guarded(self.look_up, op, args, kwargs)
+            return self.recorder.wait(issued, original, args, kwargs) if issued else original(*args, **kwargs)
 
         return block
 

@@ -24,7 +24,7 @@ class GpuClock:
         self.stream = cuda.current_stream(index)
         # The latest event that was read, and its time on the host's clock.
         self.known: tuple[Any, int] | None = None
-        self.first_stamp_ns = time.monotonic_ns()
+        self.first_stamp_ns = time.time_ns()
         # Asking after any event, from any thread, spoils the capture of a graph.
         self.captures = 0
         self.reading = threading.Lock()

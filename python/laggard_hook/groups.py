@@ -6,7 +6,7 @@ import json
 import os
 import socket
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, List, Tuple
 
 from .patching import Function, wrap
 from .recorder import Recorder, Stream
@@ -15,11 +15,8 @@ from .recorder import Recorder, Stream
 MAX_STREAMS = 16_384
 
 
-class Group:
-    def __init__(self, name: str, ranks: list[int]) -> None:
-        self.name = name
-        self.ranks = ranks
-        self.streams: dict[object, Stream] = {}
+# A group's name, and its members' ranks in the job.
+Group = Tuple[str, List[int]]
 
 
 class Groups:
@@ -27,6 +24,8 @@ class Groups:
         self.c10d = torch.distributed.distributed_c10d
         self.recorder = recorder
         self.report = report
+        # Where wrappers keep the streams that they have looked up.
+        self.caches: list[dict[object, Stream]] = []
         self.reset()
         wrap(self.c10d, "_update_default_pg", self._start_at_init)
 
@@ -34,32 +33,37 @@ class Groups:
         # By id, since a reference would keep a destroyed group's communicator alive.
         self.by_id: dict[int, Group | None] = {}
         # A group that is made again goes on with its numbers.
-        self.streams: dict[str, Stream] = {}
-        self.who = ""
+        self.streams: dict[object, Stream] = {}
+        self.who, self.rank = "", 0
+        self._forget(0)
+
+    def new_cache(self) -> dict[object, Stream]:
+        """It is emptied whenever a group goes, so its keys may be groups' ids or names."""
+        self.caches.append({})
+        return self.caches[-1]
+
+    def _forget(self, group_id: int) -> None:
+        self.by_id.pop(group_id, None)
+        for cache in self.caches:
+            cache.clear()
 
     def stream(self, process_group: Any, op: str, peer: int | None = None) -> Stream | None:
         """None for a group that is not timed. `peer` is a rank of the group."""
-        try:
-            group = self.by_id[id(process_group)]
-        except KeyError:
-            group = self.by_id[id(process_group)] = self._describe(process_group)
-            weakref.finalize(process_group, self.by_id.pop, id(process_group), None)
-        if group is None:
+        if id(process_group) not in self.by_id:
+            self.by_id[id(process_group)] = self._describe(process_group)
+            weakref.finalize(process_group, self._forget, id(process_group))
+        group = self.by_id[id(process_group)]
+        if group is None or not (peer is None or 0 <= peer < len(group[1])):
             return None
-        return group.streams.get(op if peer is None else (op, peer)) or self._new_stream(group, op, peer)
-
-    def _new_stream(self, group: Group, op: str, peer: int | None) -> Stream | None:
-        columns: dict[str, object] = {"group": group.name, "group_size": len(group.ranks), "op": op}
-        if peer is not None:
-            if not 0 <= peer < len(group.ranks):
+        name, ranks = group
+        key = (name, len(ranks), op, None if peer is None else ranks[peer])
+        if key not in self.streams:
+            if len(self.streams) >= MAX_STREAMS:
+                self.recorder.turn_off(f"the process has over {MAX_STREAMS} groups and peers")
                 return None
-            columns["peer"] = group.ranks[peer]
-        text = self.who + json.dumps(columns, separators=(",", ":"))[1:-1]
-        if len(self.streams) >= MAX_STREAMS:
-            self.recorder.turn_off(f"the process has over {MAX_STREAMS} groups and peers")
-            return None
-        stream = group.streams[op if peer is None else (op, peer)] = self.streams.setdefault(text, Stream(text))
-        return stream
+            columns = {"rank": self.rank, **dict(zip(("group", "group_size", "op", "peer"), key))}
+            self.streams[key] = Stream(self.who, json.dumps(columns, separators=(",", ":"))[1:-1])
+        return self.streams[key]
 
     def _describe(self, process_group: Any) -> Group | None:
         c10d = self.c10d
@@ -69,12 +73,12 @@ class Groups:
         ranks = sorted(members, key=members.get)
         self._start(c10d.get_rank(), c10d.get_world_size())
         if process_group is c10d._get_default_group():
-            return Group("world", ranks)
+            return "world", ranks
         if len(ranks) == 1:
             return None
         # Groups that are split off in one call have one name, and differ in their first rank.
         label = getattr(process_group, "group_desc", "undefined").replace("undefined", "group")
-        return Group(f"{label[:100]}-{str(c10d._pg_names[process_group])[:100]}@{ranks[0]}", ranks)
+        return f"{label[:60]}-{str(c10d._pg_names[process_group])[:60]}@{ranks[0]}", ranks
 
     def _start_at_init(self, original: Function) -> Function:
         """A rank that never comes to its first call has a stack to show too."""
@@ -82,8 +86,8 @@ class Groups:
         def update(process_group: Any) -> Any:
             result = original(process_group)
             try:
-                if process_group is not None and self.recorder.is_on:
-                    self._describe(process_group)
+                if process_group is not None and self.c10d.get_backend(process_group) != "fake":
+                    self._start(process_group.rank(), process_group.size())
             except Exception as error:
                 self.recorder.turn_off(error)
             return result
@@ -92,8 +96,8 @@ class Groups:
 
     def _start(self, rank: int, world_size: int) -> None:
         if not self.who:
-            self.who = f'{{"job":{json.dumps(_job_name())},"rank":{rank},'
-            self.report(self.recorder, self.who, rank, world_size)
+            self.who, self.rank = f'{{"job":{json.dumps(_job_name())},', rank
+            self.report(self.recorder, f'{self.who}"rank":{rank},', rank, world_size)
 
 
 def _job_name() -> str | None:

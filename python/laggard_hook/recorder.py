@@ -1,4 +1,4 @@
-"""What the training thread notes. It takes no lock and does no I/O, so that it is quick and cannot block.
+"""What the training thread notes. It takes no lock and waits for nothing.
 
 A call's time is the time for which training waits for it. That is all of a blocking call, and the
 `wait()` of an asynchronous one. So time outside calls is the rank's own work.
@@ -6,38 +6,40 @@ A call's time is the time for which training waits for it. That is all of a bloc
 
 from __future__ import annotations
 
+import struct
 import threading
-import time
 from collections import deque
-from typing import Any, Callable, Optional, Tuple
+from time import time_ns
+from typing import Any, Callable, Optional, Tuple, Union
 
 from . import say
 from .gpu_clock import GpuClock
 
 # A minute of a thousand calls a second. Older ones are dropped, which their numbers show.
 MAX_UNSENT_CALLS = 65_536
-# Beyond this many, a stream's sizes vary by nature, and a new one is no news.
-MAX_SIZES = 64
+# The latest call's number, bytes and `Stream.encoded`, as `laggard run` reads them.
+LAST_CALL = struct.Struct("<QQ240s")
+_note_last_call = LAST_CALL.pack_into
 
 
 class Stream:
     """The calls of one kind in one group, or with one peer."""
 
-    __slots__ = ("columns", "seq", "sizes")
+    __slots__ = ("columns", "encoded", "seq", "sizes")
 
-    def __init__(self, columns: str) -> None:
-        # The start of each call's line, as JSON.
-        self.columns = columns
+    def __init__(self, who: str, columns: str) -> None:
+        # The start of each call's line, as JSON, and its end alone.
+        self.columns = who + columns
+        self.encoded = columns.encode()
         self.seq = 0
-        self.sizes: set[int | None] = set()
+        # A call of a known size is taken to be on a known device.
+        self.sizes: set[int] = set()
 
 
-# Its stream, number, bytes and step, and the host's nanoseconds or the GPU's event at its start.
-Call = Tuple[Stream, int, Optional[int], int, Any]
-
-
-def _ignore(call: Call) -> None:
-    pass
+# Its columns, number, bytes and step, and the host's nanoseconds or the GPU's event at its start.
+Call = Tuple[str, int, int, Union[int, str], Any]
+# A call that has been issued: its stream and bytes, and itself if it has begun.
+Issued = Tuple[Stream, int, Optional[Call]]
 
 
 class Recorder:
@@ -47,16 +49,18 @@ class Recorder:
         self.reset()
 
     def reset(self) -> None:
-        self.stamp: Callable[[], Any] = time.monotonic_ns
+        self.stamp: Callable[[], Any] = time_ns
         self.gpu: GpuClock | None = None
         self.trainer = threading.main_thread().ident
         self.waiting: Call | None = None
         self.failed: Call | None = None
-        self.finished: deque[tuple[Call, Any]] = deque(maxlen=MAX_UNSENT_CALLS)
-        # Tells the agent of a call at once, in case it is the process's last.
-        self.announce: Callable[[Call], None] = _ignore
+        # Each `Call`, then the host's nanoseconds that it took or the GPU's event at its end.
+        self.finished: deque[tuple[Any, ...]] = deque(maxlen=MAX_UNSENT_CALLS)
+        self.on_failure: Callable[[], object] = bool
+        self.last_call: Any = bytearray(LAST_CALL.size)
         self.unseen_calls = 0
-        self.step = 0
+        # As JSON. A job that has no optimizer has its steps found from its calls.
+        self.step: int | str = "null"
         self.is_saving = False
         # Nanoseconds in the loader, in garbage collection and in checkpoints: so far, and by the last step.
         self.phases_ns = [0, 0, 0]
@@ -78,31 +82,56 @@ class Recorder:
             self.turn_off(f"calls on {device.type} devices cannot be timed")
         return self.is_on and device.type != "meta"
 
-    def begin(self, stream: Stream, size: int | None) -> Call:
+    def begin(self, stream: Stream, size: int) -> Call:
         stream.seq = seq = stream.seq + 1
-        call = self.waiting = (stream, seq, size, self.step, self.stamp())
-        # A call that differs from the other ranks' can end the process at once.
-        if size not in stream.sizes and len(stream.sizes) < MAX_SIZES:
-            stream.sizes.add(size)
-            self.announce(call)
+        _note_last_call(self.last_call, 0, seq, size, stream.encoded)
+        call = self.waiting = (stream.columns, seq, size, self.step, self.stamp())
         return call
 
     def end(self, call: Call) -> None:
-        self.finished.append((call, self.stamp()))
+        start = call[4]
+        self.finished.append(call + (time_ns() - start if type(start) is int else self.stamp(),))
         self.waiting = None
 
-    def fail(self, call: Call) -> None:
-        """The call raised, as at a time-out. It stays unfinished."""
-        self.failed = call
-        self.announce(call)
+    def wait(self, issued: Issued, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Waits in `function` as the job would have, and records that as the call."""
+        stream, size, call = issued
+        if self.gpu is None:
+            # `begin` and `end`, written out: on the host they cannot fail, and need no guard.
+            stream.seq = seq = stream.seq + 1
+            _note_last_call(self.last_call, 0, seq, size, stream.encoded)
+            call = self.waiting = (stream.columns, seq, size, self.step, time_ns())
+        elif call is None:
+            call = self.guarded(self.begin, stream, size)
+        try:
+            result = function(*args, **kwargs)
+        except Exception:
+            # As at a time-out. The call stays unfinished.
+            self.failed = call
+            self.on_failure()
+            raise
+        if call is not None and type(start := call[4]) is int:
+            self.finished.append(call + (time_ns() - start,))
+            self.waiting = None
+        elif call is not None:
+            self.guarded(self.end, call)
+        return result
+
+    def guarded(self, function: Callable[..., Any], *args: object) -> Any:
+        """Gives None if the hook is off, or if `function` raises, which turns it off."""
+        try:
+            return function(*args) if self.is_on else None
+        except Exception as error:
+            self.turn_off(error)
+            return None
 
     def end_step(self) -> None:
-        if self.step == 0:
+        steps = self.stepped[0]
+        if steps == 0:
             self.phases_ns[:] = (0, 0, 0)
         self.trainer = threading.get_ident()
-        self.step += 1
         loader_ns, collection_ns, checkpoint_ns = self.phases_ns
-        self.stepped = (self.step, loader_ns, collection_ns, checkpoint_ns)
+        self.step, self.stepped = steps + 1, (steps + 1, loader_ns, collection_ns, checkpoint_ns)
         if self.gpu:
             self.gpu.note_compute_stream()
 

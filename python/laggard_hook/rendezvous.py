@@ -3,6 +3,7 @@
 The hook and its launcher talk through files in the launcher's private folder:
 
     ranks/N            hook: rank N is here
+    last-calls/N       hook: a link to the memory that holds its latest call
     lead               hook of rank 0: judge the job. Holds this node's addresses, if others need them
     offer              where the judge listens, and its certificate. Written there, and copied here
     digest             launcher: the SHA-256 of its token

@@ -5,13 +5,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import json
+import mmap
 import os
 import socket
 import threading
 import time
+from typing import Any
 
 from . import rendezvous, say
-from .recorder import Call, Recorder
+from .recorder import LAST_CALL, Call, Recorder
 from .stack import StackWatch
 
 HOST_SOCKET = "/run/laggard/timings.sock"
@@ -24,6 +26,8 @@ AGENT_PATIENCE_S = 0.05
 QUIET_S = 5.0
 # The longest that the last lines may hold up an exit.
 EXIT_PATIENCE_S = 1.0
+ENTERED = '%s,"seq":%d,"bytes":%d,"step":%s,"start_s":%de-9}\n'
+FINISHED = '%s,"seq":%d,"bytes":%d,"step":%s,"start_s":%de-9,"duration_s":%de-9}\n'
 
 
 class Reporter:
@@ -31,7 +35,6 @@ class Reporter:
         self.recorder = recorder
         self.who = who
         self.pid = os.getpid()
-        self.to_wall_ns = time.time_ns() - time.monotonic_ns()
         self.stop = threading.Event()
         self.stack = StackWatch()
         self.finished_s = time.monotonic()
@@ -54,12 +57,24 @@ class Reporter:
 
         self.threads = [threading.Thread(target=self.run, name="laggard", daemon=True)]
         if self.own_agent:
+            with contextlib.suppress(Exception):
+                self.share_last_call(os.path.join(folder, "last-calls", str(rank)))
             meeting = (recorder.torch.distributed, folder, rank, world_size, self.stop)
             self.threads.append(threading.Thread(target=rendezvous.meet, args=meeting, name="laggard", daemon=True))
         for thread in self.threads:
             thread.start()
         atexit.register(self.close)
-        recorder.announce = self.announce
+        recorder.on_failure = self.tell_of_failure
+
+    def share_last_call(self, link: str) -> None:
+        """gloo aborts at a call of the wrong size. The launcher holds this memory, and reads it then."""
+        self.shared = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+        # Written, so that using the page cannot fail later.
+        if os.write(self.shared, bytes(LAST_CALL.size)) == LAST_CALL.size:
+            self.recorder.last_call = mmap.mmap(self.shared, LAST_CALL.size)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(link)
+            os.symlink(f"/proc/{self.pid}/fd/{self.shared}", link)
 
     def run(self) -> None:
         try:
@@ -90,15 +105,14 @@ class Reporter:
                 self.finished_s = time.monotonic()
                 agents = self.send(self.socket, agents, lines)
         call = self.oldest_unfinished()
-        if call is not None and (call is self.seen_waiting or is_last):
-            self.send(self.socket, agents, self.entered_line(call))
+        if call is not None and (call == self.seen_waiting or is_last):
+            self.send(self.socket, agents, ENTERED % (*call[:4], call[4] or time.time_ns()))
         self.seen_waiting = call
 
-    def announce(self, call: Call) -> None:
-        """Runs in the training thread."""
+    def tell_of_failure(self) -> None:
+        """Runs in the training thread, whose process may be killed before the next round."""
         with contextlib.suppress(Exception):
-            note = self.note({"failed": call is self.recorder.failed})
-            self.send(self.urgent, self.agents, note + self.entered_line(call))
+            self.send(self.urgent, self.agents, self.note({"failed": True}))
 
     @staticmethod
     def send(through: socket.socket, agents: list[str], lines: str) -> list[str]:
@@ -136,43 +150,28 @@ class Reporter:
         return news
 
     def finished_lines(self) -> str:
-        finished, to_wall_ns, lines = self.recorder.finished, self.to_wall_ns, []
-        for _ in range(min(len(finished), LINES_IN_DATAGRAM)):
-            (stream, seq, size, step, start), end = finished[0]
-            if type(start) is not int or type(end) is not int:
-                if start is None or end is None:
-                    finished.popleft()
-                    continue
-                if (times := self.gpu_times(start, end)) is None:
+        finished = self.recorder.finished
+        count, gpu = min(len(finished), LINES_IN_DATAGRAM), self.recorder.gpu
+        if gpu is None:
+            return "".join([FINISHED % finished.popleft() for _ in range(count)])
+        lines = []
+        for _ in range(count):
+            *columns, start, end = finished[0]
+            # Calls from before the first on a GPU have the host's times, and those in a graph have none.
+            if type(start) is int:
+                lines.append(FINISHED % finished[0])
+            elif start is not None and end is not None:
+                start_ns = gpu.read(start) if gpu.has_fired(end) else None
+                if start_ns is None or (end_ns := gpu.read(end)) is None:
                     break
-                start, end = times
+                lines.append(FINISHED % (*columns, start_ns, max(0, end_ns - start_ns)))
             finished.popleft()
-            lines.append(
-                f'{stream.columns},"seq":{seq},"bytes":{size or "null"},"step":{step or "null"},'
-                f'"start_s":{start + to_wall_ns}e-9,"duration_s":{end - start}e-9}}\n'
-            )
         return "".join(lines)
 
-    def gpu_times(self, start: object, end: object) -> tuple[int, int] | None:
-        gpu = self.recorder.gpu
-        if gpu is None or not gpu.has_fired(end):
-            return None
-        # A call may have begun before the first call on a GPU changed the clock.
-        start_ns = start if isinstance(start, int) else gpu.read(start)
-        end_ns = None if start_ns is None else gpu.read(end)
-        if start_ns is None or end_ns is None:
-            return None
-        return start_ns, max(start_ns, end_ns)
-
-    def oldest_unfinished(self) -> Call | None:
+    def oldest_unfinished(self) -> Any:
         """The host runs ahead of a GPU, which is in a call only once it has come to its start."""
-        recorder = self.recorder
-        call = recorder.finished[0][0] if recorder.gpu and recorder.finished else recorder.waiting
-        if call is None or call[4] is None or isinstance(call[4], int):
+        recorder, gpu = self.recorder, self.recorder.gpu
+        call: Any = recorder.finished[0][:5] if gpu and recorder.finished else recorder.waiting
+        if call is None or type(call[4]) is int:
             return call
-        return call if recorder.gpu and recorder.gpu.has_fired(call[4]) else None
-
-    def entered_line(self, call: Call) -> str:
-        stream, seq, size, _, start = call
-        start_ns = (start if isinstance(start, int) else time.monotonic_ns()) + self.to_wall_ns
-        return f'{stream.columns},"seq":{seq},"bytes":{size or "null"},"start_s":{start_ns}e-9}}\n'
+        return (*call[:4], 0) if gpu and call[4] is not None and gpu.has_fired(call[4]) else None

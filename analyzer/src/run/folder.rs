@@ -39,7 +39,7 @@ impl Folder {
             .prefix("laggard-run-")
             .permissions(fs::Permissions::from_mode(0o700))
             .tempdir_in(temporary())?;
-        for name in ["ranks", "admitted", "python/laggard_hook"] {
+        for name in ["ranks", "last-calls", "admitted", "python/laggard_hook"] {
             fs::create_dir_all(made.path().join(name))?;
         }
         fs::write(made.path().join("python/sitecustomize.py"), SITECUSTOMIZE)?;

@@ -11,7 +11,7 @@ use tokio_rustls::TlsAcceptor;
 
 /// Says that the judge can be reached.
 pub const HEALTH_PATH: &str = "/healthz";
-/// Gives the result so far to a node whose share of the job has ended.
+/// Takes the last calls of a node whose share of the job has ended, and gives the result so far.
 pub const LEAVE_PATH: &str = "/leave";
 pub const LOOPBACK: &str = "127.0.0.1";
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -63,9 +63,13 @@ impl Offer {
         anyhow::bail!("cannot reach rank 0's node at {hosts}, port {}", self.port)
     }
 
-    pub async fn leave(&self, url: &str, token: &str) -> Result<Document> {
+    pub async fn leave(&self, url: &str, token: &str, last_calls: &[String]) -> Result<Document> {
         let request = self.client()?.post(format!("{url}{LEAVE_PATH}")).bearer_auth(token);
-        let reply = request.send().await.context("rank 0's node has the result, and is gone")?;
+        let reply = request
+            .json(last_calls)
+            .send()
+            .await
+            .context("rank 0's node has the result, and is gone")?;
         ensure!(reply.status().is_success(), "rank 0's node answered {}", reply.status());
         Ok(reply.json().await?)
     }

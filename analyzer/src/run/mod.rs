@@ -7,6 +7,7 @@
 mod agent;
 mod folder;
 mod judge;
+mod last_calls;
 mod launch;
 mod link;
 mod watch;

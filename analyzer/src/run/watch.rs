@@ -3,6 +3,7 @@
 use super::agent::Agent;
 use super::folder::Folder;
 use super::judge::{self, Judge, Shared};
+use super::last_calls::LastCalls;
 use super::link::{LOOPBACK, Offer, digest_of};
 use super::say;
 use crate::commands::{block_on, print};
@@ -18,6 +19,7 @@ use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, sleep};
 
 const POLL: Duration = Duration::from_millis(100);
+const HOLD_EVERY: Duration = Duration::from_secs(1);
 /// How long the judge stays for nodes whose shares of the job end after its own.
 const LINGER: Duration = Duration::from_secs(5);
 
@@ -38,7 +40,14 @@ enum Role {
 
 pub fn run(folder: Folder, config: Config, html: Option<PathBuf>, json: bool) -> Result<()> {
     let mut watcher = Watcher { folder, token: random_hex()?, agent: None, role: Role::Waiting };
+    let (folder, mut last_calls) = (Folder(watcher.folder.0.clone()), LastCalls::default());
     block_on(async {
+        let hold = async {
+            loop {
+                last_calls.hold(&folder);
+                sleep(HOLD_EVERY).await;
+            }
+        };
         let watch = async {
             if let Err(error) = watcher.watch(config).await {
                 say(&format!("this node's ranks are not watched: {error:#}"));
@@ -48,9 +57,10 @@ pub fn run(folder: Folder, config: Config, html: Option<PathBuf>, json: bool) ->
         let mut input = tokio::io::stdin();
         tokio::select! {
             () = watch => {}
+            () = hold => {}
             _ = input.read_u8() => {}
         }
-        let outcome = watcher.finish(html, json).await;
+        let outcome = watcher.finish(last_calls.lines(), html, json).await;
         // The launcher may have been killed.
         watcher.folder.remove();
         outcome
@@ -104,7 +114,12 @@ impl Watcher {
         }
     }
 
-    async fn finish(&mut self, html: Option<PathBuf>, json: bool) -> Result<()> {
+    async fn finish(
+        &mut self,
+        last_calls: Vec<String>,
+        html: Option<PathBuf>,
+        json: bool,
+    ) -> Result<()> {
         if let Some(agent) = self.agent.take() {
             agent.stop().await;
         }
@@ -118,10 +133,13 @@ impl Watcher {
                 Document::default()
             }
             Role::Following(offer, url) => {
-                let result = offer.leave(url, &self.token).await;
+                let result = offer.leave(url, &self.token, &last_calls).await;
                 result.inspect_err(|error| say(&error.to_string())).unwrap_or_default()
             }
-            Role::Judging(judge) => self.sum_up(judge, html).await?,
+            Role::Judging(judge) => {
+                judge.lock().await.left.insert(digest_of(&self.token), last_calls);
+                self.sum_up(judge, html).await?
+            }
         };
         // The job's last line may have had no end.
         match document.jobs.first() {
@@ -134,13 +152,14 @@ impl Watcher {
     }
 
     async fn sum_up(&self, judge: &Shared, html: Option<PathBuf>) -> Result<Document> {
-        let (others, until) = (self.folder.count("admitted") - 1, Instant::now() + LINGER);
-        while judge.lock().await.left.len() < others && Instant::now() < until {
+        let (launchers, until) = (self.folder.count("admitted"), Instant::now() + LINGER);
+        while judge.lock().await.left.len() < launchers && Instant::now() < until {
             sleep(POLL).await;
         }
         // The last of them has yet to get its answer.
         sleep(POLL).await;
         let mut judge = judge.lock().await;
+        judge.take_last_calls()?;
         judge.evaluate();
         let document = judge.result();
         let Some(job) = document.jobs.first() else {

@@ -14,7 +14,8 @@ import threading
 import time
 from pathlib import Path
 
-ROUNDS, STEPS, CALLS, STEP_S = 40, 100, 100, 0.2
+# Each pair of processes differs a little by chance, so the interval is over pairs.
+PAIRS, ROUNDS, STEPS, CALLS, STEP_S = 8, 4, 100, 100, 0.2
 
 
 def play(kind):
@@ -39,7 +40,7 @@ def play(kind):
         print((time.process_time() - began_s) / STEPS, flush=True)
 
 
-def measure(kind, path):
+def extra_s(kind, path):
     python = Path(__file__).resolve().parents[3] / "python"
     env = {**os.environ, "PYTHONPATH": f"{python}:{python}/startup", "LAGGARD_TIMINGS_SOCKET": path}
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
@@ -50,11 +51,16 @@ def measure(kind, path):
         process.stdin.write("\n")
         return float(next(line for line in process.stdout if line[0].isdigit()))
 
-    extra_s = [-(step_s(pair[0]) - step_s(pair[1])) for _ in range(ROUNDS + 1)][1:]
-    mean_s, error_s = statistics.mean(extra_s), 2 * statistics.stdev(extra_s) / ROUNDS**0.5
-    print(f"{kind}: {1e6 * mean_s:.0f} ± {1e6 * error_s:.0f} µs a step, {mean_s / STEP_S:.2%} of {STEP_S} s")
+    rounds = [[step_s(process) for process in pair] for _ in range(ROUNDS + 1)][1:]
     for process in pair:
         process.communicate()
+    return statistics.mean(with_s - without_s for without_s, with_s in rounds)
+
+
+def measure(kind, path):
+    pairs_s = [extra_s(kind, path) for _ in range(PAIRS)]
+    mean_s, error_s = statistics.mean(pairs_s), 2 * statistics.stdev(pairs_s) / PAIRS**0.5
+    print(f"{kind}: {1e6 * mean_s:.0f} ± {1e6 * error_s:.0f} µs a step, {mean_s / STEP_S:.2%} of {STEP_S} s")
 
 
 def main():

@@ -101,6 +101,8 @@ def static_graph():
 
 def compiled(function, **options):
     """Gives it compiled, and a function that gives Dynamo's counts."""
+    import torch._dynamo
+
     torch._dynamo.reset()
     counts = torch._dynamo.utils.counters
     counts.clear()
@@ -175,7 +177,7 @@ def broken_hook():
     def fail():
         raise ValueError("a bug")
 
-    next(it for it in gc.get_objects() if type(it).__name__ == "Recorder").stamp = fail
+    next(it for it in gc.get_objects() if type(it).__name__ == "Recorder").is_training_thread = fail
     return each_call()
 
 

@@ -73,7 +73,7 @@ class Tensor:
 
 class GpuPath(unittest.TestCase):
     def setUp(self):
-        self.gpu, self.sent, self.stream = Gpu(), [], Stream('{"op":"all_reduce"')
+        self.gpu, self.sent, self.stream = Gpu(), [], Stream("{", '"op":"all_reduce"')
         self.torch = SimpleNamespace(cuda=self.gpu, Tensor=Tensor, _utils=None)
         self.recorder = Recorder(self.torch)
         self.enterContext(mock.patch("laggard_hook.recorder.say"))
@@ -83,7 +83,9 @@ class GpuPath(unittest.TestCase):
         self.addCleanup(self.reporter.socket.close)
         self.addCleanup(self.reporter.urgent.close)
         self.reporter.send = lambda _, agents, lines: self.sent.extend(map(json.loads, lines.splitlines()))
-        self.calls = Collectives(self.torch, self.recorder, SimpleNamespace(stream=lambda *_: self.stream), [])
+        self.calls = Collectives(
+            self.torch, self.recorder, SimpleNamespace(stream=lambda *_: self.stream, new_cache=dict), []
+        )
 
     def queue(self, milliseconds):
         self.gpu.queued_ms += milliseconds

@@ -44,9 +44,8 @@ class Hook(ServiceTest):
 
     def test_every_wait_is_timed_and_results_are_the_same_to_the_bit(self):
         scenes = [name for name, first in SCENES.items() if packaged.torch_version() >= first]
-        print(
-            f"PyTorch {packaged.torch_version()} cannot play {set(SCENES) - set(scenes) or 'nothing'}", file=sys.stderr
-        )
+        if unplayed := set(SCENES) - set(scenes):
+            print(f"PyTorch {packaged.torch_version()} cannot play {unplayed}", file=sys.stderr)
         with Listener(self.dir / "socket") as listener:
             without = self.play("without", scenes)
             self.assertEqual(listener.lines, [])

@@ -86,8 +86,12 @@ pub fn reason<'a>(
     if 2 * hosts < expected || hosts == 0 {
         return (Reason::NoData, None);
     }
-    // A host that is about to be named, or has just recovered, explains a slower job too.
+    let pauses = |host: &Decision| {
+        host.rule == Some(Rule::JobPauses) && host.candidate.cost >= Some(least_loss(snapshot, &[]))
+    };
+    // A host that is about to be named, has just recovered or pauses explains a slower job too.
     let is_explained = decisions.has_costly_host
+        || decisions.hosts.iter().any(pauses)
         || suspicions
             .values()
             .any(|s| snapshot.now_s - s.last_slow_s < EXPLAINS_FOR * config.recovery_s);

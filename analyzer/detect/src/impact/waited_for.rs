@@ -25,6 +25,9 @@ pub fn list(snapshot: &Snapshot, timings: &Timings) -> Vec<result::LateRank> {
             let columns = episode.map_or(all.clone(), |rank| rank.lateness.episode.columns.clone());
             let excess =
                 episode.map_or(excess, |rank| mean(rank.excess[columns.clone()].iter().copied()));
+            // Its peers work for less of each step once they wait for it.
+            let own =
+                episode.map_or(own, |_| median(group.table.own[columns.clone()].iter().copied()));
             let in_part = episode.is_some_and(|rank| rank.lateness.part.is_some());
             let excess = if in_part { excess } else { excess * own };
             if excess >= MIN_LISTED_SHARE {

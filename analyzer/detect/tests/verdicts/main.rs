@@ -7,6 +7,7 @@ mod demo;
 mod hangs;
 mod harmless;
 mod honesty;
+mod hook;
 mod links;
 mod overlap;
 mod restarts;
