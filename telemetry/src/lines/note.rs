@@ -9,7 +9,7 @@ use serde::Deserialize;
 const MAX_PHASE_S: f32 = 1e9;
 
 /// What has happened in a rank since its last note, and how it is now.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Note {
     pub job: Option<String>,

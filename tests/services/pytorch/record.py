@@ -21,6 +21,7 @@ sys.path.append(str(ROOT / "tests/gpu"))
 from lines import Listener
 
 COLUMNS = ["host", "rank", "group", "seq", "op", "bytes", "peer", "group_size", "step", "start_s", "duration_s"]
+COLUMNS += ["source"]
 RANKS, STEPS = 4, 150
 
 folder, fault, script, *arguments = sys.argv[1:]
@@ -39,7 +40,7 @@ with gzip.open(f"{folder}/timings.csv.gz", "wt", newline="") as file:
     table.writeheader()
     for call in calls:
         times = {"start_s": f"{call['start_s'] - first_s:.6f}", "duration_s": f"{call['duration_s']:.6f}"}
-        table.writerow({**call, **times, "host": f"node-{call['rank']}"})
+        table.writerow({**call, **times, "source": "hook", "host": f"node-{call['rank']}"})
 
 ends_s = [float(time_s) for time_s in re.findall(r"step \d+ (\d+\.\d{4})", log)]
 steps_s = [end_s - start_s for start_s, end_s in itertools.pairwise(ends_s)]

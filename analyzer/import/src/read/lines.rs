@@ -74,6 +74,7 @@ fn store(
         peer: call.peer,
         group_rank: call.group_rank,
         group_size: call.group_size,
+        is_from_hook: false,
         has_starts: !matches!(call.timing, Timing::DurationOnly { .. }),
     };
     let stream = file.builder.stream(host, job, id, stream)?;

@@ -1,8 +1,9 @@
 //! Plays one host's samples forward.
 
 use super::Host;
-use super::series::{Stream, Timed};
+use super::series::{CallRow, Stream, Timed};
 use laggard_telemetry::Summariser;
+use laggard_telemetry::lines::Note;
 use laggard_telemetry::sample::{
     Call, GpuHealth, GpuIdentity, GpuSample, JobRef, PortSample, Process,
 };
@@ -127,24 +128,31 @@ impl<'a> Cursor<'a> {
 
     /// Hands a summariser every sample up to a time, and each call's step with it.
     pub fn feed(&mut self, until_s: f64, summariser: &mut Summariser) {
-        self.play_with_steps(until_s, |_, sample, step| match (sample, step) {
-            (Sample::Call(process, call), Some(step)) => {
-                summariser.call_in_step(process, &call, step)
+        let (streams, note) = (self.streams, Note::default());
+        self.play_with_rows(until_s, |time_s, sample, row| {
+            let (Sample::Call(process, call), Some(row)) = (sample, row) else {
+                return sample.feed(summariser);
+            };
+            if streams[row.stream as usize].is_from_hook {
+                summariser.note(process, &note, time_s);
             }
-            _ => sample.feed(summariser),
+            match row.step() {
+                Some(step) => summariser.call_in_step(process, &call, step),
+                None => sample.feed(summariser),
+            }
         });
     }
 
     /// Gives every sample up to a time, list by list.
     pub fn play(&mut self, until_s: f64, mut take: impl FnMut(f64, Sample<'a>)) {
-        self.play_with_steps(until_s, |time_s, sample, _| take(time_s, sample));
+        self.play_with_rows(until_s, |time_s, sample, _| take(time_s, sample));
     }
 
-    /// The same, with the step of each call that has one.
-    fn play_with_steps(
+    /// The same, with the row of each call.
+    fn play_with_rows(
         &mut self,
         until_s: f64,
-        mut give: impl FnMut(f64, Sample<'a>, Option<u64>),
+        mut give: impl FnMut(f64, Sample<'a>, Option<&'a CallRow>),
     ) {
         let mut due = Vec::new();
         while self.next_s().is_some_and(|next_s| next_s <= until_s) {
@@ -186,7 +194,7 @@ impl<'a> Cursor<'a> {
                         give(
                             row.known_s,
                             Sample::Call(&calls.process, row.call(streams)),
-                            row.step(),
+                            Some(row),
                         );
                     })
                 }

@@ -22,6 +22,8 @@ pub struct Stream {
     pub group_rank: Option<u32>,
     pub group_size: Option<u32>,
     pub has_starts: bool,
+    /// Whether the PyTorch hook timed them.
+    pub is_from_hook: bool,
 }
 
 /// A call in 40 bytes.
@@ -77,7 +79,7 @@ impl CallRow {
     }
 
     pub fn call(&self, streams: &[Stream]) -> Call {
-        let Stream { group, op, peer, group_rank, group_size, has_starts } =
+        let Stream { group, op, peer, group_rank, group_size, has_starts, .. } =
             streams[self.stream as usize];
         let timing = match self.duration_s() {
             None => Timing::Entered { start_s: self.known_s },

@@ -22,6 +22,7 @@ fn stream(entry: &Entry, dumps: &Dumps) -> Stream {
         group_rank: None,
         group_size: (members > 0).then_some(members as u32),
         has_starts: false,
+        is_from_hook: false,
     }
 }
 

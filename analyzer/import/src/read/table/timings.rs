@@ -7,8 +7,8 @@ use laggard_telemetry::sample::{Op, ProcessId, Timing, group_id};
 
 pub fn reader(layout: &Layout) -> impl FnMut(&Row, &mut File) -> Result<(), String> + use<> {
     let job = layout.job();
-    let owner @ [host, rank, pid, group, op, peer, group_size] =
-        ["host", "rank", "pid", "group", "op", "peer", "group_size"]
+    let owner @ [host, rank, pid, group, op, peer, group_size, source] =
+        ["host", "rank", "pid", "group", "op", "peer", "group_size", "source"]
             .map(|name| layout.column(name));
     let [seq, bytes, step, start_s, duration_s] =
         ["seq", "bytes", "step", "start_s", "duration_s"].map(|name| layout.column(name));
@@ -35,6 +35,7 @@ pub fn reader(layout: &Layout) -> impl FnMut(&Row, &mut File) -> Result<(), Stri
                 group_rank: None,
                 group_size: row.count(group_size)?,
                 has_starts: true,
+                is_from_hook: row.bytes(source).eq_ignore_ascii_case(b"hook"),
             };
             let host = row.required(host, Row::text)?;
             let place = file.builder.stream(&host, row.job(job)?, id, stream)?;

@@ -288,8 +288,15 @@ impl Timeline {
                         counts.entry((group, op, peer)).and_modify(|n| *n += 1).or_insert(0);
                     let seq =
                         seq.filter(|_| is_numbered && !op.is_point_to_point()).unwrap_or(*count);
-                    let stream =
-                        Stream { group, op, peer, group_rank, group_size, has_starts: true };
+                    let stream = Stream {
+                        group,
+                        op,
+                        peer,
+                        group_rank,
+                        group_size,
+                        has_starts: true,
+                        is_from_hook: false,
+                    };
                     waits.add_call(&stream, seq, call.duration_s);
                     let id = ProcessId::Rank(rank.number);
                     let place = builder.stream(&rank.host, Job::default(), id, stream)?;
