@@ -101,7 +101,8 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
     let stuck = job.stuck_in.iter().map(stuck_call);
     section(out, "Ranks wait in", stuck, MAX_LISTED)?;
     late_ranks::table(out, &job.late_ranks)?;
-    section(out, "On the host, in the mean step", job.phases.iter().map(phase_time), MAX_LISTED)?;
+    let phases = Vec::from_iter(job.phases.iter().filter(|it| it.most_s > 0.0).map(phase_time));
+    section(out, "On the host, in the mean step", phases.into_iter(), MAX_LISTED)?;
     let findings = job.findings.iter().map(|it| format!("{}: {}", it.host, it.text));
     section(out, "Noted, and not accused", findings, MAX_LISTED)?;
     section(out, "Warnings", job.warnings.iter().cloned(), MAX_LISTED)?;

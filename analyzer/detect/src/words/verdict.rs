@@ -8,6 +8,7 @@ use crate::impact::{Basis, Shape};
 use crate::measure::pace::Growth;
 use crate::model::Snapshot;
 use crate::result::{Cause, JobResult, Signal, Suspect, Verdict};
+use crate::stats::median;
 
 /// Counters need this long to show who waits for whom.
 const FIRST_MINUTE_S: f64 = 60.0;
@@ -86,6 +87,16 @@ fn shape(Shape { stalls, rotating, heavy_role }: Shape) -> (&'static str, &'stat
             "Balance the work between the job's roles.",
         )
     }
+}
+
+/// A sentence on the rank that works for most of each step, where the PyTorch hook measures that.
+fn busiest_rank(snapshot: &Snapshot) -> Option<String> {
+    let with_hook = || snapshot.ranks().filter(|(.., rank)| rank.hook.is_some());
+    let shares = || with_hook().filter_map(|(at, _, rank)| Some((rank.own_share()?, at, rank)));
+    let (most, member, rank) = shares().max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let more = percent(most / median(shares().map(|(share, ..)| share)) - 1.0);
+    let (rank, host) = (rank.number(), snapshot.name(member));
+    Some(format!(" Rank {rank} on {host} has most: {more} more than the median rank."))
 }
 
 /// What to do about missing data: for someone who runs agents, and for someone who has files.
@@ -304,7 +315,10 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
         ),
         Reason::Shape(parts) => {
             let (what, next_step) = shape(*parts);
-            (Verdict::Workload, format!("{what} slow the job{by}. No host is at fault."), next_step)
+            let is_by_role = parts.heavy_role > parts.stalls.max(parts.rotating);
+            let who = busiest_rank(snapshot).filter(|_| is_by_role).unwrap_or_default();
+            let summary = format!("{what} slow the job{by}.{who} No host is at fault.");
+            (Verdict::Workload, summary, next_step)
         }
         Reason::Healthy => (Verdict::Healthy, "No host holds the job up.".into(), "None."),
         Reason::NoData => (
