@@ -117,7 +117,11 @@ impl Judge {
             replay.record(document);
             self.so_far = replay.finish().jobs.pop().map(|job| (job, stepped_s));
         }
-        Some(self.latest.insert(job))
+        // The ranks of a hung job are killed one by one, which is no news of the hang.
+        let stuck = |job: &JobResult| job.stuck_in.iter().map(|call| call.ranks).sum::<usize>();
+        let is_fading = |known: &JobResult| !is_news && (1..stuck(known)).contains(&stuck(&job));
+        let known = self.latest.take().filter(is_fading);
+        Some(self.latest.insert(known.unwrap_or(job)))
     }
 
     /// The job as it is, if ranks are stuck. Else as a straggler if it ever was one, or as it trained.
