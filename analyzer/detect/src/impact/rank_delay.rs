@@ -139,10 +139,18 @@ impl<'a> RankDelay<'a> {
     }
 
     /// The share of the episode's time that is not in stalls, which a fault does not lengthen.
+    /// A slow loader may lengthen evaluations too, and those count as far as its waits show that.
     pub fn unstalled(&self) -> f32 {
         let table = &self.group.table;
         let wall_s: f32 = table.wall_s[self.columns()].iter().filter(|s| !s.is_nan()).sum();
-        1.0 - table.stall_s[self.columns()].iter().sum::<f32>() / wall_s
+        let unstalled = 1.0 - table.stall_s[self.columns()].iter().sum::<f32>() / wall_s;
+        match self.phase.filter(|gap| gap.phase == Phase::Loader) {
+            Some(gap) => {
+                let in_all_steps = gap.extra_s() / (self.delay() * self.step_s);
+                (unstalled * in_all_steps.max(1.0)).min(1.0)
+            }
+            None => unstalled,
+        }
     }
 
     /// The share of its compute that a sound GPU would save.
