@@ -1,7 +1,7 @@
 """Times functional collectives, which DTensor and compiled graphs use, and which C++ issues.
 
 Python reaches an operator through the `_op` of its entry in `torch.ops`. A kernel in the dispatcher
-would see the same calls, at ten times the cost.
+would see the same calls, at 25 µs or more for each issue and each wait.
 """
 
 from __future__ import annotations

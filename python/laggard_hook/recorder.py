@@ -96,13 +96,9 @@ class Recorder:
     def wait(self, issued: Issued, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Waits in `function` as the job would have, and records that as the call."""
         stream, size, call = issued
-        if self.gpu is None:
-            # `begin` and `end`, written out: on the host they cannot fail, and need no guard.
-            stream.seq = seq = stream.seq + 1
-            _note_last_call(self.last_call, 0, seq, size, stream.encoded)
-            call = self.waiting = (stream.columns, seq, size, self.step, time_ns())
-        elif call is None:
-            call = self.guarded(self.begin, stream, size)
+        if call is None:
+            # Only the GPU's clock can fail.
+            call = self.guarded(self.begin, stream, size) if self.gpu else self.begin(stream, size)
         try:
             result = function(*args, **kwargs)
         except Exception:
@@ -110,10 +106,11 @@ class Recorder:
             self.failed = call
             self.on_failure()
             raise
-        if call is not None and type(start := call[4]) is int:
-            self.finished.append(call + (time_ns() - start,))
-            self.waiting = None
-        elif call is not None:
+        if call is None:
+            return result
+        if type(call[4]) is int:
+            self.end(call)
+        else:
             self.guarded(self.end, call)
         return result
 
