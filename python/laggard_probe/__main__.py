@@ -1,0 +1,3 @@
+from laggard_probe.host import main
+
+main()
