@@ -1,9 +1,10 @@
 // One case.
 
-function stages({ state, test, report }) {
+function stages({ state, test, probes, report }) {
+  const outcome = state !== "cleared" && probes.some(({ result }) => result === "slow") ? "confirmed" : test?.outcome;
   const ended = ["closed", "dismissed"].includes(state);
-  const path = ["suspected", "testing", test?.outcome ?? "confirmed", "reported", "repaired"];
-  const reached = [true, test, test?.outcome, ["accepted", "done"].includes(report?.status), false];
+  const path = ["suspected", "testing", outcome ?? "confirmed", "reported", "repaired"];
+  const reached = [true, test || outcome, outcome, ["accepted", "done"].includes(report?.status), false];
   const names = ended ? [...path.filter((_, index) => reached[index]), state] : path.slice(0, state === "cleared" ? 3 : 5);
   return h(`ol.stages.${state}`, names.map((name, index) => {
     const isPast = index < names.indexOf(state) && (ended || reached[index]);
@@ -27,7 +28,7 @@ const otherJobView = (it, { job, suspect, last_slow_s: last }) => [
 
 function migrationCard(it) {
   const { test } = it;
-  if (!test) return card("Migration test", null, h("p.dim", "Not tested. Only a faster job without the host counts against it."));
+  if (!test) return card("Migration test", null, h("p.dim", "Not tested. A faster job without the host, or a failed probe, confirms the case."));
   const { steps_before: before, steps_after: after } = snapshotOf(it, test.migration.job);
   const steps = [...before, ...after];
   const series = [
@@ -42,6 +43,38 @@ function migrationCard(it) {
       ["After", seconds(test.after?.mean_s), test.replacements.length ? `on ${listed(test.replacements, 3)}` : titled(test.phase)],
       ["Faster by", percent(speedup?.estimate), speedup ? `${percent(speedup.low)} to ${percent(speedup.high)}, at 95%` : "not known"]),
     lineChart({ label: "Step time", series, start: steps[0]?.time_s, end: steps.at(-1)?.time_s, unit: "s", height: 140 }));
+}
+
+const PROBE_TESTS = {
+  matmul: "Matrix products", memory: "Memory", to_device: "Copies to the device", from_device: "Copies from the device",
+  collective: "All-reduce in the host", link: "Links to other hosts",
+};
+
+function probeRate(test, rate) {
+  const [size, prefix] = [[1e12, "T"], [1e9, "G"]].find(([size]) => rate >= size) ?? [1e6, "M"];
+  return rate == null ? UNKNOWN : `${number(rate / size)} ${prefix}${test === "matmul" ? "FLOP" : "B"}/s`;
+}
+
+/** Each test's slowest device. */
+function probeTable({ measurements }) {
+  const slowest = (test) => measurements.filter((it) => it.test === test && it.rate).sort((a, b) => a.rate.per_s - b.rate.per_s)[0];
+  return table(Object.keys(PROBE_TESTS).map(slowest).filter(Boolean), [
+    ["Test", null, ({ test }) => PROBE_TESTS[test]],
+    ["Slowest device", "number", ({ test, rate }) => probeRate(test, rate.per_s)],
+    ["Peers", "number", ({ test, peers_per_s }) => probeRate(test, peers_per_s)],
+    ["Earlier", "number", ({ test, earlier_per_s }) => probeRate(test, earlier_per_s)],
+    ["Result", null, ({ outcome }) => badge(outcome)],
+  ]);
+}
+
+function probesCard({ probing, probe_results: results }) {
+  const view = (probe, index) => [
+    h("div.row", badge(probe.result), h("small", `${clock.dated(probe.time_s)} · ${probe.host} · ${probe.setup.model}`)),
+    probe.findings.length > 0 && bullets(probe.findings),
+    index === 0 && probe.measurements.length > 0 && probeTable(probe),
+  ];
+  return card("Probes", probing && h("span.badge.plain", titled(probing.phase)),
+    results.length ? results.map(view) : h("p.dim", "No result yet. A probe runs a known load on the idle host, and restarts no job."));
 }
 
 const facts = (pairs) => h("dl.facts", Object.entries(pairs).map(([name, value]) => Boolean(value) && [h("dt", name), h("dd", value)]));
@@ -75,6 +108,7 @@ function caseView(it, { automation, now_s: now }) {
       h("div.stack.wide",
         card("Next step", null, prose(it.next_step || "None."), byHand && reportByHand("by-hand", "Report it by hand", byHand, automation.report_consequence)),
         migrationCard(it),
+        probesCard(it),
         card(`Evidence from ${attemptName(it.job)}`, h("small", "To keep it: ", h("code", `laggard cases export ${it.id}`)), bullets(it.suspect.evidence)),
         comparisonCard(it.host, it.snapshot.comparisons),
         it.also_slowed.toReversed().map((other) => otherJobView(it, other))),

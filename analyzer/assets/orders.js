@@ -146,6 +146,10 @@ function caseButtons(it, automation) {
       kind: it.state === "suspected" ? ".plain" : "",
       enabled: Boolean(automation.scheduler) && ["suspected", "inconclusive"].includes(it.state) && !isApproved,
     }),
+    button("probe", {
+      label: "Probe the host",
+      enabled: !it.probing && (["suspected", "testing", "inconclusive", "confirmed"].includes(it.state) ? !isOnItsWay : it.state === "reported" && status === "done"),
+    }),
     button("approve", {
       label: "Approve the report",
       kind: confirmed && !isApproved ? ".bad" : "",

@@ -11,6 +11,7 @@ mod logging;
 mod manual;
 mod metrics;
 mod page;
+mod probe;
 mod proposal;
 mod report;
 mod run;

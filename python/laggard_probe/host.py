@@ -31,10 +31,10 @@ class Host:
     def open(self, is_gpu: bool, count: int, timeout_s: float) -> Any:
         self.devices = [Worker("laggard_probe.bench", "Bench", is_gpu, index, count) for index in range(count)]
         store, *devices = ask_all([(worker, "open", {}) for worker in [self.store, *self.devices]], timeout_s)
-        return {"store": store, "devices": devices}
+        return {"done": {"store": store, "devices": devices}}
 
     def measure(self, timeout_s: float, **order: Any) -> Any:
-        return ask_all([(worker, "measure", order) for worker in self.devices], timeout_s)
+        return {"done": ask_all([(worker, "measure", order) for worker in self.devices], timeout_s)}
 
 
 def main() -> None:

@@ -168,7 +168,7 @@ impl Jobs {
         gpu: Option<u128>,
         now_s: f64,
     ) -> Option<(JobRef, Option<ProcessId>)> {
-        let identity = self.identity(pid)?;
+        let identity = self.identity(pid).filter(|identity| !identity.is_probe)?;
         let mut roster = lock(&self.roster);
         let found = self.job_of(&identity).ok()?;
         let proof = found.as_ref().map_or(Proof::Stated, |(_, proof)| *proof);

@@ -38,6 +38,8 @@ pub struct Identity {
     pub rank: Option<u32>,
     /// Whether the agent was refused its environment.
     pub hidden: bool,
+    /// Whether it belongs to `laggard probe`, whose loads are no job.
+    pub is_probe: bool,
 }
 
 /// When a live process started, in clock ticks.
@@ -64,7 +66,8 @@ pub fn identify(procfs: &Path, pid: u32) -> Option<Identity> {
         .or_else(|| Some((aws_batch(&environment)?, Proof::Stated)))
         .or_else(|| torchrun(&environment));
     let rank = RANK_VARIABLES.iter().find_map(|name| environment.number(name));
-    Some(Identity { started, uid, job, pod: pod(&cgroups), rank, hidden })
+    let is_probe = environment.get("LAGGARD_IN_PROBE").is_some();
+    Some(Identity { started, uid, job, pod: pod(&cgroups), rank, hidden, is_probe })
 }
 
 /// The first number on a line of a process's `status`.

@@ -150,6 +150,13 @@ fn one_user_cannot_write_into_anothers_job_or_squat_on_it() {
 }
 
 #[test]
+fn a_probe_on_a_gpu_is_no_job() {
+    let procfs = Tree::new();
+    procfs.process(1, 1000, SLURM_JOB_7, "LAGGARD_IN_PROBE=1");
+    assert_eq!(procfs.agent(&[]).jobs.gpu_user(1, None, 0.0), None);
+}
+
+#[test]
 fn a_user_who_floods_the_agent_leaves_room_for_others() {
     let agent = Tree::new().agent(&[]);
     let admitted = (0..1000).filter(|n| admit(&agent, 1, 1000, Some(&n.to_string())).is_ok());

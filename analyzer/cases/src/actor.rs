@@ -7,10 +7,13 @@ use crate::case::{Problem, Report, ReportStatus, TaskKind};
 use crate::error::Error;
 use crate::handle::Shared;
 use crate::hardware::agree;
-use crate::outside::{ActionError, Instance, Migration, MovePlan, Placement, Provider, Scheduler};
+use crate::outside::{
+    ActionError, Instance, Migration, MovePlan, Placement, ProbeJob, Provider, Scheduler,
+};
 use crate::preview::Preview;
+use crate::probe::ProbePhase;
 use crate::record::Record;
-use crate::rules::{Done, Ledger, Work};
+use crate::rules::{Done, Ledger, ProbeNews, Work};
 use crate::worker::IDLE;
 use laggard_detect::result::JobKey;
 use std::time::Duration;
@@ -98,6 +101,7 @@ impl Shared {
             || ActionError::Refused("the stored case lacks what this step needs".into());
         let migration = work.migration().ok_or_else(incomplete);
         let report = case.report().ok_or_else(incomplete);
+        let probe = work.probe.as_ref().ok_or_else(incomplete);
         let host = &case.host.name;
         Ok(match work.kind {
             TaskKind::Verify => {
@@ -136,12 +140,46 @@ impl Shared {
             }
             TaskKind::Uncordon => Done::Uncordoned(self.scheduler()?.uncordon(host).await?),
             TaskKind::Inspect => Done::Inspected(self.scheduler()?.inspect(host).await?),
+            TaskKind::Probe => {
+                let phase = case.machine.probe().ok_or_else(incomplete)?.phase;
+                Done::Probed(self.probe(probe?, phase).await?)
+            }
+            TaskKind::EndProbe => {
+                self.scheduler()?.end_probe(probe?).await?;
+                Done::ProbeEnded
+            }
             TaskKind::Send => self.send(case, &report?, turned_away).await?,
             TaskKind::Follow => {
                 let report = &report?;
                 let operation = report.operation.as_ref().ok_or_else(incomplete)?;
                 Done::Reported(self.provider()?.follow(report, operation).await?)
             }
+        })
+    }
+
+    async fn probe(&self, probe: &ProbeJob, phase: ProbePhase) -> Result<ProbeNews, ActionError> {
+        let scheduler = self.scheduler()?;
+        let is_scheduled = scheduler.runs_probes() && !self.setup.config.probe_command.is_empty();
+        Ok(match phase {
+            ProbePhase::Cordoning => {
+                ProbeNews::Cordoned(scheduler.cordon(&probe.host, probe.case).await?)
+            }
+            ProbePhase::Waiting | ProbePhase::ByHand => {
+                match scheduler.jobs_on(&probe.host).await?[..] {
+                    [] => ProbeNews::Idle { is_scheduled },
+                    _ => ProbeNews::Busy,
+                }
+            }
+            ProbePhase::Starting if !is_scheduled => {
+                return Err(ActionError::Refused(
+                    "the settings for probes have been removed".into(),
+                ));
+            }
+            ProbePhase::Starting => {
+                scheduler.start_probe(probe).await?;
+                ProbeNews::Started
+            }
+            ProbePhase::Running => ProbeNews::Watched(scheduler.watch_probe(probe).await?),
         })
     }
 

@@ -5,6 +5,7 @@
 
 use crate::hardware::Hardware;
 use crate::outside::{Instance, Migration, Request};
+use crate::probe::{EndedProbe, ProbeRecord, Probing};
 use laggard_detect::result::{JobKey, Suspect};
 use laggard_detect::view::{Comparison, Step};
 use serde::{Deserialize, Serialize};
@@ -30,7 +31,7 @@ named! {
         Cleared = "cleared",
         /// The test proved nothing.
         Inconclusive = "inconclusive",
-        /// The job is faster without it.
+        /// The job is faster without it, or it failed a probe.
         Confirmed = "confirmed",
         /// The provider has the report.
         Reported = "reported",
@@ -79,7 +80,7 @@ pub struct Case {
     pub also_slowed: Vec<OtherJob>,
     /// The attempts and jobs in which this hardware was slow, with no other job on it.
     pub slow_in: Vec<JobKey>,
-    /// Whether a counter showed the fault.
+    /// Whether a counter or a probe showed the fault.
     pub physical_evidence: bool,
     pub xids: Vec<u32>,
     /// Whether `job` runs on this host alone, so that a move would change every GPU of it.
@@ -94,6 +95,9 @@ pub struct Case {
     /// Whether Laggard has cordoned the host, or may have.
     pub cordoned: bool,
     pub test: Option<MigrationTest>,
+    pub probing: Option<Probing>,
+    /// The probes that it has asked for and that have ended, oldest first.
+    pub probes: Vec<EndedProbe>,
     pub report: Option<Report>,
     /// A shell command that files a dry run's report by hand, if the provider has one.
     pub report_command: Option<String>,
@@ -163,6 +167,10 @@ named! {
         Follow = "follow",
         /// Ask the scheduler what has become of a cordoned host.
         Inspect = "inspect",
+        /// Take the next step of a probe.
+        Probe = "probe",
+        /// Take back what a probe left with the scheduler.
+        EndProbe = "end_probe",
     }
 }
 
@@ -319,6 +327,8 @@ pub struct CaseDetail {
     pub other_snapshots: Vec<JobSnapshot>,
     /// Other cases of the same GPUs or physical host, newest first.
     pub history: Vec<Case>,
+    /// The latest results of this hardware's probes, whoever ran them, newest first.
+    pub probe_results: Vec<ProbeRecord>,
 }
 
 /// Which cases to list. They come newest first.
@@ -355,6 +365,8 @@ pub enum Action {
     Approve,
     /// End the case, and lift Laggard's cordon.
     Dismiss,
+    /// Keep new work off the host, and probe it once it is idle.
+    Probe,
 }
 
 /// Who asks for something, and why.

@@ -20,12 +20,12 @@ named! {
 }
 
 named! {
-    /// When a job is moved off its suspects, which restarts it.
+    /// When a job is moved off its suspects, which restarts it, or when a host is probed.
     TestPolicy {
         /// When an operator asks.
         #[default]
         OnRequest = "on-request",
-        /// Also by itself, once for each job.
+        /// Also by itself.
         Auto = "auto",
     }
 }
@@ -36,6 +36,11 @@ named! {
 pub struct Config {
     pub mode: Mode,
     pub test: TestPolicy,
+    pub probe: TestPolicy,
+    /// What runs `laggard probe` on a host, with the flags by which it reaches this analyzer.
+    pub probe_command: Vec<String>,
+    /// For how long a probe may run.
+    pub probe_timeout_s: f64,
     /// The cluster that the scheduler and the provider belong to. No other is acted on.
     pub cluster: String,
     /// For how long a host must be slow before the policy tests it. By default, the window.
@@ -85,6 +90,9 @@ impl Default for Config {
         Config {
             mode: Mode::DryRun,
             test: TestPolicy::OnRequest,
+            probe: TestPolicy::OnRequest,
+            probe_command: Vec::new(),
+            probe_timeout_s: 2400.0,
             cluster: "default".into(),
             test_after_s: None,
             test_min_slowdown: 0.05,
@@ -140,6 +148,7 @@ impl Config {
             ("settle_s", self.settle_s, 0.0, 86_400.0),
             ("measure_s", self.measure_s, 1.0, 86_400.0),
             ("spare_wait_s", Some(self.spare_wait_s), 1.0, WEEK),
+            ("probe_timeout_s", Some(self.probe_timeout_s), 60.0, 86_400.0),
             ("close_after_s", self.close_after_s, 1.0, WEEK),
             ("expire_after_s", Some(self.expire_after_s), 10.0, 4.0 * WEEK),
             ("max_tries", Some(self.max_tries.into()), 1.0, 100.0),
@@ -155,6 +164,9 @@ impl Config {
                     "{key} is {value}; it must be from {least} to {most}"
                 )));
             }
+        }
+        if self.probe == TestPolicy::Auto && self.probe_command.is_empty() {
+            return Err(ConfigError::new("probe is auto, and that needs cases.probe_command"));
         }
         Ok(())
     }

@@ -50,6 +50,7 @@ pub(crate) struct Shared {
     pub observed: Notify,
     pub tasks_changed: Notify,
     pub previews: tokio::sync::Mutex<()>,
+    pub probe_results: tokio::sync::Mutex<()>,
 }
 
 /// What is lost in a restart, at no cost.
@@ -94,6 +95,7 @@ impl Cases {
             observed: Notify::new(),
             tasks_changed: Notify::new(),
             previews: Default::default(),
+            probe_results: Default::default(),
         }))
     }
 

@@ -17,6 +17,7 @@ mod observation;
 mod orders;
 pub mod outside;
 pub mod preview;
+pub mod probe;
 mod record;
 mod rules;
 pub mod status;

@@ -123,7 +123,7 @@ impl Cases {
         Ok((turn, ledger))
     }
 
-    async fn commit(&self, mut turn: Turn, ledger: &Ledger) -> Result<(), Error> {
+    pub(crate) async fn commit(&self, mut turn: Turn, ledger: &Ledger) -> Result<(), Error> {
         let entries = turn.save(ledger).await?;
         self.0.commit(turn, &entries).await?;
         self.0.tasks_changed.notify_one();

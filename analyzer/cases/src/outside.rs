@@ -85,6 +85,22 @@ pub struct NodeState {
     pub remaining_steps: Vec<String>,
 }
 
+/// A probe of one cordoned host, beside up to two sound ones like it.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ProbeJob {
+    /// Letters, digits and `-`. No other probe has it.
+    pub run: String,
+    pub case: i64,
+    pub host: String,
+    /// The hosts that cannot serve as sound ones.
+    pub unfit_peers: Vec<String>,
+    /// What to run on each host, once.
+    pub command: Vec<String>,
+    /// For how long it may run.
+    pub timeout_s: f64,
+}
+
 /// A workload manager, such as Slurm.
 #[async_trait]
 pub trait Scheduler: Send + Sync {
@@ -142,6 +158,27 @@ pub trait Scheduler: Send + Sync {
     /// The name or id of the node's machine at its cloud, where the scheduler knows one.
     async fn instance_name(&self, _host: &str) -> Result<Option<String>, ActionError> {
         Ok(None)
+    }
+
+    /// Whether it has the three methods that follow. If not, a person is given the command.
+    fn runs_probes(&self) -> bool {
+        false
+    }
+
+    /// Queues a probe. From then on the host must take no other job, even if nothing is ever called
+    /// again. [`ActionError::NoSpare`] says that no sound host is to be had.
+    async fn start_probe(&self, _probe: &ProbeJob) -> Result<(), ActionError> {
+        Err(ActionError::Refused(format!("{} runs no probes", self.name())))
+    }
+
+    async fn watch_probe(&self, _probe: &ProbeJob) -> Result<Placement, ActionError> {
+        Ok(Placement::Ended)
+    }
+
+    /// Stops a probe, and leaves its host cordoned as it was before. It may be called when
+    /// `start_probe` did nothing, and is called until it succeeds.
+    async fn end_probe(&self, _probe: &ProbeJob) -> Result<(), ActionError> {
+        Ok(())
     }
 }
 

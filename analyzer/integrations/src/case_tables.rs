@@ -45,7 +45,7 @@ impl CaseTables {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct SlurmConfig {
-    /// Where `scontrol`, `squeue` and `sinfo` are, if not on the `PATH`.
+    /// Where Slurm's commands are, if not on the `PATH`.
     pub bin_dir: Option<PathBuf>,
     /// The time limit of each command.
     pub timeout_s: f64,

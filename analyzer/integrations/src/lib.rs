@@ -16,6 +16,9 @@ mod slurm;
 mod webhook;
 
 pub use compute_engine::CONSEQUENCE as COMPUTE_ENGINE_CONSEQUENCE;
+// For `laggard probe`, which reads and writes such lists.
+#[doc(hidden)]
+pub use slurm::hostlist;
 
 use case_tables::CaseTables;
 use laggard_cases_core::config::ExampleReport;

@@ -71,6 +71,7 @@ impl Provider for Webhook {
             "job_slowdown": case.suspect.job_slowdown,
             "evidence": case.suspect.evidence,
             "test": case.test.as_ref().and_then(|test| test.outcome),
+            "probe": case.probes.last().map(|it| json!({"result": it.result, "findings": it.findings})),
             "summary": case.summary,
         });
         // Readers see the request, and a URL's user or query often holds a key.

@@ -57,7 +57,7 @@ impl Draft<'_> {
     }
 
     fn has_failed(&self) -> bool {
-        self.trouble.is_some_and(|it| !matches!(it, Trouble::Busy | Trouble::OutOfTime))
+        self.trouble.is_some_and(|it| it != Trouble::Busy)
     }
 
     fn add(&mut self, test: Test, device: usize, best: Comparison) {

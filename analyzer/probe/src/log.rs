@@ -47,8 +47,6 @@ named! {
         Unreachable = "unreachable",
         /// It refused, because a device has a job on it.
         Busy = "busy",
-        /// The run's time was up.
-        OutOfTime = "out_of_time",
     }
 }
 

@@ -33,6 +33,7 @@ pub fn reading(cases: Cases) -> Router {
 pub fn actions(cases: Cases) -> Router {
     Router::new()
         .route("/api/v1/cases/{id}/test", post(test_case))
+        .route("/api/v1/cases/{id}/probe", post(probe_case))
         .route("/api/v1/cases/{id}/approve", post(approve_case))
         .route("/api/v1/cases/{id}/dismiss", post(dismiss_case))
         .route("/api/v1/holds", post(hold))
@@ -55,6 +56,7 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
         preview_control,
         logs,
         test_case,
+        probe_case,
         approve_case,
         dismiss_case,
         hold,
@@ -229,6 +231,13 @@ async fn preview_control(
     request_body = SeenOrder, responses((status = 200, body = Case), (status = "default", body = CaseError)))]
 async fn test_case(State(cases): State<Cases>, id: Id, body: Bytes) -> Answer<Case> {
     act(cases, id, Action::Test, body).await
+}
+
+/// Keep new work off the host, and probe it once it is idle
+#[utoipa::path(post, path = "/api/v1/cases/{id}/probe", tag = "cases", params(("id" = i64, Path)),
+    request_body = SeenOrder, responses((status = 200, body = Case), (status = "default", body = CaseError)))]
+async fn probe_case(State(cases): State<Cases>, id: Id, body: Bytes) -> Answer<Case> {
+    act(cases, id, Action::Probe, body).await
 }
 
 /// File the case's report

@@ -8,7 +8,7 @@ mod status;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use remote::Remote;
+pub use remote::Remote;
 use std::io::{ErrorKind, Write};
 
 /// Finds the machine that slows a distributed training job.
@@ -32,6 +32,8 @@ enum Command {
     Analyze(analyze::Args),
     /// Run an unchanged PyTorch job and find its slow rank, with nothing set up
     Run(crate::run::Args),
+    /// Test idle hosts under a known load, as in `srun -N 64 laggard probe`
+    Probe(crate::probe::Args),
     /// Run the analyzer: take agents' reports, judge jobs, serve the page and the API
     Serve(serve::Args),
     /// Show a running analyzer's fleet, worst job first
@@ -62,6 +64,9 @@ impl Cli {
             Command::Demo(args) => block_on(demo::run(args, self.json)),
             Command::Analyze(args) => analyze::run(args, self.json),
             Command::Run(args) => crate::run::run(args, self.json),
+            Command::Probe(args) => {
+                std::process::exit(block_on(crate::probe::run(args, &self.remote, self.json))?)
+            }
             Command::Serve(args) => block_on(serve::run(args)),
             Command::Status => block_on(status::run(&self.remote, self.json)),
             Command::Cases(command) => block_on(command.run(self.json, || self.remote.connect())),
@@ -80,7 +85,7 @@ impl Cli {
 }
 
 /// One thread serves all connections, which costs less than handing them between several.
-pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(8)

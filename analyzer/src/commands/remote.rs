@@ -1,5 +1,6 @@
 //! How a command reaches a running analyzer.
 
+use crate::config::DEFAULT_ADDRESS;
 use anyhow::{Context, Result, ensure};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Certificate, Client, Url};
@@ -11,16 +12,10 @@ pub const HEADING: &str = "Reaching the analyzer";
 #[derive(clap::Args)]
 #[command(next_help_heading = HEADING)]
 pub struct Remote {
-    /// The analyzer's address
-    #[arg(
-        long,
-        global = true,
-        value_name = "URL",
-        env = "LAGGARD_ANALYZER",
-        default_value = "http://127.0.0.1:9470"
-    )]
-    analyzer: String,
-    /// A file whose first token is a reader's or, for actions, an operator's
+    /// The analyzer's address [default: http://127.0.0.1:9470, and for `probe` none]
+    #[arg(long, global = true, value_name = "URL", env = "LAGGARD_ANALYZER")]
+    analyzer: Option<String>,
+    /// A file whose first token is a reader's, for actions an operator's, or for `probe` an agent's
     #[arg(long, global = true, value_name = "FILE", env = "LAGGARD_TOKEN_FILE")]
     token_file: Option<PathBuf>,
     /// The PEM certificates to trust, in place of the system's
@@ -35,8 +30,19 @@ impl Remote {
 
     /// A client that sends the token, and the analyzer's URL with a closing slash.
     pub fn connect(&self) -> Result<(Client, Url)> {
-        let scheme = if self.analyzer.contains("://") { "" } else { "http://" };
-        let url = Url::parse(&format!("{scheme}{}/", self.analyzer.trim_end_matches('/')))
+        self.connect_to(&self.analyzer.clone().unwrap_or(DEFAULT_ADDRESS.to_string()))
+    }
+
+    /// The same for each analyzer that was named. As for the agent, commas part replicas.
+    pub fn connect_to_named(&self) -> Result<Vec<(Client, Url)>> {
+        let named =
+            self.analyzer.iter().flat_map(|list| list.split(',')).filter(|it| !it.is_empty());
+        named.map(|analyzer| self.connect_to(analyzer)).collect()
+    }
+
+    fn connect_to(&self, analyzer: &str) -> Result<(Client, Url)> {
+        let scheme = if analyzer.contains("://") { "" } else { "http://" };
+        let url = Url::parse(&format!("{scheme}{}/", analyzer.trim_end_matches('/')))
             .context("--analyzer is not a URL")?;
         let mut client = Client::builder()
             .no_proxy()

@@ -3,10 +3,11 @@
 use super::script::host_name;
 use laggard_cases_core::Scheduler;
 use laggard_cases_core::outside::{
-    ActionError, Cordon, Migration, MovePlan, Placement, async_trait,
+    ActionError, Cordon, Migration, MovePlan, Placement, ProbeJob, async_trait,
 };
+use laggard_cases_core::probe::ProbeRecord;
 use laggard_detect::result::JobKey;
-use laggard_simulator::{Job, Spec};
+use laggard_simulator::{Fault, Job, Spec};
 use laggard_telemetry::report::{Batch, Report};
 use serde_json::Value;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +16,7 @@ use tokio::sync::watch;
 
 /// How long a moved job takes to start again.
 const RESTART_S: f64 = 20.0;
+const PROBE_S: f64 = 60.0;
 
 pub struct Cluster {
     now_s: watch::Sender<f64>,
@@ -28,11 +30,19 @@ struct State {
     /// What each host last sent.
     latest: BTreeMap<String, Batch>,
     hosts_used: usize,
+    /// By host. A fault stays with its host when the job leaves.
+    faults: BTreeMap<String, Fault>,
+    /// Each with the time at which it ends.
+    probes: Vec<(ProbeJob, f64)>,
 }
 
 impl Cluster {
     pub fn new(specs: Vec<Spec>, start_s: f64) -> Cluster {
+        let faults = |spec: &Spec| {
+            Vec::from_iter(spec.faults.iter().map(|it| (spec.hosts[it.host].clone(), *it)))
+        };
         let state = State {
+            faults: specs.iter().flat_map(faults).collect(),
             hosts_used: specs.iter().map(|spec| spec.hosts.len()).sum(),
             jobs: specs.into_iter().map(|spec| Job::new(Spec { start_s, ..spec })).collect(),
             ..State::default()
@@ -57,6 +67,15 @@ impl Cluster {
         state.latest.extend(batches.map(|batch| (batch.host.name.clone(), batch)));
         self.now_s.send_replace(now_s);
         state.latest.values().cloned().collect()
+    }
+
+    /// What the probes that have just ended send.
+    pub fn probe_results(&self) -> Vec<ProbeRecord> {
+        let (state, now_s) = (&mut *self.state(), self.now_s());
+        let result = |(ProbeJob { run, host, .. }, _)| {
+            super::probe::result(&run, &host, state.faults.get(&host))
+        };
+        state.probes.extract_if(.., |(_, end_s)| *end_s <= now_s).map(result).collect()
     }
 }
 
@@ -133,6 +152,29 @@ impl Scheduler for Cluster {
     }
 
     async fn restore(&self, _migration: &Migration) -> Result<(), ActionError> {
+        Ok(())
+    }
+
+    fn runs_probes(&self) -> bool {
+        true
+    }
+
+    async fn start_probe(&self, probe: &ProbeJob) -> Result<(), ActionError> {
+        self.state().probes.push((probe.clone(), self.now_s() + PROBE_S));
+        Ok(())
+    }
+
+    async fn watch_probe(&self, probe: &ProbeJob) -> Result<Placement, ActionError> {
+        let runs = self.state().probes.iter().any(|(it, _)| it.run == probe.run);
+        Ok(if runs {
+            Placement::Running { attempt: None, hosts: vec![probe.host.clone()] }
+        } else {
+            Placement::Ended
+        })
+    }
+
+    async fn end_probe(&self, probe: &ProbeJob) -> Result<(), ActionError> {
+        self.state().probes.retain(|(it, _)| it.run != probe.run);
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod narrator;
+mod probe;
 mod script;
 
 use crate::analyzer::{Analyzer, Surroundings};
@@ -74,6 +75,9 @@ async fn tick(analyzer: &Arc<Analyzer>, cluster: &Arc<Cluster>, start_s: f64) ->
         .await??;
     if (now_s - start_s) % analyzer.config.detect.interval_s == 0.0 {
         analyzer.evaluate().await;
+    }
+    for result in cluster.probe_results() {
+        analyzer.cases.take_probe(result).await?;
     }
     analyzer.cases.step().await;
     Ok(())

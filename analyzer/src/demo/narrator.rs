@@ -66,7 +66,8 @@ impl Narrator {
         }
         let open = cases.list(&CaseFilter::default()).await?;
         for case in &open {
-            let Some(report) = case.report.as_ref().filter(|_| told.insert(case.id)) else {
+            let is_news = |_: &_| case.probing.is_none() && told.insert(case.id);
+            let Some(report) = case.report.as_ref().filter(is_news) else {
                 continue;
             };
             let Request { method, url: target, body } = &report.request;

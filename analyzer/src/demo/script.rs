@@ -7,11 +7,13 @@ use laggard_simulator::{Fault, FaultKind, LookAlike, Shape, Spec};
 /// The jobs' first seconds, in which no host is at fault. They are played with no waiting.
 pub const CALM_S: f64 = 120.0;
 
-/// The detector's defaults, with a shorter test that starts by itself for the costlier fault.
+/// The detector's defaults, with a shorter test and a probe that start by themselves for the costlier fault.
 pub fn config() -> Config {
     let mut config = Config::default();
     config.access.allow_anonymous = true;
     config.cases.test = TestPolicy::Auto;
+    config.cases.probe = TestPolicy::Auto;
+    config.cases.probe_command = ["laggard", "probe"].map(String::from).into();
     config.cases.test_after_s = Some(300.0);
     config.cases.test_min_slowdown = 0.11;
     config.cases.measure_s = Some(180.0);

@@ -7,14 +7,16 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-macro_rules! hook_files {
-    ($($name:literal)*) => {
-        &[$(($name, include_str!(concat!("../../../python/laggard_hook/", $name)))),*]
+/// The name and the text of some files of one of Laggard's Python packages.
+macro_rules! python_files {
+    ($package:literal: $($name:literal)*) => {
+        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/../python/", $package, "/", $name)))),*]
     };
 }
+pub(crate) use python_files;
 
 /// The program carries the hook, since the job's Python may not be the one that has the wheel.
-const HOOK: &[(&str, &str)] = hook_files!(
+const HOOK: &[(&str, &str)] = python_files!("laggard_hook":
     "__init__.py" "attach.py" "collectives.py" "ddp.py" "functional.py" "gpu_clock.py" "groups.py"
     "imports.py" "patching.py" "phases.py" "recorder.py" "rendezvous.py" "reporter.py" "stack.py"
 );
@@ -89,16 +91,16 @@ impl Folder {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
+pub fn assert_carries(package: &str, files: &[(&str, &str)]) {
+    let package = format!("{}/../python/{package}", env!("CARGO_MANIFEST_DIR"));
+    let names = fs::read_dir(package).unwrap().map(|it| it.unwrap().file_name());
+    let mut names: Vec<_> = names.filter_map(|it| it.into_string().ok()).collect();
+    names.retain(|name| name.ends_with(".py"));
+    names.sort();
+    assert_eq!(names, Vec::from_iter(files.iter().map(|(name, _)| *name)));
+}
 
-    #[test]
-    fn the_program_carries_every_file_of_the_hook() {
-        let package = concat!(env!("CARGO_MANIFEST_DIR"), "/../python/laggard_hook");
-        let names = fs::read_dir(package).unwrap().map(|it| it.unwrap().file_name());
-        let mut names: Vec<_> = names.filter_map(|it| it.into_string().ok()).collect();
-        names.retain(|name| name.ends_with(".py"));
-        names.sort();
-        assert_eq!(names, Vec::from_iter(HOOK.iter().map(|(name, _)| *name)));
-    }
+#[test]
+fn the_program_carries_every_file_of_the_hook() {
+    assert_carries("laggard_hook", HOOK);
 }

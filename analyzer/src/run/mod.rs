@@ -15,6 +15,9 @@ mod watch;
 use crate::config::Config;
 use crate::report;
 use anyhow::Result;
+#[cfg(test)]
+pub use folder::assert_carries;
+pub(crate) use folder::python_files;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -56,7 +59,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
 }
 
 /// Writes to standard error in one piece, so that the job's lines do not cut it. That may be closed.
-fn say(text: &str) {
+pub fn say(text: &str) {
     use std::io::Write;
     let _ = std::io::stderr().write_all(format!("laggard: {text}\n").as_bytes());
 }

@@ -5,6 +5,7 @@ use super::tokens::{self, Holder, Role, Tokens};
 use crate::config::{self, Config};
 use anyhow::{Result, ensure};
 use axum::Json;
+use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
@@ -150,6 +151,16 @@ impl Gate {
         }
     }
 
+    pub async fn read_body(&self, body: Body, most_bytes: usize) -> Result<Bytes, Problem> {
+        let unusable = format!("the body is cut short, or has over {most_bytes} bytes");
+        tokio::time::timeout(self.patience, axum::body::to_bytes(body, most_bytes))
+            .await
+            .map_err(|_| {
+                Problem::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time")
+            })?
+            .map_err(|_| Problem::new(StatusCode::BAD_REQUEST, unusable))
+    }
+
     /// A web site can point its own name at this server (DNS rebinding), but cannot hide that name.
     fn is_own_name(&self, headers: &HeaderMap) -> bool {
         let names = &self.config.server_names;
@@ -224,7 +235,7 @@ pub async fn guard(
     }
     let request = match (role, holder.as_deref()) {
         (Role::Operator, Some(Holder::Operator { name })) => {
-            signed(request, name.as_deref(), gate.patience).await?
+            signed(request, name.as_deref(), &gate).await?
         }
         _ => request,
     };
@@ -237,17 +248,10 @@ pub async fn guard(
 }
 
 /// Reads an order, and puts the name from the token file in place of any that it claims.
-async fn signed(
-    request: Request,
-    name: Option<&str>,
-    patience: Duration,
-) -> Result<Request, Problem> {
+async fn signed(request: Request, name: Option<&str>, gate: &Gate) -> Result<Request, Problem> {
     let (mut head, body) = request.into_parts();
     let bad = |why| Problem::new(StatusCode::BAD_REQUEST, why);
-    let bytes = tokio::time::timeout(patience, axum::body::to_bytes(body, MAX_ORDER_BYTES))
-        .await
-        .map_err(|_| Problem::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time"))?
-        .map_err(|_| bad(format!("the body is cut short, or has over {MAX_ORDER_BYTES} bytes")))?;
+    let bytes = gate.read_body(body, MAX_ORDER_BYTES).await?;
     let mut order: Map<String, Value> =
         serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes })
             .map_err(|error| bad(format!("the body is not a JSON object: {error}")))?;

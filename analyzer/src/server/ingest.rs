@@ -177,8 +177,8 @@ impl Queued {
             wire::decode(&self.bytes).map_err(|error| refused(Reason::Invalid, error))?;
         let sender = &mut batch.host;
         let claimed = if sender.cluster.is_empty() { "default" } else { &sender.cluster };
-        if let Some(Holder::AgentOf { host, cluster }) = holder
-            && (*host != sender.name || cluster != claimed)
+        if let Some(holder @ Holder::AgentOf { host, cluster }) = holder
+            && !holder.may_speak_for(&sender.name, claimed)
         {
             let why = format!(
                 "the token is for {host:?} in cluster {cluster:?}, and the batch from {:?} in {claimed:?}",

@@ -5,6 +5,7 @@ pub mod api;
 mod client;
 mod ingest;
 mod listener;
+pub mod probes;
 mod problem;
 mod tokens;
 
@@ -57,6 +58,7 @@ impl Server {
             .route("/healthz", get(api::health))
             .with_state(analyzer.clone())
             .merge(ingest::route(analyzer.clone(), gate.clone())?)
+            .merge(probes::routes(analyzer.clone(), gate.clone()))
             .merge(crate::page::routes())
             .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is no such route"));
         Ok(Server { listener: Listener::bind(analyzer.clone())?, gate, router, signals })

@@ -26,6 +26,15 @@ pub enum Holder {
     Operator { name: Option<String> },
 }
 
+impl Holder {
+    pub fn may_speak_for(&self, name: &str, its_cluster: &str) -> bool {
+        match self {
+            Holder::AgentOf { host, cluster } => (&**host, &**cluster) == (name, its_cluster),
+            other => *other == Holder::AnyAgent,
+        }
+    }
+}
+
 /// Tokens are kept and compared only as hashes under a secret key, so the time that a look-up
 /// takes says nothing of how near a guess was.
 pub struct Tokens {

@@ -34,7 +34,7 @@ macro_rules! released_config {
 
         impl From<Config> for Rules {
             fn from(Config { $($field,)* .. }: Config) -> Rules {
-                Rules { $($field,)* example_report: Some(EXAMPLE_REPORT) }
+                Rules { $($field,)* example_report: Some(EXAMPLE_REPORT), ..Rules::default() }
             }
         }
     };

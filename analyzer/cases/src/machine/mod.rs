@@ -4,20 +4,24 @@
 //! and whatever a stage had changed outside is owed back as the case leaves it. So no rule can
 //! forget to lift a cordon or to free a job.
 
+mod probe;
 mod stage;
 mod transitions;
 
+pub(crate) use probe::{Probe, ProbeInput};
 pub(crate) use stage::*;
 pub(crate) use transitions::Input;
 
 use crate::case::{Problem, TaskKind};
 use crate::outside::Migration;
+use crate::probe::ProbePhase;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Machine {
     stage: Stage,
+    probe: Option<Probe>,
     owed: Vec<Undo>,
     steps: BTreeMap<TaskKind, Step>,
 }
@@ -31,6 +35,8 @@ pub(crate) enum Undo {
     Restore(Migration),
     /// The job may be tied to the hosts that it kept.
     Unpin(Migration),
+    /// The scheduler may have a job or a reservation for the probe of this name.
+    EndProbe(String),
 }
 
 impl Undo {
@@ -39,12 +45,13 @@ impl Undo {
             Undo::Uncordon => TaskKind::Uncordon,
             Undo::Restore(_) => TaskKind::Restore,
             Undo::Unpin(_) => TaskKind::Unpin,
+            Undo::EndProbe(_) => TaskKind::EndProbe,
         }
     }
 
     pub fn migration(&self) -> Option<&Migration> {
         match self {
-            Undo::Uncordon => None,
+            Undo::Uncordon | Undo::EndProbe(_) => None,
             Undo::Restore(migration) | Undo::Unpin(migration) => Some(migration),
         }
     }
@@ -86,7 +93,10 @@ impl TaskKind {
     }
 
     pub(crate) fn is_undo(self) -> bool {
-        matches!(self, TaskKind::Restore | TaskKind::Unpin | TaskKind::Uncordon)
+        matches!(
+            self,
+            TaskKind::Restore | TaskKind::Unpin | TaskKind::Uncordon | TaskKind::EndProbe
+        )
     }
 
     pub(crate) fn is_of_test(self) -> bool {
@@ -97,7 +107,7 @@ impl TaskKind {
 impl Machine {
     pub fn suspected() -> Machine {
         let stage = Stage::Waiting { finding: Finding::Suspected(None), report: None };
-        Machine { stage, owed: Vec::new(), steps: BTreeMap::new() }
+        Machine { stage, probe: None, owed: Vec::new(), steps: BTreeMap::new() }
     }
 
     /// Puts together a case of an earlier release. A step that it needs and lacks is due at once.
@@ -107,13 +117,17 @@ impl Machine {
         owed: Vec<Undo>,
         steps: BTreeMap<TaskKind, Step>,
     ) -> Self {
-        let mut machine = Machine { stage, owed, steps };
+        let mut machine = Machine { stage, probe: None, owed, steps };
         machine.schedule(id, &machine.steps.keys().copied().collect(), 0.0);
         machine
     }
 
     pub fn stage(&self) -> &Stage {
         &self.stage
+    }
+
+    pub fn probe(&self) -> Option<&Probe> {
+        self.probe.as_ref()
     }
 
     /// Takes an input, unless it cannot happen in this stage. `id` is the case's own.
@@ -125,17 +139,32 @@ impl Machine {
             Input::BeginTest(..) => |kind| !kind.is_undo() && kind != TaskKind::LookUp,
             Input::Measured(_) | Input::EndTest(_) => TaskKind::is_of_test,
             Input::Approve(_) => |kind| kind == TaskKind::Send,
+            Input::Probe(ProbeInput::Begin(_)) => |kind| kind == TaskKind::Probe,
             _ => |_| false,
         };
         // After these the cordon is not Laggard's to lift: it is someone else's, or its node is gone.
-        let disowns_cordon = matches!(input, Input::Cordoned(_) | Input::NodeGone);
-        let Some(next) = self.stage.clone().after(input, now_s) else { return false };
-        let left = std::mem::replace(&mut self.stage, next);
-        if self.stage.holds_cordon() {
+        let disowns_cordon = matches!(
+            input,
+            Input::Cordoned(_) | Input::Probe(ProbeInput::Cordoned(_)) | Input::NodeGone
+        );
+        let (left, last_probe, held_cordon) =
+            (self.stage.clone(), self.probe.clone(), self.holds_cordon());
+        let next = match input {
+            Input::Probe(input) => {
+                Probe::after(last_probe.clone(), input, now_s).map(|it| (left.clone(), it))
+            }
+            input => left.clone().after(input, now_s).map(|stage| (stage, last_probe.clone())),
+        };
+        let Some((stage, probe)) = next else { return false };
+        self.probe = probe.filter(|probe| stage.probe_purpose() == Some(probe.purpose));
+        self.stage = stage;
+        if self.holds_cordon() {
             self.owed.retain(|undo| *undo != Undo::Uncordon);
-        } else if left.holds_cordon() && !disowns_cordon {
+        } else if held_cordon && !disowns_cordon {
             self.owed.push(Undo::Uncordon);
         }
+        let stopped = last_probe.filter(|probe| probe.is_launched() && self.probe.is_none());
+        self.owed.extend(stopped.map(|probe| Undo::EndProbe(probe.run)));
         self.owe_job_back(id, &left);
         let has_ended = matches!(self.stage, Stage::Ended(_));
         self.steps.retain(|&kind, step| match step.due_s {
@@ -181,7 +210,9 @@ impl Machine {
         };
         let inspects = self.stage.holds_cordon() && self.stage.running_test().is_none();
         let owed = self.owed.iter().map(Undo::kind);
-        own.into_iter().chain(inspects.then_some(TaskKind::Inspect)).chain(owed).collect()
+        let probes = self.probe.as_ref().is_some_and(|probe| probe.phase != ProbePhase::ByHand);
+        let others = [inspects.then_some(TaskKind::Inspect), probes.then_some(TaskKind::Probe)];
+        own.into_iter().chain(others.into_iter().flatten()).chain(owed).collect()
     }
 
     /// Makes due what was not called for `before`, and drops what no longer is. A step that was
@@ -215,9 +246,19 @@ impl Machine {
         self.owed.sort_by_key(|owed| owed == undo);
     }
 
+    /// Whether its stage or its probe needs the host kept out of service by Laggard's cordon.
+    pub fn holds_cordon(&self) -> bool {
+        self.stage.holds_cordon() || self.probe.as_ref().is_some_and(|it| it.cordon == Cordon::Ours)
+    }
+
     /// Whether Laggard has cordoned the host, or may have.
     pub fn is_cordoned(&self) -> bool {
-        self.stage.holds_cordon() || self.owed.contains(&Undo::Uncordon)
+        self.holds_cordon() || self.owed.contains(&Undo::Uncordon)
+    }
+
+    /// The cordon that a new stage or probe takes over.
+    pub fn cordon(&self) -> Cordon {
+        if self.is_cordoned() { Cordon::Ours } else { Cordon::Absent }
     }
 
     pub fn steps(&self) -> &BTreeMap<TaskKind, Step> {

@@ -1,5 +1,5 @@
 //! The stages of a case. Each holds only what can be true in it: an ended case has no cordon, a
-//! confirmed one has a test, and only an approved report can be sent.
+//! confirmed one has a test or a probe, and only an approved report can be sent.
 
 use crate::case::{Speedup, State, StepTime};
 use crate::outside::{Instance, Migration, Request};
@@ -34,6 +34,8 @@ stored! {
         Suspected(Option<EndedTest>),
         Inconclusive(EndedTest),
         Confirmed(EndedTest, Cordon),
+        /// A probe has confirmed it, and no test has.
+        Probed(Option<EndedTest>, Cordon),
     }
 
     pub(crate) enum Ending {
@@ -197,7 +199,7 @@ impl Outcome {
 impl Finding {
     pub fn test(&self) -> Option<&EndedTest> {
         match self {
-            Finding::Suspected(test) => test.as_ref(),
+            Finding::Suspected(test) | Finding::Probed(test, _) => test.as_ref(),
             Finding::Inconclusive(test) | Finding::Confirmed(test, _) => Some(test),
         }
     }
@@ -215,7 +217,7 @@ impl Stage {
             (_, None) => State::Testing,
             (_, Some(Finding::Suspected(_))) => State::Suspected,
             (_, Some(Finding::Inconclusive(_))) => State::Inconclusive,
-            (_, Some(Finding::Confirmed(..))) => State::Confirmed,
+            (_, Some(Finding::Confirmed(..) | Finding::Probed(..))) => State::Confirmed,
         }
     }
 
@@ -273,7 +275,10 @@ impl Stage {
     /// Whether the case needs its host kept out of service by Laggard's cordon.
     pub fn holds_cordon(&self) -> bool {
         matches!(self, Stage::Testing { cordon: Cordon::Ours, .. })
-            || matches!(self.finding(), Some(Finding::Confirmed(_, Cordon::Ours)))
+            || matches!(
+                self.finding(),
+                Some(Finding::Confirmed(_, Cordon::Ours) | Finding::Probed(_, Cordon::Ours))
+            )
     }
 
     pub fn unfiled(&self) -> Option<&Unfiled> {

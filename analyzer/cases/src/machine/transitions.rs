@@ -1,5 +1,6 @@
 //! Every way from one stage to another. `docs/cases.md` draws them.
 
+use super::probe::ProbeInput;
 use super::stage::*;
 use crate::outside::Progress;
 
@@ -19,6 +20,10 @@ pub(crate) enum Input {
     Measured(Measurement),
     /// With no outcome, the test is called off.
     EndTest(Option<Outcome>),
+    /// Changes the probe, and leaves the stage as it is.
+    Probe(ProbeInput),
+    /// With the cordon that the probe has left.
+    FailedProbe(Cordon),
     /// Writes a report that is not to be sent yet, and takes back any approval.
     Propose(Draft),
     RecordDryRun(Draft),
@@ -44,6 +49,7 @@ impl Stage {
     pub(super) fn after(self, input: Input, now_s: f64) -> Option<Stage> {
         match (self, input) {
             (stage, Input::NodeGone) => stage.without_cordon(),
+            (stage, Input::FailedProbe(cordon)) => stage.confirmed_by_probe(cordon),
             (stage, Input::SettleDoubt) => stage.with_doubt_settled(),
             (Stage::Waiting { finding, report }, input) => waiting(finding, report, input),
             (Stage::Testing { test, phase, cordon, report }, input) => {
@@ -64,16 +70,31 @@ impl Stage {
         }
     }
 
+    fn finding_mut(&mut self) -> Option<&mut Finding> {
+        match self {
+            Stage::Waiting { finding, .. }
+            | Stage::Approved { finding, .. }
+            | Stage::Sending { finding, .. }
+            | Stage::Reported { finding, .. } => Some(finding),
+            Stage::Testing { .. } | Stage::Ended(_) => None,
+        }
+    }
+
     fn without_cordon(mut self) -> Option<Stage> {
-        let (Stage::Waiting { finding, .. }
-        | Stage::Approved { finding, .. }
-        | Stage::Sending { finding, .. }
-        | Stage::Reported { finding, .. }) = &mut self
+        let (Finding::Confirmed(_, cordon) | Finding::Probed(_, cordon)) = self.finding_mut()?
         else {
             return None;
         };
-        let Finding::Confirmed(_, cordon) = finding else { return None };
         *cordon = Cordon::Absent;
+        Some(self)
+    }
+
+    fn confirmed_by_probe(mut self, cordon: Cordon) -> Option<Stage> {
+        let finding = self.finding_mut()?;
+        *finding = match &*finding {
+            Finding::Confirmed(test, _) => Finding::Confirmed(test.clone(), cordon),
+            other => Finding::Probed(other.test().cloned(), cordon),
+        };
         Some(self)
     }
 

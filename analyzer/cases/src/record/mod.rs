@@ -9,6 +9,7 @@ use crate::case::{OtherJob, State, StepTime};
 use crate::hardware::{Hardware, agree};
 use crate::machine::{Machine, Stage, TestPhase};
 use crate::outside::Instance;
+use crate::probe::{EndedProbe, ProbePhase};
 use laggard_detect::result::{JobKey, Suspect};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,8 @@ pub(crate) struct Record {
     pub host: Host,
     pub slowness: Slowness,
     pub machine: Machine,
+    #[serde(default)]
+    pub probes: Vec<EndedProbe>,
     pub words: Words,
     pub opened_s: f64,
     /// When it entered its state.
@@ -42,6 +45,10 @@ pub(crate) struct Host {
     pub other_jobs: Vec<String>,
     /// Whether an earlier case, in any cluster, reported this hardware.
     pub was_reported_before: bool,
+    /// Whether its agent reports, and sees no job.
+    pub is_idle: bool,
+    /// Whether something suggests a repair, since its report or its last probe.
+    pub may_be_repaired: bool,
 }
 
 /// The evidence against the host. [`crate::case::Case`] describes each field.
@@ -114,10 +121,11 @@ impl Record {
         [&self.slowness.job].into_iter().chain(self.slowness.also_slowed.iter().map(|it| &it.job))
     }
 
-    /// Whether it counts towards the cap on cordons: a test does from its start.
+    /// Whether it counts towards the cap on cordons: a test or a probe does from its start.
     pub fn takes_a_cordon(&self) -> bool {
         let phase = self.stage().running_test().map(|(_, phase)| phase);
         self.machine.is_cordoned()
+            || self.machine.probe().is_some_and(|probe| probe.phase == ProbePhase::Cordoning)
             || matches!(phase, Some(TestPhase::Planning | TestPhase::Cordoning { is_done: false }))
     }
 }

@@ -27,7 +27,7 @@ impl Record {
                 instance: case.instance,
                 xids: case.xids,
                 other_jobs: case.other_jobs,
-                was_reported_before: false,
+                ..Host::default()
             },
             slowness: Slowness {
                 job: case.job,
@@ -46,6 +46,7 @@ impl Record {
                 last_step_s: case.last_step_s,
             },
             machine,
+            probes: Vec::new(),
             words: Words {
                 summary: case.summary,
                 next_step: case.next_step,

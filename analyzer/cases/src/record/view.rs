@@ -3,6 +3,7 @@
 use super::{Host, Record, Slowness};
 use crate::case::{Case, MigrationTest, Phase, Report, ReportStatus, Task, TaskKind};
 use crate::machine::*;
+use crate::probe::Probing;
 
 impl Record {
     pub fn view(&self) -> Case {
@@ -53,6 +54,8 @@ impl Record {
             instance,
             cordoned: self.machine.is_cordoned(),
             test: test(self.stage()),
+            probing: self.machine.probe().cloned().map(probing),
+            probes: self.probes.clone(),
             report: self.report(),
             report_command: self.words.report_command.clone(),
             tasks: tasks.collect(),
@@ -115,6 +118,14 @@ fn unfiled(Unfiled { draft, why }: &Unfiled) -> Report {
     }
 }
 
+fn operator(starter: Starter) -> Option<String> {
+    if let Starter::Operator(name) = starter { Some(name) } else { None }
+}
+
+fn probing(Probe { run, purpose, started_by, phase, phase_s, .. }: Probe) -> Probing {
+    Probing { run, purpose, phase, phase_s, requested_by: operator(started_by) }
+}
+
 fn test(stage: &Stage) -> Option<MigrationTest> {
     let Test { started_by, started_s, phase_s, cases, migration, .. } = stage.test()?.clone();
     let measurement = stage.measurement().cloned();
@@ -133,7 +144,7 @@ fn test(stage: &Stage) -> Option<MigrationTest> {
         phase_s,
         started_s,
         by_hand: started_by == Starter::Hand,
-        requested_by: if let Starter::Operator(name) = started_by { Some(name) } else { None },
+        requested_by: operator(started_by),
         cases,
         migration,
         moved_job: is_measured.then_some(moved_job),

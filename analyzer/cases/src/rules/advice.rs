@@ -28,6 +28,9 @@ impl Ledger {
         {
             return format!("The host stays cordoned, because {stop}.");
         }
+        if let Some(advice) = self.advise_on_probe(case) {
+            return advice;
+        }
         let dismiss = format!("`laggard cases dismiss {}`", case.id);
         match case.stage() {
             Stage::Testing { phase, .. } => match phase {
@@ -40,7 +43,8 @@ impl Ledger {
                 case.words.remaining_steps.join(" ")
             }
             stage if stage.is_dealt_with() => format!(
-                "Wait for the repair. If the same hardware comes back, {dismiss} lets it work again."
+                "Wait for the repair. Then `laggard cases probe {}` lets it work again if it passes, and {dismiss} does so untested.",
+                case.id
             ),
             Stage::Reported { .. } => "Wait: the provider is acting on the report.".into(),
             stage @ Stage::Ended(_) if stage.is_in_doubt() => format!(
@@ -61,7 +65,7 @@ impl Ledger {
                 if has_report || case.state() == State::Confirmed {
                     self.filing(case)
                 } else {
-                    self.untested(index)
+                    self.untested(index) + &self.offer_probe(case)
                 }
             }
         }
@@ -100,6 +104,20 @@ impl Ledger {
                 self.policy.test_after_s()
             ),
         }
+    }
+
+    /// With a space before it.
+    fn offer_probe(&self, case: &Record) -> String {
+        if case.slowness.well_for_s > 0.0
+            || !case.probes.is_empty()
+            || self.probe_purpose(case).is_err()
+        {
+            return String::new();
+        }
+        format!(
+            " `laggard cases probe {}` tests the host once it is idle, with no restart.",
+            case.id
+        )
     }
 
     fn filing(&self, case: &Record) -> String {

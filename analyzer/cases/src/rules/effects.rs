@@ -6,6 +6,7 @@ use super::Ledger;
 use crate::case::{Action, State, TaskKind};
 use crate::config::Mode;
 use crate::machine::{Stage, Starter, Step, Undo};
+use crate::probe::ProbePurpose;
 use crate::record::Record;
 
 impl Record {
@@ -25,6 +26,7 @@ impl Ledger {
             Action::Test => Ok(self.testing(&self.test_group(index)?)),
             Action::Approve => self.approving(index),
             Action::Dismiss => self.dismissing(index),
+            Action::Probe => Ok(self.probing(index, self.probe_purpose(&self.cases[index])?)),
         }
     }
 
@@ -51,12 +53,39 @@ impl Ledger {
                 "Measures job {job}, and lifts each cordon unless the test confirms that host."
             ),
         ];
-        if let Some(provider) = self.provider().filter(|_| self.mode() == Mode::Auto) {
-            effects.push(format!(
-                "The mode is auto, so a host that is confirmed on strong evidence is reported to {} unasked.{}",
-                provider.name(),
-                self.consequence()
-            ));
+        effects.extend(self.reporting_unasked());
+        effects
+    }
+
+    fn reporting_unasked(&self) -> Option<String> {
+        let provider = self.provider().filter(|_| self.mode() == Mode::Auto)?;
+        Some(format!(
+            "The mode is auto, so a host that is confirmed on strong evidence is reported to {} unasked.{}",
+            provider.name(),
+            self.consequence()
+        ))
+    }
+
+    fn probing(&self, index: usize, purpose: ProbePurpose) -> Vec<String> {
+        let host = self.hosts([index]);
+        let mut effects = match self.scheduler() {
+            Some(_) => vec![
+                format!("Cordons {host}, and waits for its jobs to end. None is restarted."),
+                "Has it probed beside up to two sound idle hosts, or gives the command for that."
+                    .into(),
+            ],
+            None => vec![format!(
+                "Gives the command that probes {host}. No scheduler keeps work off it."
+            )],
+        };
+        match purpose {
+            ProbePurpose::Repair => {
+                effects.push("A pass declares it repaired, and lets jobs run there again.".into())
+            }
+            ProbePurpose::Suspect => {
+                effects.push("A failed probe confirms the case. A pass clears nothing.".into());
+                effects.extend(self.reporting_unasked());
+            }
         }
         effects
     }
@@ -157,6 +186,7 @@ impl Ledger {
                 self.consequence()
             ));
         }
+        effects.extend(case.machine.probe().map(|_| "Calls off its probe.".into()));
         let mut freed = vec![index];
         if let Some((test, _)) = stage.running_test() {
             freed = self.group(index);
@@ -220,6 +250,15 @@ impl Ledger {
             if let Some(group) = self.due_test(index) {
                 actions.extend(self.testing(&group));
                 self.start_test(&group, Starter::Policy, true);
+            }
+        }
+        for index in 0..self.cases.len() {
+            if let Some(purpose) = self.due_probe(&self.cases[index]) {
+                self.start_probe(index, purpose, Starter::Policy);
+            }
+            let case = &self.cases[index];
+            if let Some(probe) = case.machine.probe().filter(|_| self.stop_probe(case).is_none()) {
+                actions.extend(self.probing(index, probe.purpose));
             }
         }
         actions

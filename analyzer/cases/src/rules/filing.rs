@@ -168,7 +168,9 @@ impl Ledger {
         if self.provider().is_none_or(|provider| provider.name() != report.provider) {
             return Some(format!("it is written for {}, which is not configured", report.provider));
         }
-        self.stop_report(case, report).or_else(|| self.report_cap(&report.request_id))
+        (self.stop_report(case, report))
+            .or_else(|| self.wait_for_probe(case, automatic))
+            .or_else(|| self.report_cap(&report.request_id))
     }
 
     /// The pause, hold or breaker that a report waits for.

@@ -41,7 +41,10 @@ impl Ledger {
                     false => format!("Other hardware now has the name {name}."),
                 };
                 self.end(index, Input::Close, summary);
-            } else if case.stage().is_dealt_with() {
+            } else if case.stage().is_dealt_with()
+                && !self.probes_by_itself()
+                && case.machine.probe().is_none()
+            {
                 let how = if keeps_some { "with a GPU replaced" } else { "on other hardware" };
                 self.enter(index, Input::Repaired, format!("{name} is back {how}."));
             }

@@ -4,7 +4,7 @@ use super::judgement::{self, Judgement};
 use super::{Ledger, Pace};
 use crate::case::{Speedup, State, StepTime, TaskKind};
 use crate::config::TestPolicy;
-use crate::machine::{Cordon, Input, Measurement, Starter, Test, TestPhase};
+use crate::machine::{Input, Measurement, Starter, Test, TestPhase};
 use crate::observation::{Observation, SeenJob};
 use crate::outside::Migration;
 use crate::record::Record;
@@ -49,7 +49,7 @@ impl Ledger {
                 group.push(index);
             }
         }
-        let more = group.iter().filter(|&&index| !self.cases[index].machine.is_cordoned()).count();
+        let more = group.iter().filter(|&&index| !self.cases[index].takes_a_cordon()).count();
         self.cordon_cap(more).map_or(Ok(group), Err)
     }
 
@@ -129,8 +129,7 @@ impl Ledger {
             if_safe,
         };
         for &index in group {
-            let cordon =
-                if self.cases[index].machine.is_cordoned() { Cordon::Ours } else { Cordon::Absent };
+            let cordon = self.cases[index].machine.cordon();
             self.enter(index, Input::BeginTest(test.clone(), cordon), &summary);
         }
     }

@@ -13,6 +13,7 @@ mod hardware;
 mod judgement;
 mod migration;
 mod orders;
+mod probing;
 mod roster;
 mod step_time;
 mod suspects;
@@ -20,6 +21,7 @@ mod tasks;
 
 pub(crate) use controls::Controls;
 pub(crate) use guards::DAY_S;
+pub(crate) use probing::ProbeNews;
 pub(crate) use roster::Roster;
 pub(crate) use tasks::{Done, Work};
 
@@ -64,6 +66,17 @@ impl Policy {
 
     fn close_after_s(&self) -> f64 {
         self.config.close_after_s.unwrap_or(self.detect.window_s)
+    }
+
+    /// What runs a probe on each host. If none is configured, the reader must fill in the capitals.
+    pub fn probe_command(&self, run: &str, cluster: &str) -> Vec<String> {
+        let start = match &self.config.probe_command[..] {
+            [] => ["laggard", "probe", "--analyzer", "URL", "--token-file", "AGENT_TOKEN_FILE"]
+                .map(String::from)
+                .into(),
+            words => words.to_vec(),
+        };
+        [start, ["--run", run, "--cluster", cluster].map(String::from).into()].concat()
     }
 
     /// For how long what the detector said still counts as the present.
@@ -145,6 +158,7 @@ impl Ledger {
         self.notice_moves_by_hand(seen);
         self.advance_tests(seen, pace);
         self.start_due_tests();
+        self.advance_probes(seen, pace);
         self.settle();
         let open = self.cases.iter().filter(|case| case.state().is_open());
         let needed: BTreeSet<_> = open.map(|case| &case.slowness.job).collect();
@@ -156,6 +170,7 @@ impl Ledger {
         self.by = LAGGARD.into();
         for index in 0..self.cases.len() {
             self.follow_provider(index);
+            self.catch_up_with_probe(index);
             self.prepare_report(index);
             self.advise(index);
         }

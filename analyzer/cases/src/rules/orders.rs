@@ -42,6 +42,7 @@ impl Ledger {
         let (version, index) = (self.version(id)?, self.ordered(id)?);
         let title = match action {
             Action::Test => "Test a migration",
+            Action::Probe => "Probe the host",
             Action::Approve => "Approve the report",
             Action::Dismiss if self.cases[index].state() == State::Reported => "Declare repaired",
             Action::Dismiss => "Dismiss",
@@ -87,6 +88,7 @@ impl Ledger {
         let (because, index) = (self.credit(order)?, self.ordered(id)?);
         let verb = match action {
             Action::Test => "tested",
+            Action::Probe => "probed",
             Action::Approve => "filed",
             Action::Dismiss => "dismissed",
         };
@@ -98,6 +100,11 @@ impl Ledger {
                 let group = self.test_group(index).map_err(refuse)?;
                 self.note(index, format!("Asked for a migration test{because}"));
                 self.start_test(&group, Starter::Operator(self.by.clone()), seen.if_safe);
+            }
+            Action::Probe => {
+                let purpose = self.probe_purpose(&self.cases[index]).map_err(refuse)?;
+                self.note(index, format!("Asked for a probe{because}"));
+                self.start_probe(index, purpose, Starter::Operator(self.by.clone()));
             }
             Action::Approve => self.approve(index, order.unconfirmed, &because).map_err(refuse)?,
             Action::Dismiss => self.dismiss(index, &because),

@@ -5,7 +5,7 @@ use super::{DAY_S, Ledger, MAX_LISTED, Pace, add_once};
 use crate::case::{OtherJob, State, StepTime, TaskKind};
 use crate::hardware::Hardware;
 use crate::log::timestamp;
-use crate::machine::{Finding, Input, Machine, Stage, TestPhase, WhyUnfiled};
+use crate::machine::{Finding, Input, Machine, Probe, Stage, TestPhase, WhyUnfiled};
 use crate::observation::{Observation, SeenJob};
 use crate::record::{Host, Record, Slowness, Words};
 use laggard_detect::result::{Cause, Suspect, Verdict};
@@ -148,6 +148,7 @@ impl Ledger {
             host,
             slowness,
             machine: Machine::suspected(),
+            probes: Vec::new(),
             words: Words { summary: summary.clone(), ..Words::default() },
             opened_s: self.now_s,
             changed_s: self.now_s,
@@ -283,7 +284,7 @@ impl Ledger {
         }
     }
 
-    /// Only work under load, seen well, speaks for a host.
+    /// Only a job's load, seen well, speaks for a host. Exporters show a probe as a job.
     fn record_recovery(&mut self, index: usize, seen: &Observation, pace: Pace) {
         let case = &mut self.cases[index];
         let works_well = |job: &SeenJob| {
@@ -297,7 +298,8 @@ impl Ledger {
                 && !result.findings.iter().any(|finding| finding.host == case.host.name)
                 && !result.suspects.iter().any(|suspect| suspect.host == case.host.name)
         };
-        if !seen.jobs.iter().any(works_well) {
+        if !seen.jobs.iter().any(works_well) || case.machine.probe().is_some_and(Probe::is_launched)
+        {
             return;
         }
         case.slowness.well_for_s += pace.elapsed_s;

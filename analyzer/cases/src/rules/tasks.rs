@@ -1,11 +1,11 @@
 //! Which step may be done now, and what follows from how it went.
 
 use super::judgement::{self, inconclusive};
-use super::{Ledger, MAX_LISTED};
+use super::{Ledger, MAX_LISTED, ProbeNews};
 use crate::case::TaskKind;
 use crate::machine::{self, Failure, Input, Starter, Step, TestPhase, Undo};
 use crate::outside::{
-    ActionError, Cordon, Instance, Migration, MovePlan, NodeState, Placement, Progress,
+    ActionError, Cordon, Instance, Migration, MovePlan, NodeState, Placement, ProbeJob, Progress,
 };
 use crate::record::Record;
 
@@ -15,9 +15,12 @@ const MAX_BACKOFF_S: f64 = 600.0;
 /// of `retry_s`.
 const SLOW_POLLS: f64 = 6.0;
 /// A job that may be held comes first, and questions last.
-const URGENCY: [TaskKind; 12] = {
+const URGENCY: [TaskKind; 14] = {
     use TaskKind::*;
-    [Restore, Migrate, Cordon, Uncordon, Send, Plan, Unpin, Follow, Watch, LookUp, Verify, Inspect]
+    [
+        Restore, Migrate, Cordon, EndProbe, Uncordon, Send, Plan, Unpin, Follow, Watch, LookUp,
+        Verify, Probe, Inspect,
+    ]
 };
 
 /// A step to do outside.
@@ -25,6 +28,8 @@ const URGENCY: [TaskKind; 12] = {
 pub(crate) struct Work {
     pub kind: TaskKind,
     pub case: Record,
+    /// The probe that it is a step of, or that it ends.
+    pub probe: Option<ProbeJob>,
 }
 
 impl Work {
@@ -45,6 +50,7 @@ impl Work {
         let then = &self.case;
         let started_s = |case: &Record| case.stage().test().map_or(0.0, |test| test.started_s);
         let request_id = |case: &Record| case.report().map(|report| report.request_id);
+        let probing = |case: &Record| case.machine.probe().map(|it| (it.run.clone(), it.phase));
         now.machine.is_pending(self.kind)
             && match (self.kind, self.undo()) {
                 (_, Some(undo)) => now.machine.owed().contains(undo),
@@ -54,6 +60,7 @@ impl Work {
                 // A time can lose its last bit on its way through JSON.
                 (kind, _) if kind.is_of_test() => (started_s(now) - started_s(then)).abs() < 1e-4,
                 (TaskKind::Send | TaskKind::Follow, _) => request_id(now) == request_id(then),
+                (TaskKind::Probe, _) => probing(now) == probing(then),
                 _ => true,
             }
     }
@@ -74,6 +81,8 @@ pub(crate) enum Done {
     Unpinned(bool),
     Uncordoned(bool),
     Reported(Progress),
+    Probed(ProbeNews),
+    ProbeEnded,
     /// A guard stopped it at the last moment.
     Deferred,
 }
@@ -88,10 +97,27 @@ impl Ledger {
                     self.cases[index].machine.steps().get(&kind).and_then(|step| step.due_s);
                 due_s.is_some_and(|due_s| due_s <= self.now_s) && self.admit(index, kind)
             })?;
-            Some(Work { kind, case: self.cases[index].clone() })
+            let case = self.cases[index].clone();
+            Some(Work { kind, probe: self.probe_job(&case, kind), case })
         });
         self.settle();
         work
+    }
+
+    fn probe_job(&self, case: &Record, kind: TaskKind) -> Option<ProbeJob> {
+        let run = match (kind, case.machine.owed().iter().find(|undo| undo.kind() == kind)) {
+            (_, Some(Undo::EndProbe(run))) => run,
+            (TaskKind::Probe, _) => &case.machine.probe()?.run,
+            _ => return None,
+        };
+        Some(ProbeJob {
+            run: run.clone(),
+            case: case.id,
+            host: case.host.name.clone(),
+            unfit_peers: self.unfit_peers(case),
+            command: self.policy.probe_command(run, &self.cluster),
+            timeout_s: self.policy.config.probe_timeout_s,
+        })
     }
 
     fn admit(&mut self, index: usize, kind: TaskKind) -> bool {
@@ -99,7 +125,8 @@ impl Ledger {
         match kind {
             // None of these changes a host, and a job must not stay held because of a pause.
             TaskKind::Verify | TaskKind::LookUp | TaskKind::Watch | TaskKind::Follow => true,
-            TaskKind::Inspect | TaskKind::Restore => true,
+            TaskKind::Inspect | TaskKind::Restore | TaskKind::EndProbe => true,
+            TaskKind::Probe => self.admit_probe_step(index),
             TaskKind::Unpin => {
                 let mut pinned = case.machine.owed().iter().filter_map(Undo::migration);
                 let tests = || self.cases.iter().filter_map(|other| other.stage().running_test());
@@ -113,13 +140,14 @@ impl Ledger {
             TaskKind::Send => case.stage().is_in_doubt() || self.wait_to_send(case).is_none(),
             TaskKind::Uncordon => {
                 let needs_it = |other: &Record| {
-                    other.host.name == case.host.name && other.stage().holds_cordon()
+                    other.host.name == case.host.name && other.machine.holds_cordon()
                 };
                 if self.cases.iter().any(needs_it) {
                     self.cases[index].machine.discharge(&Undo::Uncordon, self.now_s);
                     return false;
                 }
-                self.stop(case).is_none()
+                // The end of a probe puts the cordon back.
+                self.stop(case).is_none() && !case.machine.is_pending(TaskKind::EndProbe)
             }
         }
     }
@@ -181,7 +209,9 @@ impl Ledger {
         let host = case.host.name.clone();
         let job = work.migration().map(|it| it.job.id.clone()).unwrap_or_default();
         match done {
-            Done::Deferred | Done::Unpinned(_) | Done::Watched(Placement::Running { .. }) => {}
+            Done::Deferred | Done::Unpinned(_) | Done::ProbeEnded => {}
+            Done::Watched(Placement::Running { .. }) => {}
+            Done::Probed(news) => self.probe_stepped(index, news),
             Done::Verified => case.slowness.scheduler_agrees = true,
             Done::LookedUp(instance, obstacles) => {
                 (case.host.instance, case.host.provider) = (Some(instance), provider);
@@ -239,12 +269,7 @@ impl Ledger {
 
     fn cordoned(&mut self, index: usize, cordon: Cordon) {
         let (host, group) = (&self.cases[index].host.name, self.group(index));
-        let (whose, text) = match cordon {
-            Cordon::Ours => (machine::Cordon::Ours, format!("Cordoned {host}.")),
-            Cordon::Theirs(reason) => {
-                (machine::Cordon::Absent, format!("Someone else has cordoned {host}: {reason}"))
-            }
-        };
+        let (whose, text) = cordon.describe(host);
         self.apply(index, Input::Cordoned(whose));
         self.note(index, text);
         let is_done = |&index: &usize| {
@@ -292,7 +317,11 @@ impl Ledger {
         let earlier = case.machine.steps().get(&kind).cloned().unwrap_or_default();
         let failures =
             earlier.failures.saturating_add(u32::from(!matches!(error, ActionError::NoSpare(_))));
-        let waited_s = case.stage().test().map_or(f64::MAX, |test| self.now_s - test.phase_s);
+        let since_s = match kind {
+            TaskKind::Probe => case.machine.probe().map(|probe| probe.phase_s),
+            _ => case.stage().test().map(|test| test.phase_s),
+        };
+        let waited_s = since_s.map_or(f64::MAX, |since_s| self.now_s - since_s);
         let is_hopeless = match error {
             ActionError::Unavailable(_) | ActionError::Busy(_) => failures >= config.max_tries,
             ActionError::NoSpare(_) => waited_s > config.spare_wait_s,
@@ -332,6 +361,7 @@ impl Ledger {
             (_, TaskKind::Plan | TaskKind::Cordon | TaskKind::Migrate, _) => {
                 self.call_off_test(index, &reason)
             }
+            (_, TaskKind::Probe, _) => self.give_up_probe(index, &reason),
             (_, TaskKind::Send, _) => self.give_up_sending(index, &reason),
             (_, TaskKind::LookUp, _) if matches!(case.stage(), machine::Stage::Approved { .. }) => {
                 self.give_up_sending(index, &reason);
@@ -363,6 +393,10 @@ fn leftover(work: &Work) -> Option<String> {
                 case.host.name
             )
         }
+        TaskKind::EndProbe => format!(
+            "The scheduler may still have the job or the reservation of probe {}: mend what keeps Laggard from it.",
+            work.probe.as_ref()?.run
+        ),
         TaskKind::Follow => {
             format!("Ask the provider how operation {} ended.", case.report()?.operation?)
         }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 11] = [
+const TABLES: [&str; 13] = [
     "controls",
     "cases",
     "events",
@@ -20,6 +20,8 @@ const TABLES: [&str; 11] = [
     "sent",
     "log",
     "log_hosts",
+    "probes",
+    "probe_parts",
 ];
 
 /// Copies all or nothing, and says how many rows each table had.
@@ -29,8 +31,9 @@ pub async fn copy(data_dir: &Path, to: &Location) -> Result<BTreeMap<&'static st
     }
     let source = Store::open(&Location::Directory(data_dir.into())).await?;
     let mut tx = Store::open(to).await?.pool.begin().await?;
-    let untouched =
-        sql!("DELETE FROM controls WHERE record = '{}' AND NOT EXISTS (SELECT 1 FROM log)");
+    let untouched = sql!(
+        "DELETE FROM controls WHERE record = '{}' AND NOT EXISTS (SELECT 1 FROM log UNION ALL SELECT 1 FROM probes)"
+    );
     if untouched.execute(&mut *tx).await?.rows_affected() != 1 {
         return Err(Error::Conflict(
             "the PostgreSQL store is in use; copy into an empty database".into(),
@@ -65,7 +68,7 @@ pub async fn copy(data_dir: &Path, to: &Location) -> Result<BTreeMap<&'static st
             }
         }
     }
-    for table in ["events", "log"] {
+    for table in ["events", "log", "probes"] {
         let advance = format!("SELECT setval('{table}_id_seq', MAX(id)) FROM {table}");
         sql!(AssertSqlSafe(advance)).execute(&mut *tx).await?;
     }

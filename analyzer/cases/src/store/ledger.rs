@@ -5,6 +5,7 @@ use crate::case::Event;
 use crate::error::Error;
 use crate::hardware::Hardware;
 use crate::log::LogEntry;
+use crate::probe::ProbeRecord;
 use crate::record::Record;
 use crate::rules::{Controls, DAY_S, Ledger, Roster};
 use laggard_detect::result::JobKey;
@@ -181,13 +182,18 @@ impl Turn {
         drop_unused_evidence(tx).await
     }
 
-    /// Forgets ended cases that last changed before `before_s`.
+    pub async fn save_probe(&mut self, probe: &ProbeRecord) -> Result<(), Error> {
+        super::probes::save(&mut self.tx, probe).await
+    }
+
+    /// Forgets ended cases that last changed before `before_s`, and probes as old.
     pub async fn prune(&mut self, now_s: f64, before_s: f64) -> Result<(), Error> {
         let tx = &mut *self.tx;
         let cases =
             sql!("DELETE FROM cases WHERE needed_until_s < $1 AND changed_s < $2", now_s, before_s);
         cases.execute(&mut *tx).await?;
         sql!("DELETE FROM sent WHERE sent_s < $1", before_s).execute(&mut *tx).await?;
+        sql!("DELETE FROM probes WHERE time_s < $1", before_s).execute(&mut *tx).await?;
         drop_unused_evidence(tx).await
     }
 

@@ -12,6 +12,7 @@ macro_rules! sql {
 mod copy;
 mod ledger;
 mod log;
+mod probes;
 mod read;
 mod upgrade;
 
@@ -29,7 +30,8 @@ use std::time::Duration;
 use tokio::sync::{Mutex, Semaphore};
 
 /// Each entry brings the schema from one version to the next. None is ever changed.
-const MIGRATIONS: &[&str] = &[include_str!("0001.sql"), include_str!("0002.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("0001.sql"), include_str!("0002.sql"), include_str!("0003.sql")];
 const DATABASE_FILE: &str = "laggard.db";
 /// In each of the two pools.
 const CONNECTIONS: u32 = 4;

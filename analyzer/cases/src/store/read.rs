@@ -98,6 +98,7 @@ impl Store {
             snapshot: snapshots.next().unwrap_or_default().snapshot,
             other_snapshots: snapshots.collect(),
             history: history.iter().filter(|other| other.id != id).map(Record::view).collect(),
+            probe_results: super::probes::of_case(connection, &case).await?,
         })
     }
 

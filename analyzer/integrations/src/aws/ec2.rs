@@ -12,6 +12,9 @@ use laggard_detect::result::Cause;
 use serde::Deserialize;
 use std::net::Ipv4Addr;
 
+/// The most characters of a probe's finding in a report's description.
+const MAX_FIGURES: usize = 180;
+
 /// `[schedulers.aws.ec2]`.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -112,11 +115,14 @@ impl Provider for Ec2 {
 
     fn request(&self, Filing { request_id, instance, case }: Filing<'_>) -> Request {
         let network = case.suspect.cause == Cause::Network;
+        let failed = case.probes.iter().rfind(|probe| !probe.slow_tests.is_empty());
+        let figures = failed.and_then(|probe| probe.findings.first());
+        let figures = figures.map(|it| format!(". {it:.MAX_FIGURES$}")).unwrap_or_default();
         let fields = [
             ("InstanceId.1", &*instance.id),
             ("Status", "impaired"),
             ("ReasonCode.1", if network { "performance-network" } else { "performance-other" }),
-            ("Description", &format!("straggler node (report {request_id})")),
+            ("Description", &format!("straggler node (report {request_id}){figures}")),
         ];
         let body = form("ReportInstanceStatus", &fields).into();
         Request { method: "POST".into(), url: self.api.url.clone(), body }

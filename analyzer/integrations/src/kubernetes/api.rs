@@ -110,6 +110,20 @@ impl Api {
         Err(ActionError::Refused(format!("{SERVICE} listed over {MAX_PAGES} pages of {path}")))
     }
 
+    pub async fn create(&self, path: &str, object: &Value) -> Result<(), ActionError> {
+        parse::<IgnoredAny>(&self.send(self.request(Method::POST, path).json(object)).await?)
+            .map(drop)
+    }
+
+    /// An object that does not exist counts as deleted.
+    pub async fn delete(&self, path: &str) -> Result<(), ActionError> {
+        let reply = self.send(self.request(Method::DELETE, path)).await?;
+        (reply.status != StatusCode::NOT_FOUND)
+            .then(|| parse::<IgnoredAny>(&reply))
+            .transpose()
+            .map(drop)
+    }
+
     /// A strategic merge patch, which only built-in kinds take.
     pub async fn patch(&self, path: &str, patch: &Value) -> Result<(), ActionError> {
         let request = (self.request(Method::PATCH, path))
@@ -157,7 +171,7 @@ fn parse<T: DeserializeOwned>(reply: &Reply) -> Result<T, ActionError> {
     let said = status["message"].as_str().unwrap_or_default();
     let mut text = format!("{SERVICE} answered {}: {said:.500}", reply.status);
     if reply.status == StatusCode::FORBIDDEN {
-        text += "; see that this release's deploy/kubernetes/rbac.yaml is applied";
+        text += "; see that this release's deploy/kubernetes/rbac.yaml is applied, and for probes its probe.yaml";
     }
     Err(match reply.status {
         // A token that was being renewed, a lost race, or a listing that took too long.

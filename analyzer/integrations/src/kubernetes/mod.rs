@@ -11,6 +11,7 @@ mod nodes;
 mod objects;
 mod plan;
 mod planner;
+mod probe;
 mod selectors;
 mod spares;
 mod survival;
@@ -20,17 +21,19 @@ mod tests;
 mod workload;
 
 use crate::command::plain_name;
-use crate::settings::{DEFAULT_TIMEOUT_S, stored_plan};
+use crate::settings::{DEFAULT_TIMEOUT_S, invalid, stored_plan};
 use crate::{ConfigError, Integration, Outside};
 use api::Api;
 use laggard_cases_core::outside::{
-    ActionError, Cordon, Migration, MovePlan, NodeState, Placement, Scheduler, async_trait,
+    ActionError, Cordon, Migration, MovePlan, NodeState, Placement, ProbeJob, Scheduler,
+    async_trait,
 };
 use laggard_detect::result::JobKey;
 use nodes::MoveMarks;
 use objects::{Node, Pod, UNFINISHED};
 use plan::{Method, StoredPlan};
 use planner::Planner;
+use probe::Prober;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -52,6 +55,8 @@ pub struct Settings {
     require_spare: bool,
     /// Whether the cordon's taint has a key that Cluster Autoscaler does not copy.
     status_taint: bool,
+    /// Where probes' pods are made. Without it, a person runs probes.
+    probe_namespace: Option<String>,
     timeout_s: f64,
     gke: Option<gke::Settings>,
 }
@@ -63,6 +68,7 @@ impl Default for Settings {
             credentials_dir: "/var/run/secrets/kubernetes.io/serviceaccount".into(),
             require_spare: true,
             status_taint: false,
+            probe_namespace: None,
             timeout_s: DEFAULT_TIMEOUT_S,
             gke: None,
         }
@@ -85,6 +91,7 @@ struct Kubernetes {
     /// The key of the cordon's taint.
     taint: &'static str,
     reports_to_gke: bool,
+    probe_namespace: Option<String>,
     patience: Patience,
 }
 
@@ -105,12 +112,25 @@ fn listed(names: impl IntoIterator<Item: AsRef<str>>) -> String {
 
 impl Kubernetes {
     fn new(settings: &Settings) -> Result<Self, ConfigError> {
+        let namespace = settings.probe_namespace.as_deref().map(plain_name).transpose();
+        let namespace = namespace.map_err(|error| invalid("kubernetes.probe_namespace", error))?;
         Ok(Kubernetes {
+            probe_namespace: namespace.map(Into::into),
             api: Api::new(settings)?,
             require_spare: settings.require_spare,
             taint: if settings.status_taint { nodes::STATUS_TAINT } else { nodes::TAINT },
             reports_to_gke: settings.gke.is_some(),
             patience: PATIENCE,
+        })
+    }
+
+    fn prober<'a>(&'a self, probe: &'a ProbeJob) -> Result<Prober<'a>, ActionError> {
+        let unset =
+            || ActionError::Refused("schedulers.kubernetes.probe_namespace is not set".into());
+        Ok(Prober {
+            api: &self.api,
+            namespace: self.probe_namespace.as_ref().ok_or_else(unset)?,
+            probe,
         })
     }
 
@@ -131,9 +151,7 @@ impl Scheduler for Kubernetes {
         let alive = nodes::alive(&self.api, &hosts_of(&pods)).await?;
         pods.retain(|pod| pod.spec.node_name.is_empty() || alive.contains(&pod.spec.node_name));
         if let Some(pod) = pods.iter().find(|pod| pod.status.phase != "Running") {
-            let unmet = pod.status.conditions.iter().find(|c| c.status == "False");
-            let (name, why) = (&pod.metadata.name, unmet.map_or(&pod.status.phase, |c| &c.message));
-            return Ok(Placement::Waiting(format!("pod {name}: {why:.300}")));
+            return Ok(Placement::Waiting(pod.why_waiting()));
         }
         let Some(attempt) = pods.iter().map(|pod| pod.metadata.attempt()).max() else {
             let waiting = |_| Placement::Waiting("it has no pods".into());
@@ -225,5 +243,21 @@ impl Scheduler for Kubernetes {
 
     async fn instance_name(&self, host: &str) -> Result<Option<String>, ActionError> {
         Ok(self.node(host).await?.and_then(|node| node.instance_name()))
+    }
+
+    fn runs_probes(&self) -> bool {
+        self.probe_namespace.is_some()
+    }
+
+    async fn start_probe(&self, probe: &ProbeJob) -> Result<(), ActionError> {
+        self.prober(probe)?.start().await
+    }
+
+    async fn watch_probe(&self, probe: &ProbeJob) -> Result<Placement, ActionError> {
+        self.prober(probe)?.watch().await
+    }
+
+    async fn end_probe(&self, probe: &ProbeJob) -> Result<(), ActionError> {
+        self.prober(probe)?.end().await
     }
 }

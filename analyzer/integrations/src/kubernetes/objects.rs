@@ -104,6 +104,16 @@ impl Pod {
         self.status.container_statuses.iter().map(|status| u64::from(status.restart_count)).sum()
     }
 
+    /// Why it does not run yet.
+    pub fn why_waiting(&self) -> String {
+        let unmet = self.status.conditions.iter().find(|c| c.status == "False");
+        format!(
+            "pod {}: {:.300}",
+            self.metadata.name,
+            unmet.map_or(&self.status.phase, |c| &c.message)
+        )
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
     }

@@ -185,7 +185,7 @@ fn allocatable(node: &Node, resource: &str) -> u64 {
     node.status.allocatable.get(resource).map_or(0, |quantity| thousandths(quantity))
 }
 
-fn admits(node: &Node, pod: &Pod) -> bool {
+pub fn admits(node: &Node, pod: &Pod) -> bool {
     let allowed = |taint: &Value| taint["effect"] == "PreferNoSchedule" || pod.tolerates(taint);
     node.is("Ready")
         && !node.spec.unschedulable

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 const MAX_HOSTS: usize = 1 << 17;
 
 /// The names in a list, in its order. `None` if it is malformed or too long.
-pub(super) fn expand(list: &str) -> Option<Vec<String>> {
+pub fn expand(list: &str) -> Option<Vec<String>> {
     let (mut hosts, mut bracketed) = (Vec::new(), false);
     let separates = |c: char| {
         bracketed = c == '[' || bracketed && c != ']';
@@ -49,7 +49,7 @@ fn numbers(ranges: &str) -> Option<Vec<String>> {
 }
 
 /// A list of the same names in the same order, short enough for one argument of a command.
-pub(super) fn compress(hosts: &[String]) -> String {
+pub fn compress(hosts: &[String]) -> String {
     fn split(host: &str) -> (&str, &str) {
         host.split_at(host.trim_end_matches(|c: char| c.is_ascii_digit()).len())
     }

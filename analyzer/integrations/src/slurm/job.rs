@@ -4,7 +4,7 @@ use super::hostlist;
 use super::tools::{Tools, set, unreadable};
 use jiff::SignedDuration;
 use jiff::civil::DateTime;
-use laggard_cases_core::outside::ActionError;
+use laggard_cases_core::outside::{ActionError, Placement};
 
 /// No field is text that a job's owner chose.
 const FIELDS: &str = "JobID:|,ArrayJobID:|,ArrayTaskID:|,HetJobID:|,State:|,RestartCnt:|,\
@@ -74,6 +74,16 @@ impl Job {
             constraint: set(constraint).unwrap_or_default().into(),
             reason: next()?.into(),
         })
+    }
+
+    pub fn placement(job: Option<Job>) -> Placement {
+        match job {
+            Some(job) if job.state == "RUNNING" => {
+                Placement::Running { attempt: Some(job.restarts), hosts: job.nodes }
+            }
+            Some(job) => Placement::Waiting(format!("{} ({})", job.state, job.reason)),
+            None => Placement::Ended,
+        }
     }
 
     pub async fn update(&self, tools: &Tools, settings: &[&str]) -> Result<(), ActionError> {

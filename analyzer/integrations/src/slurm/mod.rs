@@ -1,12 +1,13 @@
-//! Slurm, through `squeue`, `sinfo` and `scontrol`.
+//! Slurm, through `squeue`, `sinfo` and `scontrol`, and for probes `sbatch` and `scancel`.
 
-mod hostlist;
+pub mod hostlist;
 mod job;
 mod node;
 mod partition;
 mod plan;
 mod planning;
 mod power;
+mod probe;
 mod requeue;
 mod reservation;
 mod tools;
@@ -17,10 +18,11 @@ use crate::settings::stored_plan;
 use crate::{ConfigError, Integration, Outside};
 use job::Job;
 use laggard_cases_core::outside::{
-    ActionError, Cordon, Migration, MovePlan, NodeState, Placement, Scheduler, async_trait,
+    ActionError, Cordon, Migration, MovePlan, NodeState, Placement, ProbeJob, Scheduler,
+    async_trait,
 };
 use laggard_detect::result::JobKey;
-use node::{MARK, Node};
+use node::Node;
 use plan::Plan;
 use requeue::Move;
 use serde_json::{Value, json};
@@ -44,13 +46,7 @@ impl Scheduler for Slurm {
     }
 
     async fn placement(&self, job: &str) -> Result<Placement, ActionError> {
-        Ok(match Job::read(&self.0, job).await? {
-            Some(job) if job.state == "RUNNING" => {
-                Placement::Running { attempt: Some(job.restarts), hosts: job.nodes }
-            }
-            Some(job) => Placement::Waiting(format!("{} ({})", job.state, job.reason)),
-            None => Placement::Ended,
-        })
+        Ok(Job::placement(Job::read(&self.0, job).await?))
     }
 
     async fn jobs_on(&self, host: &str) -> Result<Vec<String>, ActionError> {
@@ -59,23 +55,11 @@ impl Scheduler for Slurm {
     }
 
     async fn cordon(&self, host: &str, case: i64) -> Result<Cordon, ActionError> {
-        let node = Node::read(&self.0, host).await?;
-        let node = node.ok_or_else(|| ActionError::Refused(format!("Slurm has no node {host}")))?;
-        // A second drain would replace the first one's reason.
-        if let Some(reason) = node.reason.as_ref().filter(|_| !node.is_marked()) {
-            return Ok(Cordon::Theirs(reason.clone()));
-        }
-        let (node, reason) = (format!("NodeName={host}"), format!("Reason={MARK}{case}"));
-        self.0.scontrol(&["update", &node, "State=DRAIN", &reason]).await?;
-        Ok(Cordon::Ours)
+        node::drain(&self.0, host, case).await
     }
 
     async fn uncordon(&self, host: &str) -> Result<bool, ActionError> {
-        let ours = Node::read(&self.0, host).await?.is_some_and(|node| node.is_marked());
-        if ours {
-            self.0.scontrol(&["update", &format!("NodeName={host}"), "State=RESUME"]).await?;
-        }
-        Ok(ours)
+        node::resume(&self.0, host).await
     }
 
     async fn plan(&self, job: &JobKey, hosts: &[String]) -> Result<Value, ActionError> {
@@ -112,5 +96,21 @@ impl Scheduler for Slurm {
     async fn instance_name(&self, host: &str) -> Result<Option<String>, ActionError> {
         let Some(node) = Node::read(&self.0, host).await? else { return Ok(None) };
         node.instance_name(&self.0).await
+    }
+
+    fn runs_probes(&self) -> bool {
+        true
+    }
+
+    async fn start_probe(&self, probe: &ProbeJob) -> Result<(), ActionError> {
+        probe::start(&self.0, probe).await
+    }
+
+    async fn watch_probe(&self, probe: &ProbeJob) -> Result<Placement, ActionError> {
+        probe::watch(&self.0, probe).await
+    }
+
+    async fn end_probe(&self, probe: &ProbeJob) -> Result<(), ActionError> {
+        probe::end(&self.0, probe).await
     }
 }

@@ -2,13 +2,13 @@
 
 use super::tools::{Tools, field, unreadable};
 use crate::command::plain_name;
-use laggard_cases_core::outside::ActionError;
+use laggard_cases_core::outside::{ActionError, Cordon};
 use std::net::{IpAddr, Ipv4Addr};
 
 /// How Laggard's drain reasons start. Google's Slurm files a report by itself for the reasons
 /// `PERFORMANCE`, `SDC`, `XID` and `unspecified`, and HyperPod acts on `Action:Replace`, so a trial
 /// drain must never look like those.
-pub(super) const MARK: &str = "straggler: laggard case ";
+const MARK: &str = "straggler: laggard case ";
 /// The reason that Cluster Toolkit's `slurmsync.py` gives a node whose VM has stopped.
 const VM_STOPPED: &str = "Instance terminated";
 /// Lines of free text, in which anything may look like a field.
@@ -20,6 +20,27 @@ pub(super) struct Node {
     pub reason: Option<String>,
     /// The rest of its record.
     fields: String,
+}
+
+pub(super) async fn drain(tools: &Tools, host: &str, case: i64) -> Result<Cordon, ActionError> {
+    let node = Node::read(tools, host).await?;
+    let node = node.ok_or_else(|| ActionError::Refused(format!("Slurm has no node {host}")))?;
+    // A second drain would replace the first one's reason.
+    if let Some(reason) = node.reason.as_ref().filter(|_| !node.is_marked()) {
+        return Ok(Cordon::Theirs(reason.clone()));
+    }
+    let (node, reason) = (format!("NodeName={host}"), format!("Reason={MARK}{case}"));
+    tools.scontrol(&["update", &node, "State=DRAIN", &reason]).await?;
+    Ok(Cordon::Ours)
+}
+
+/// Ends a drain if it is Laggard's, and says whether it was.
+pub(super) async fn resume(tools: &Tools, host: &str) -> Result<bool, ActionError> {
+    let ours = Node::read(tools, host).await?.is_some_and(|node| node.is_marked());
+    if ours {
+        tools.scontrol(&["update", &format!("NodeName={host}"), "State=RESUME"]).await?;
+    }
+    Ok(ours)
 }
 
 impl Node {
@@ -49,6 +70,10 @@ impl Node {
 
     pub fn is_marked(&self) -> bool {
         self.reason.as_ref().is_some_and(|reason| reason.starts_with(MARK))
+    }
+
+    pub fn partitions(&self) -> impl Iterator<Item = &str> {
+        field(&self.fields, "Partitions").into_iter().flat_map(|list| list.split(','))
     }
 
     /// What a person must do before it works again, apart from ending Laggard's drain.

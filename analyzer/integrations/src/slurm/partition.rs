@@ -125,6 +125,17 @@ impl Member {
         matches!(self.state.trim_end_matches(['~', '#']), "idle" | "planned" | "reserved")
     }
 
+    /// Whether Slurm knows of no difference in their hardware.
+    pub fn is_like(&self, other: &Member) -> bool {
+        (&self.gres, self.cpus) == (&other.gres, other.cpus)
+    }
+
+    /// From a `Gres` such as `gpu:h100:8,nic:4`.
+    pub fn gpu_count(&self) -> Option<u32> {
+        let gpus = self.gres.split(',').filter(|item| item.starts_with("gpu:"));
+        gpus.filter_map(|item| item.rsplit(':').next()?.parse().ok()).reduce(u32::saturating_add)
+    }
+
     /// Whether it has all that a job may be using on the suspect.
     fn can_replace(&self, suspect: &Member, job: &Job) -> bool {
         let has = |node: &Member, feature| node.features.split(',').any(|own| own == feature);

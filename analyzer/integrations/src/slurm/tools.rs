@@ -8,6 +8,9 @@ use std::time::Duration;
 /// Variables that change the form of what every tool prints.
 const FORMAT_VARIABLES: [&str; 4] =
     ["SLURM_TIME_FORMAT", "SLURM_TOPO_LEN", "SLURM_JSON", "SLURM_YAML"];
+/// What `sbatch`, and the job that it submits, need to find Slurm and their user's files.
+const JOB_VARIABLES: [&str; 6] =
+    ["PATH", "LD_LIBRARY_PATH", "HOME", "USER", "SLURM_CONF", "SLURM_CONF_SERVER"];
 
 pub(super) struct Tools {
     pub bin_dir: PathBuf,
@@ -31,6 +34,17 @@ impl Tools {
     /// What a command that must succeed prints.
     pub async fn ask(&self, program: &str, arguments: &[&str]) -> Result<String, ActionError> {
         self.run(program, arguments).await?.checked()
+    }
+
+    /// A job inherits the environment, and the analyzer's may hold its credentials.
+    pub async fn sbatch<'a>(
+        &self,
+        arguments: impl Iterator<Item = &'a str>,
+    ) -> Result<String, ActionError> {
+        let kept =
+            std::env::vars_os().filter(|(name, _)| JOB_VARIABLES.iter().any(|kept| name == kept));
+        let mut command = Command::new(self.bin_dir.join("sbatch"));
+        command::run(command.env_clear().envs(kept).args(arguments), self.timeout).await?.checked()
     }
 
     pub async fn scontrol(&self, arguments: &[&str]) -> Result<(), ActionError> {

@@ -6,13 +6,16 @@ mod text;
 
 pub use orders::{CaseArgs, HostArgs, LiftArgs, OrderArgs};
 pub use text::plain;
+// For the program's other commands.
+#[doc(hidden)]
+pub use {request::fetch, text::columns};
 
 use super::api::{CaseList, LogList};
 use anyhow::{Context, Result, ensure};
 use laggard_cases_core::case::{Action, CaseFilter};
 use laggard_cases_core::config::Mode;
 use laggard_cases_core::{Config, LogFilter, Status, bundle, copy_store};
-use request::{Analyzer, ask, fetch, get};
+use request::{Analyzer, ask, get};
 use reqwest::{Client, Url};
 use serde::Serialize;
 use serde_json::json;
@@ -26,7 +29,7 @@ const MAX_BUNDLE_BYTES: u64 = 4 << 30;
 #[derive(Debug, clap::Subcommand)]
 #[non_exhaustive]
 pub enum Command {
-    /// List, test, approve, dismiss and export cases
+    /// List, test, probe, approve, dismiss and export cases
     #[command(subcommand)]
     Cases(CaseCommand),
     /// Keep Laggard from cordoning, uncordoning, testing or reporting a host
@@ -59,6 +62,8 @@ pub enum CaseCommand {
     Show { case: i64 },
     /// Restart the job without its suspects, and compare; work since its last checkpoint is lost
     Test(CaseArgs),
+    /// Keep new work off the host and probe it once it is idle; a reported host returns if it passes
+    Probe(CaseArgs),
     /// File the report, which cannot be withdrawn; --plan says what it does to the host
     Approve {
         #[command(flatten)]
@@ -165,6 +170,9 @@ impl CaseCommand {
         match self {
             CaseCommand::Test(args) => {
                 orders::act(&connect()?, json, (Action::Test, false), args).await
+            }
+            CaseCommand::Probe(args) => {
+                orders::act(&connect()?, json, (Action::Probe, false), args).await
             }
             CaseCommand::Approve { args, unconfirmed } => {
                 orders::act(&connect()?, json, (Action::Approve, unconfirmed), args).await

@@ -22,7 +22,7 @@ pub(super) fn post(
     Ok(client.post(url.join(&format!("api/v1/{path}"))?).json(body))
 }
 
-pub(super) async fn fetch(request: RequestBuilder) -> Result<Vec<u8>> {
+pub async fn fetch(request: RequestBuilder) -> Result<Vec<u8>> {
     let response = request.send().await.context("cannot reach the analyzer")?;
     let (status, body) = (response.status(), Vec::from(response.bytes().await?));
     if !status.is_success() {

@@ -4,6 +4,7 @@ use laggard_cases_core::bundle::Replayed;
 use laggard_cases_core::case::{Case, CaseDetail, OtherJob};
 use laggard_cases_core::config::Mode;
 use laggard_cases_core::preview::Preview;
+use laggard_cases_core::probe::ProbeRecord;
 use laggard_cases_core::status::{Status, Stop};
 use laggard_cases_core::timestamp;
 
@@ -31,7 +32,7 @@ fn unchanged(version: Option<u64>, mode: Option<Mode>) -> String {
 }
 
 fn next_step(case: &Case, mode: Option<Mode>) -> String {
-    ["test", "approve", "dismiss"].iter().fold(case.next_step.clone(), |text, verb| {
+    ["test", "probe", "approve", "dismiss"].iter().fold(case.next_step.clone(), |text, verb| {
         let command = format!("`laggard cases {verb} {}", case.id);
         text.replace(&command, &(command.clone() + &unchanged(Some(case.version), mode)))
     })
@@ -110,12 +111,15 @@ pub(super) fn list(cases: &[Case], mode: Option<Mode>) -> Vec<String> {
     };
     let header =
         ["CASE", "STATE", "HOST", "JOB", "CAUSE", "COST", "SINCE", "NEXT"].map(String::from);
-    let rows: Vec<_> = [header].into_iter().chain(cases.iter().map(row)).collect();
-    let widths = rows
-        .iter()
-        .fold([0; 8], |widths, row| std::array::from_fn(|n| row[n].len().max(widths[n])));
-    let line = |row: &[String; 8]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+    columns(&Vec::from_iter([header].into_iter().chain(cases.iter().map(row)).map(Vec::from)))
+}
+
+/// Lines up the cells of rows that are equally long.
+pub fn columns(rows: &[Vec<String>]) -> Vec<String> {
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..rows.first().map_or(0, Vec::len)).map(width));
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
         cells.collect::<String>().trim_end().into()
     };
     rows.iter().map(line).collect()
@@ -142,7 +146,7 @@ pub(super) fn brief(case: &Case, mode: Option<Mode>) -> Vec<String> {
 }
 
 pub(super) fn detail(
-    CaseDetail { case, timeline, history, .. }: &CaseDetail,
+    CaseDetail { case, timeline, history, probe_results, .. }: &CaseDetail,
     mode: Option<Mode>,
 ) -> Vec<String> {
     let mut lines = brief(case, mode);
@@ -197,6 +201,14 @@ pub(super) fn detail(
             items,
         );
     }
+    let probe = |ProbeRecord { result, .. }: &ProbeRecord| {
+        let title =
+            format!("{}  {}: {}", timestamp(result.time_s), result.host, result.result.name());
+        Vec::from_iter(
+            [title].into_iter().chain(result.findings.iter().map(|it| format!("  {it}"))),
+        )
+    };
+    section("Probes of this hardware".into(), probe_results.iter().flat_map(probe).collect());
     if let Some(report) = &case.report {
         let request = &report.request;
         let mut items =
