@@ -37,7 +37,7 @@ class Bench:
         self.sizes = GPU if is_gpu else CPU
         self.device = torch.device("cuda", index) if is_gpu else torch.device("cpu")
         self.dtype = torch.float16 if is_gpu else torch.float32
-        self.port = None if is_gpu else (devices.interfaces() or [None])[index]
+        self.port = devices.interfaces()[index] if devices.interfaces() and not is_gpu else None
         if is_gpu:
             # Or two hosts of one NVLink domain would not use their ports.
             os.environ.setdefault("NCCL_MNNVL_ENABLE", "0")
@@ -106,6 +106,7 @@ class Bench:
         self, seconds: float, name: str, store: tuple[str, int], own_address: str, rank_in_pair: int | None
     ) -> dict[str, Any]:
         """With the host's other devices or, in a pair, with the other host's device of the same number."""
+        interface: str | None
         if rank_in_pair is None:
             rank, size, interface = self.index, self.count, "lo"
         else:

@@ -10,9 +10,6 @@ from typing import Any
 
 import torch
 
-# The parts of a path such as /sys/devices/pci0000:00. Devices that share fewer are under different root complexes.
-ROOT_COMPLEX_PARTS = 4
-
 
 def interfaces() -> list[str]:
     """A host with no GPU has one device for each of these, or one if there is none."""
@@ -37,12 +34,12 @@ def processor() -> str:
     return f"{model[1] if model else platform.machine()} ({torch.get_num_threads()} threads)"
 
 
-def pci_folder(index: int, sysfs: Path = Path("/sys")) -> Path | None:
+def pci_folder(index: int) -> Path | None:
     """A GPU's folder in sysfs. Older PyTorch releases do not give its address."""
     gpu = torch.cuda.get_device_properties(index)
     if not hasattr(gpu, "pci_domain_id"):
         return None
-    folder = sysfs / f"bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    folder = Path(f"/sys/bus/pci/devices/{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
     return folder.resolve() if folder.exists() else None
 
 
@@ -62,4 +59,5 @@ def nearest_port(folder: Path, sysfs: Path = Path("/sys")) -> str | None:
     }
     most = max(shared.values(), default=0)
     nearest = [name for name, parts in shared.items() if parts == most]
-    return nearest[0] if len(nearest) == 1 and most >= ROOT_COMPLEX_PARTS else None
+    # Those that share no more than this are under different root complexes.
+    return nearest[0] if len(nearest) == 1 and most > len((sysfs / "devices").parts) else None

@@ -23,7 +23,7 @@ class Worker:
     """Holds an instance of `module.kind`. Its process starts when it is first asked, or again after `kill`."""
 
     def __init__(self, module: str, kind: str, *arguments: Any) -> None:
-        self.make = lambda: getattr(importlib.import_module(module), kind)(*arguments)
+        self.module, self.kind, self.arguments = module, kind, arguments
         self.running: tuple[int, Connection] | None = None
 
     def pipe(self) -> Connection:
@@ -40,7 +40,7 @@ class Worker:
         try:
             # No load may outlive the probe, however that ends.
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-            instance = self.make()
+            instance = getattr(importlib.import_module(self.module), self.kind)(*self.arguments)
             while True:
                 method, arguments = pipe.recv()
                 pipe.send({"done": getattr(instance, method)(**arguments)})

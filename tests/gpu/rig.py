@@ -91,6 +91,12 @@ class Rig(contextlib.ExitStack):
         self.cleanups.callback(process.kill)
         return process
 
+    def wait(self, process):
+        try:
+            process.wait(self.left_s())
+        except subprocess.TimeoutExpired as error:
+            raise CannotRun("no time is left") from error
+
     def serve(self, program, *options):
         """Starts one of Laggard's programs, and gives its process and URL once it answers."""
         address = free_address()

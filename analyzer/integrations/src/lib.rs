@@ -32,6 +32,8 @@ pub const EXAMPLE_REPORT: ExampleReport =
 
 /// The most hosts that a plan names where the scheduler chooses among them.
 const MAX_NAMED_SPARES: usize = 16;
+/// The sound hosts beside which a suspect is probed. With only one, a slow link could be either's.
+const PROBE_PEERS: usize = 2;
 
 /// The settings of a scheduler, a provider, or both.
 trait Integration {

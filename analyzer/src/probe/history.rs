@@ -14,9 +14,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
 
 /// How long a host waits to read its results, or to keep one. It does without if that fails.
 const PATIENCE: Duration = Duration::from_secs(6);
+/// A case waits for its result, so that is sent until an analyzer has had time to restart.
+const PATIENCE_FOR_A_CASE: Duration = Duration::from_secs(45);
+const RETRY: Duration = Duration::from_secs(2);
 /// Of the quick form and of the long one.
 const MAX_FILES: usize = 2 * MAX_EARLIER;
 
@@ -24,6 +28,7 @@ pub struct History {
     host: String,
     cluster: String,
     place: Place,
+    is_for_a_case: bool,
 }
 
 enum Place {
@@ -44,7 +49,12 @@ impl History {
             analyzers if !analyzers.is_empty() => Place::Analyzers(analyzers),
             _ => folder.map_or(Place::Nowhere, Place::Folder),
         };
-        Ok(History { host: host.into(), cluster: args.cluster.clone(), place })
+        Ok(History {
+            host: host.into(),
+            cluster: args.cluster.clone(),
+            place,
+            is_for_a_case: args.run.is_some(),
+        })
     }
 
     /// Hosts may share a home folder, so each machine has its own within it.
@@ -76,7 +86,7 @@ impl History {
                 Place::Nowhere => Ok(Vec::new()),
             }
         };
-        self.attempt("read its earlier results", reading).await
+        self.attempt("read its earlier results", PATIENCE, reading).await
     }
 
     pub async fn keep(&self, hardware: Hardware, result: HostResult) {
@@ -84,7 +94,15 @@ impl History {
             match &self.place {
                 Place::Analyzers(analyzers) => {
                     let record = ProbeRecord { cluster: self.cluster.clone(), hardware, result };
-                    ask_any(analyzers, |client, url| client.post(url).json(&record)).await.map(drop)
+                    loop {
+                        match ask_any(analyzers, |client, url| client.post(url).json(&record)).await
+                        {
+                            Err(error) if self.is_for_a_case && error.is::<reqwest::Error>() => {
+                                sleep(RETRY).await
+                            }
+                            sent => break sent.map(drop),
+                        }
+                    }
                 }
                 Place::Folder(root) if !result.measurements.is_empty() => {
                     let folder = self.own_folder(root, &hardware);
@@ -93,11 +111,17 @@ impl History {
                 _ => Ok(()),
             }
         };
-        self.attempt("keep its result", keeping).await
+        let patience = if self.is_for_a_case { PATIENCE_FOR_A_CASE } else { PATIENCE };
+        self.attempt("keep its result", patience, keeping).await
     }
 
-    async fn attempt<T: Default>(&self, what: &str, work: impl Future<Output = Result<T>>) -> T {
-        let done = tokio::time::timeout(PATIENCE, work).await.context("no answer came").flatten();
+    async fn attempt<T: Default>(
+        &self,
+        what: &str,
+        patience: Duration,
+        work: impl Future<Output = Result<T>>,
+    ) -> T {
+        let done = timeout(patience, work).await.context("no answer came").flatten();
         let warn = |error: &_| {
             say(&crate::text::plain(&format!("{} cannot {what}: {error:#}", self.host)))
         };

@@ -16,9 +16,6 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-/// How much longer than its load a step may take. A collective must make its communicator first.
-const SLACK_S: f64 = 8.0;
-const COLLECTIVE_SLACK_S: f64 = 15.0;
 /// How much longer a member has, in which to say that its devices hung.
 const GRACE: Duration = Duration::from_secs(3);
 const PROGRESS_EVERY: Duration = Duration::from_secs(30);
@@ -74,7 +71,8 @@ pub async fn run(
         "waiting for {} hosts to load PyTorch",
         roster.names.len() - roster.number
     ));
-    lead.gather(&listener, args.join_timeout(), answering).await;
+    lead.gather(&listener, (end + GRACE).min(Instant::now() + args.join_timeout()), answering)
+        .await;
     tokio::spawn(turn_away(listener));
     lead.collect(
         lead.members.keys().copied().collect(),
@@ -93,6 +91,16 @@ pub async fn run(
     let results = Vec::from_iter(results);
     lead.finish(&results).await;
     Ok(results)
+}
+
+/// How much longer than its load a step may take. NCCL needs seconds to make a communicator, and
+/// most for all the devices of a host.
+fn slack_s(test: Test) -> f64 {
+    match test {
+        Test::Collective => 25.0,
+        Test::Link => 15.0,
+        _ => 8.0,
+    }
 }
 
 async fn greet(stream: TcpStream) -> Result<(Hello, BufReader<OwnedReadHalf>, OwnedWriteHalf)> {
@@ -128,14 +136,14 @@ impl Lead<'_> {
         say(&format!("{:4} s  {}", self.began.elapsed().as_secs(), crate::text::plain(text)));
     }
 
-    /// Takes in the members until all have come, or `patience` has passed.
+    /// Takes in the members until all have come, or the time is up.
     async fn gather(
         &mut self,
         listener: &TcpListener,
-        patience: Duration,
+        until: Instant,
         answering: mpsc::Sender<(usize, Option<Answer>)>,
     ) {
-        let (until, mut greetings) = (Instant::now() + patience, JoinSet::new());
+        let mut greetings = JoinSet::new();
         let expected = self.roster.number..self.logs.len();
         while self.members.len() < expected.len() {
             let (hello, mut reader, writer) = tokio::select! {
@@ -220,8 +228,7 @@ impl Lead<'_> {
     /// Says whether there was time for it, even if a host hangs.
     async fn run_step(&mut self, step: &Step, end: Instant) -> bool {
         let Step { test, round, seconds, ref hosts } = *step;
-        let is_collective = matches!(test, Test::Link | Test::Collective);
-        let timeout_s = seconds + if is_collective { COLLECTIVE_SLACK_S } else { SLACK_S };
+        let timeout_s = seconds + slack_s(test);
         let until = Instant::now() + Duration::from_secs_f64(timeout_s) + GRACE;
         if until > end + GRACE {
             self.progress("the time is up");

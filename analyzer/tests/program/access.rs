@@ -51,6 +51,36 @@ fn a_bound_token_speaks_for_its_host_alone() {
 }
 
 #[test]
+fn a_probes_result_needs_a_token_that_speaks_for_its_host() {
+    let server = with_tokens();
+    let sending = |host: &str, cluster: &str| {
+        let result = json!({"run": "1", "host": host, "cluster": cluster, "result": "slow"});
+        server.post("/api/v1/probes").json(&result)
+    };
+    assert_eq!(status(sending("a", "default")), 401);
+    for (token, host, cluster, expected) in [
+        (READER, "b", "default", 403),
+        (AGENT_OF_A, "b", "default", 403),
+        (AGENT_OF_A, "a", "other", 403),
+        (AGENT_OF_A, "a", "default", 204),
+        (ANY_AGENT, "c", "default", 204),
+        (ANY_AGENT, "", "default", 400),
+    ] {
+        assert_eq!(status(sending(host, cluster).bearer_auth(token)), expected, "{token} {host}");
+    }
+    let reading =
+        |host, token| server.get(&format!("/api/v1/probes?host={host}")).bearer_auth(token);
+    let count = |request: reqwest::blocking::RequestBuilder| {
+        request.send().unwrap().json::<Value>().unwrap()["probes"].as_array().map(Vec::len)
+    };
+    let counts = [("a", AGENT_OF_A), ("b", READER), ("c", READER), ("c", AGENT_OF_A)];
+    assert_eq!(
+        counts.map(|(host, token)| count(reading(host, token))),
+        [Some(1), Some(0), Some(1), None]
+    );
+}
+
+#[test]
 fn sighup_replaces_tokens_and_a_broken_file_changes_nothing() {
     let server = with_tokens();
     let reads = |token| status(server.get("/metrics").bearer_auth(token)) == 200;

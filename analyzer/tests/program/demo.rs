@@ -29,7 +29,9 @@ fn it_plays_from_a_straggler_to_a_dry_run_report_and_leaves_a_case_to_the_reader
     let token_file = demo.logged("listening")["operator_token_file"].as_str().unwrap().to_string();
     // At the usual speed, this is under 15 s from the start.
     case_of(&demo, HOT_HOST, 400.0, Value::is_object);
-    let case = case_of(&demo, HOT_HOST, 900.0, |case| case["report"].is_object());
+    let case = case_of(&demo, HOT_HOST, 1000.0, |case| case["probes"][0].is_object());
+    let finding = case["probes"][0]["findings"][0].as_str().unwrap();
+    assert!(finding.starts_with("The matrix product on GPU 5 is 3"), "{finding}");
     assert_eq!(
         (&case["state"], &case["report"]["status"]),
         (&json!("confirmed"), &json!("dry_run"))

@@ -63,7 +63,7 @@ class Qualify(ServiceTest):
         agreeing |= {"pcie_generation", "pcie_lanes", "ecc_errors_total corrected", "nvlink_errors_total replay"}
         agreeing |= {"throttle_reasons sw_power_cap", "throttle_reasons hw_slowdown"}
         agreeing |= {"throttled_seconds_total power_brake", "step time", "no suspect"}
-        agreeing |= {"hook DDP", "hook eager rank 0", "hook eager rank 1"}
+        agreeing |= {"hook DDP", "hook eager rank 0", "hook eager rank 1", "probe"}
         self.assertEqual(named["passed"], agreeing)
         unable = {"tensor_active_ratio", "remapped_rows pending", "plugin graph", "plugin all_to_all rank 1"}
         self.assertLessEqual(unable | {"overhead of the agent and the plugin"}, named["not_run"])

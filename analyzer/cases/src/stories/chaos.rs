@@ -8,6 +8,7 @@ use super::*;
 use crate::case::TaskKind;
 use crate::outside::ActionError;
 use crate::preview::Seen;
+use laggard_probe::Outcome;
 use laggard_simulator::FaultKind;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -18,7 +19,7 @@ const SEEDS: u64 = 12;
 const ROUNDS: usize = 150;
 const HOSTS: [&str; 8] = ["n0", "n1", "n2", "n3", "n4", "n5", "n6", "n7"];
 /// Those with a `!` fail after they have had their effect.
-const CALLS: [&str; 16] = [
+const CALLS: [&str; 22] = [
     "placement",
     "look_up",
     "plan",
@@ -35,6 +36,12 @@ const CALLS: [&str; 16] = [
     "send!",
     "find",
     "follow",
+    "jobs_on",
+    "start_probe",
+    "start_probe!",
+    "watch_probe",
+    "end_probe",
+    "end_probe!",
 ];
 
 struct Chaos {
@@ -64,6 +71,8 @@ impl Chaos {
         fleet.has_gpus = seed % 3 != 2;
         let config =
             Config { max_tries: 2, spare_wait_s: 60.0, max_reports_per_day: 9, ..automatic() };
+        let probe = if seed.is_multiple_of(3) { TestPolicy::Auto } else { TestPolicy::OnRequest };
+        let config = Config { probe, probe_command: vec!["probe".into()], ..config };
         let story = Story::with(config, |world| world.run("7", 0, &HOSTS[..6])).await;
         Chaos {
             seed,
@@ -126,9 +135,30 @@ impl Chaos {
                 self.story.world().run(&format!("job-{}", self.jobs_submitted), 0, &hosts[..6]);
             }
             46 => self.fleet.skip(&self.story, 2.0 * 86_400.0),
+            66..70 => drop(cases.act(id, Action::Probe, order).await),
+            70..100 => self.finish_probe().await,
             47..62 => self.story.world().stop_failing(),
             _ => {}
         }
+    }
+
+    /// A probe fails only on faulty hardware, and may miss that, or give nothing.
+    async fn finish_probe(&mut self) {
+        let Some((probe, _)) = self.story.world().probes.iter().find(|it| it.1).cloned() else {
+            return;
+        };
+        match self.random.random_range(0..4) {
+            0 => {}
+            1.. if !self.is_faulty(&probe.host) => self.story.send(&probe, Outcome::Pass).await,
+            1 => self.story.send(&probe, Outcome::Pass).await,
+            _ => self.story.send(&probe, Outcome::Slow).await,
+        }
+        self.story.world().probes.iter_mut().for_each(|it| it.1 &= it.0.run != probe.run);
+        self.count("probes");
+    }
+
+    fn is_faulty(&self, host: &str) -> bool {
+        self.fleet.troubles.iter().any(|it| matches!(it, Trouble::Host(name, _) if name == host))
     }
 
     /// Ten seconds, and the checks that must hold after any.
@@ -206,10 +236,8 @@ impl Chaos {
         if awaited[0].report.as_ref().unwrap().approved_by.is_some() {
             return self.count("approved reports");
         }
-        let is_faulty =
-            |trouble: &Trouble| matches!(trouble, Trouble::Host(name, _) if name == host);
         assert!(
-            self.fleet.troubles.iter().any(is_faulty),
+            self.is_faulty(host),
             "seed {seed}: auto reported {host}, which is sound: {awaited:?}"
         );
         assert_eq!(count, 1, "seed {seed}: auto reported {host} again");
@@ -218,7 +246,7 @@ impl Chaos {
 
     /// With all mended and every case seen to, nothing of Laggard's is left on a host or a job.
     async fn wind_down(&mut self) {
-        self.story.config.test = TestPolicy::OnRequest;
+        (self.story.config.test, self.story.config.probe) = Default::default();
         self.story.restart().await;
         self.story.world().stop_failing();
         self.story.cases.pause(false, order()).await.unwrap();
@@ -235,6 +263,7 @@ impl Chaos {
         self.round().await;
         let world = self.story.world();
         assert_eq!(world.cordons, BTreeMap::new(), "seed {}", self.seed);
+        assert_eq!(world.probes, [], "seed {}", self.seed);
         assert!(world.jobs.iter().all(|job| !job.held), "seed {}: a job is still held", self.seed);
     }
 }
@@ -257,8 +286,14 @@ async fn no_run_of_events_reports_twice_or_wrongly_or_leaves_anything_behind() {
             .for_each(|(what, count)| *counts.entry(what).or_default() += count);
     }
     println!("{counts:?}");
-    for what in ["automatic reports", "approved reports", "crashes", "stale orders", "fresh orders"]
-    {
+    for what in [
+        "automatic reports",
+        "approved reports",
+        "crashes",
+        "stale orders",
+        "fresh orders",
+        "probes",
+    ] {
         assert!(counts.get(what) >= Some(&2), "the runs have too few {what}: {counts:?}");
     }
 }

@@ -8,6 +8,7 @@ mod fleet;
 mod guards;
 mod migration;
 mod orders;
+mod probes;
 mod releases;
 mod store;
 mod suspects;

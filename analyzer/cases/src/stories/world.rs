@@ -69,6 +69,9 @@ pub struct World {
     /// Nodes that the scheduler no longer has.
     pub deleted: Vec<String>,
     pub remaining_steps: Vec<String>,
+    pub runs_probes: bool,
+    /// Those that the scheduler has something of, each with whether its job has yet to end.
+    pub probes: Vec<(ProbeJob, bool)>,
     pub needs_consent: Option<String>,
     /// A job that the scheduler refuses to free.
     pub forbidden_job: Option<&'static str>,
@@ -115,6 +118,8 @@ impl World {
             cordons: BTreeMap::new(),
             deleted: Vec::new(),
             remaining_steps: Vec::new(),
+            runs_probes: true,
+            probes: Vec::new(),
             needs_consent: None,
             forbidden_job: None,
             instance_id: "1001".into(),
@@ -286,8 +291,37 @@ impl Scheduler for Fake {
         ))
     }
 
-    async fn jobs_on(&self, _: &str) -> Result<Vec<String>, ActionError> {
-        Ok(self.call("jobs_on")?.unseen_jobs.clone())
+    async fn jobs_on(&self, host: &str) -> Result<Vec<String>, ActionError> {
+        let world = self.call("jobs_on")?;
+        let here =
+            world.jobs.iter().filter(|job| !job.held && job.hosts.iter().any(|it| it == host));
+        Ok(world.unseen_jobs.iter().chain(here.map(|job| &job.key.id)).cloned().collect())
+    }
+
+    fn runs_probes(&self) -> bool {
+        self.0.lock().unwrap().runs_probes
+    }
+
+    async fn start_probe(&self, probe: &ProbeJob) -> Result<(), ActionError> {
+        let mut world = self.call("start_probe")?;
+        if world.probes.iter().all(|(it, _)| it.run != probe.run) {
+            world.changes.push(format!("probe {}", probe.host));
+            world.probes.push((probe.clone(), true));
+        }
+        world.attempt("start_probe!")
+    }
+
+    async fn watch_probe(&self, probe: &ProbeJob) -> Result<Placement, ActionError> {
+        let runs =
+            self.call("watch_probe")?.probes.iter().any(|(it, runs)| it.run == probe.run && *runs);
+        Ok(if runs { Placement::Waiting("resources".into()) } else { Placement::Ended })
+    }
+
+    async fn end_probe(&self, probe: &ProbeJob) -> Result<(), ActionError> {
+        let mut world = self.call("end_probe")?;
+        world.changes.push(format!("restore {}", probe.host));
+        world.probes.retain(|(it, _)| it.run != probe.run);
+        world.attempt("end_probe!")
     }
 
     async fn cordon(&self, host: &str, _: i64) -> Result<Cordon, ActionError> {
@@ -302,6 +336,7 @@ impl Scheduler for Fake {
     /// It trusts its caller, so that the stories show whose cordons the rules would lift.
     async fn uncordon(&self, host: &str) -> Result<bool, ActionError> {
         let mut world = self.call("uncordon")?;
+        assert!(world.probes.iter().all(|(it, _)| it.host != host), "{host} is still being probed");
         world.changes.push(format!("uncordon {host}"));
         let lifted = world.cordons.remove(host).is_some();
         world.attempt("uncordon!").map(|()| lifted)

@@ -6,6 +6,7 @@ use super::api::Api;
 use super::nodes::{STATUS_TAINT, TAINT};
 use super::objects::{Node, Pod, UNFINISHED, items};
 use super::spares::admits;
+use crate::PROBE_PEERS;
 use crate::command::plain_name;
 use laggard_cases_core::outside::{ActionError, Placement, ProbeJob};
 use serde::Deserialize;
@@ -14,8 +15,6 @@ use serde_json::{Value, json};
 /// Of the PodTemplate, and of the headless Service that gives the pods their addresses.
 const NAME: &str = "laggard-probe";
 const RUN_LABEL: &str = "laggard/probe";
-/// A slow link is resolved into one host only with two sound ones.
-const PEERS: usize = 2;
 
 pub struct Prober<'a> {
     pub api: &'a Api,
@@ -91,7 +90,7 @@ impl Prober<'_> {
                 && work.iter().all(|pod| pod.spec.node_name != *name)
         };
         let peers = Vec::from_iter(
-            nodes.iter().filter(is_peer).take(PEERS).map(|it| it.metadata.name.clone()),
+            nodes.iter().filter(is_peer).take(PROBE_PEERS).map(|it| it.metadata.name.clone()),
         );
         let lack = || ActionError::NoSpare(format!("no sound node like {host} is idle"));
         (!peers.is_empty()).then_some(peers).ok_or_else(lack)

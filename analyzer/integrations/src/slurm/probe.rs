@@ -10,14 +10,13 @@ use super::node::{self, Node};
 use super::partition;
 use super::reservation::{self, Reservation};
 use super::tools::{Tools, unreadable};
+use crate::PROBE_PEERS;
 use crate::command::plain_name;
 use laggard_cases_core::outside::{ActionError, Placement, ProbeJob};
 
 /// `MAINT` keeps off the jobs of other reservations too. `FLEX` lets the job add sound nodes from
 /// outside, so that none of those has to be set aside.
 const FLAGS: &str = "Flags=MAINT,FLEX,IGNORE_JOBS";
-/// The suspect with two sound nodes, or with one if no second is free. A slow link needs two.
-const NODES: &str = "--nodes=2-3";
 /// A node that is frozen would keep `srun` waiting after the others have finished.
 const SRUN: [&str; 3] = ["srun", "--kill-on-bad-exit=0", "--wait=60"];
 
@@ -81,7 +80,9 @@ async fn submit(
         let Some(suspect) = members.get(host) else { continue };
         let (peers, others): (Vec<_>, Vec<_>) =
             members.iter().partition(|(peer, member)| is_fit(peer) && member.is_like(suspect));
-        if peers.iter().all(|(_, peer)| peer.reason.is_some()) {
+        let peers =
+            peers.iter().filter(|(_, peer)| peer.reason.is_none()).take(PROBE_PEERS).count();
+        if peers == 0 {
             continue;
         }
         let excluded =
@@ -93,6 +94,7 @@ async fn submit(
             format!("--job-name={name}"),
             format!("--partition={partition}"),
             format!("--nodelist={host}"),
+            format!("--nodes={}", 1 + peers),
             format!("--time={}", (probe.timeout_s / 60.0).ceil()),
             format!("--wrap=exec {script}"),
         ];
@@ -103,7 +105,6 @@ async fn submit(
         let fixed = [
             "--parsable",
             "--hold",
-            NODES,
             "--ntasks-per-node=1",
             "--exclusive",
             "--mem=0",

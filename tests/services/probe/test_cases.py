@@ -1,0 +1,159 @@
+"""Cases that the real probe decides, through real Slurm. The runs share a cluster, and go on side by side."""
+
+import shlex
+import subprocess
+import sys
+import time
+import unittest
+
+from harness import BIN, ROOT
+from probe.machines import ENVIRONMENT, Processor
+from slurm.cluster import Cluster
+from slurm.rig import Analyzer, report_is, shared, start_agents
+
+SHARE, SLOW_SHARE = 0.2, 0.14
+# Gives a node its processor, and has the nodes' names resolve as on a real cluster.
+NODE = """#!/bin/sh
+echo $$ >"$(cat {dir}/$SLURMD_NODENAME.cgroup)"
+exec unshare --mount sh -c 'mount --bind {dir}/hosts /etc/hosts && exec env {environment} "$@"' sh "$@"
+"""
+# Ends its caller with SIGKILL after each change that it has not made before.
+DEADLY = """#!/bin/sh
+"/usr/bin/${0##*/}" "$@" || exit
+case " $* " in *" show "*) exit ;; esac
+grep -qxF -- "$*" "$0.seen" || { echo "$*" >>"$0.seen"; kill -9 $PPID; }
+"""
+
+
+def script(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+    return path
+
+
+class Cases(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.rig = rig = shared(cls)
+        sizes = {"end": 4, "move": 7, "own": 3}
+        cls.nodes = {run: [f"{run}{number}" for number in range(1, size + 1)] for run, size in sizes.items()}
+        names = [node for nodes in cls.nodes.values() for node in nodes]
+        cls.processors = {node: Processor(rig, SLOW_SHARE if node.endswith("2") else SHARE) for node in names}
+        for node, processor in cls.processors.items():
+            (rig.dir / f"{node}.cgroup").write_text(processor.enter[-1])
+            (rig.dir / f"{node}.nvml").touch()
+        (rig.dir / "hosts").write_text(f"127.0.0.1 localhost {' '.join(names)}\n")
+        environment = shlex.join(f"{name}={value}" for name, value in ENVIRONMENT.items())
+        on_node = script(rig.dir / "on-node", NODE.format(dir=rig.dir, environment=environment))
+        tools = rig.dir / "tools"
+        tools.mkdir()
+        for tool in ["squeue", "sinfo"]:
+            (tools / tool).symlink_to(f"/usr/bin/{tool}")
+        for tool in ["scontrol", "sbatch", "scancel"]:
+            script(tools / tool, DEADLY)
+
+        cls.slurm = slurm = Cluster(rig, cls.nodes, {"move7": "Gres=other:1"}, requeue_delay_s=10)
+        probe = [on_node, BIN / "laggard", "probe"]
+        own = ["srun", "-p", "own", "-N3", *probe, "--exclude-list", "--history", rig.dir / "history"]
+        cls.own_probe = subprocess.Popen(own, env=slurm.env, stdout=subprocess.PIPE, text=True)
+        cls.analyzers, cls.jobs = {}, {}
+        for port, run, settings in [
+            (9473, "end", {"slurm": {"bin_dir": tools}}),
+            (9474, "move", {"slurm": {}, "test": "auto"}),
+        ]:
+            env = {**slurm.env, "A_SECRET": "of the analyzer"}
+            analyzer = Analyzer(rig, run, env=env, mode="auto", probe="auto", test_after_s=10, **settings)
+            analyzer.cases_settings["probe_command"] = [*probe, f"--port={port}", "--analyzer", analyzer.url]
+            cls.analyzers[run] = analyzer.start()
+            start_agents(rig, cls.nodes[run], [analyzer])
+            task = [sys.executable, ROOT / "tests/services/slurm/rank.py", rig.dir, f"SLURMD_NODENAME={run}2"]
+            cls.jobs[run] = slurm.submit(run, 4, task)
+
+    def probe_jobs(self, run):
+        """The nodes of each one that runs, by id."""
+        listed = self.slurm.run("squeue", "-h", "-p", run, "-t", "RUNNING", "-o", "%j %A").splitlines()
+        ids = [line.split()[1] for line in listed if line.startswith("laggard-probe-")]
+        return {job: self.slurm.hosts(job) for job in ids}
+
+    def test_a_suspect_is_probed_after_its_job_ends_is_reported_with_no_restart_and_returns_by_passing(self):
+        analyzer, slurm, job, deaths = self.analyzers["end"], self.slurm, self.jobs["end"], []
+        waiting = slurm.run("sbatch", "--parsable", "-p", "end", "-w", "end2", "--wrap", "sleep 600").strip()
+
+        def until(what, condition):
+            """Starts the analyzer again whenever it has been killed, once Slurm has had time to start jobs."""
+
+            def probe():
+                if analyzer.process.poll() is not None:
+                    deaths.append(what)
+                    time.sleep(2)
+                    analyzer.launch()
+                self.assertEqual(slurm.job(waiting, "State"), "PENDING", f"a job got the host before {what}")
+                return condition(analyzer.get("cases/1"))
+
+            self.rig.wait_for(what, probe, 240)
+            return analyzer.get("cases/1")
+
+        until("the cordon", lambda case: (case["probing"] or {}).get("phase") == "waiting")
+        self.assertEqual((slurm.node("end2")[0], slurm.job(job, "State")), ("draining", "RUNNING"))
+        self.assertEqual(slurm.job(job, "RestartCnt"), "0")
+        slurm.run("scancel", job)
+        until("the probe", lambda case: case["probing"]["phase"] == "running" and self.probe_jobs("end"))
+        ((probe_job, hosts),) = self.probe_jobs("end").items()
+        self.assertEqual((len(hosts), "end2" in hosts), (3, True))
+        (pid, *_) = self.rig.wait_for("its processes", self.processors["end2"].processes)
+        with open(f"/proc/{pid}/environ") as environment:
+            self.assertNotIn("A_SECRET", environment.read())
+        self.assertGreaterEqual(len(deaths), 5)
+
+        case = until("the report", report_is("done"))
+        print(case["probes"], file=sys.stderr)
+        self.assertEqual((case["test"], case["physical_evidence"]), (None, True))
+        self.assertIn("The matrix product on CPU 0 is", case["probes"][0]["findings"][0])
+        self.assertEqual((analyzer.compute.reported, analyzer.compute.mistakes), (["end2"], []))
+        self.assertEqual(slurm.node("end2"), ("drained", "straggler: laggard case 1"))
+        self.assertEqual([name for name in slurm.reservations() if case["probes"][0]["run"] in name], [])
+        self.assertIn("end2: slow", analyzer.try_command("cases", "show", 1).stdout)
+
+        # The analyzer is dead when this probe's job ends, and the host still takes no other.
+        self.processors["end2"].cap(SHARE)
+        analyzer.try_command("cases", "probe", 1)
+        until("a second probe", lambda case: case["probing"]["phase"] == "running" and self.probe_jobs("end"))
+        analyzer.kill()
+        slurm.run("scancel", *self.probe_jobs("end"))
+        self.rig.wait_for("the idle host", lambda: slurm.node("end2")[0] == "maint")
+        time.sleep(3)
+        case = until("its end", lambda case: not case["probing"] and not case["tasks"])
+        self.assertEqual((case["state"], case["probes"][1]["result"]), ("reported", "unknown"))
+
+        # Noise may give unknown, and never a return.
+        for probes in range(3, 6):
+            analyzer.try_command("cases", "probe", 1)
+            case = until("a result", lambda case, probes=probes: len(case["probes"]) == probes)
+            if case["probes"][-1]["result"] != "unknown":
+                break
+        self.assertEqual((case["state"], case["probes"][-1]["result"]), ("repaired", "pass"), case["probes"])
+
+        def is_back():
+            if analyzer.process.poll() is not None:
+                analyzer.launch()
+            return slurm.job(waiting, "State") == "RUNNING"
+
+        self.rig.wait_for("the host to take a job", is_back)
+        self.assertNotIn(probe_job, slurm.run("squeue", "-h", "-o", "%A").split())
+
+    def test_a_suspect_is_probed_after_a_move_and_that_lets_auto_mode_report_it(self):
+        analyzer = self.analyzers["move"]
+        case = analyzer.case(1, report_is("done"), 240)
+        self.assertEqual((case["test"]["outcome"], [it["result"] for it in case["probes"]]), ("confirmed", ["slow"]))
+        self.assertEqual((analyzer.compute.reported, case["physical_evidence"]), (["move2"], True))
+        probed = [node for node in self.nodes["move"] if analyzer.get(f"probes?host={node}")["probes"]]
+        self.assertIn("move2", probed)
+        self.assertEqual(set(probed) & {"move7", *self.slurm.hosts(self.jobs["move"])}, set())
+
+    def test_srun_gives_a_list_that_sbatch_excludes(self):
+        excluded = self.own_probe.communicate(timeout=240)[0].strip()
+        self.assertEqual((excluded, self.own_probe.returncode), ("own2", 3))
+        job = self.slurm.submit("own", 2, ["sleep", "60"], f"--exclude={excluded}")
+        self.assertEqual(self.slurm.hosts(job), ["own1", "own3"])
+        # That of a run which names nobody.
+        self.slurm.submit("own", 1, ["sleep", "60"], "--exclude=")
