@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import multiprocessing
 import os
 import signal
@@ -20,10 +19,10 @@ def describe_error(error: Exception) -> str:
 
 
 class Worker:
-    """Holds an instance of `module.kind`. Its process starts when it is first asked, or again after `kill`."""
+    """Holds an instance of `kind`. Its process starts when it is first asked, or again after `kill`."""
 
-    def __init__(self, module: str, kind: str, *arguments: Any) -> None:
-        self.module, self.kind, self.arguments = module, kind, arguments
+    def __init__(self, kind: type, *arguments: Any) -> None:
+        self.kind, self.arguments = kind, arguments
         self.running: tuple[int, Connection] | None = None
 
     def pipe(self) -> Connection:
@@ -40,7 +39,7 @@ class Worker:
         try:
             # No load may outlive the probe, however that ends.
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-            instance = getattr(importlib.import_module(self.module), self.kind)(*self.arguments)
+            instance = self.kind(*self.arguments)
             while True:
                 method, arguments = pipe.recv()
                 pipe.send({"done": getattr(instance, method)(**arguments)})

@@ -3,8 +3,8 @@
 use crate::log::{Earlier, Rate};
 use statrs::distribution::{ContinuousCDF, Normal};
 
-/// The shortfall that is slow. It is the straggler that the detector's `healthy` rules out. Sound
-/// GPUs of one model differ by about 8% (Sinha et al., "Not All GPUs Are Created Equal", SC 2022).
+/// The shortfall that is slow. It is the straggler that the detector's `healthy` rules out. In
+/// older fleets, sound GPUs of one model span about 8% ("Not All GPUs Are Created Equal").
 const SLOW: f64 = 0.1;
 /// The shortfall that must be left of it at the kind end of its confidence interval. SuperBench's
 /// example rules allow as much.

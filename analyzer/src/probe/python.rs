@@ -1,4 +1,4 @@
-//! The Python process that has PyTorch. `python/laggard_probe/host.py` is the other end.
+//! The Python process that has PyTorch. `python/laggard_probe/__main__.py` is the other end.
 
 use super::wire::{self, Order};
 use anyhow::{Context, Result};
@@ -57,7 +57,8 @@ pub struct Python {
     _child: Child,
     input: ChildStdin,
     output: BufReader<ChildStdout>,
-    _folder: tempfile::TempDir,
+    /// Holds the files until they have been loaded, so that a probe that is killed leaves none.
+    folder: Option<tempfile::TempDir>,
 }
 
 /// The Python of the virtual or conda environment that this program is in, or else the `PATH`'s.
@@ -97,7 +98,7 @@ impl Python {
             command.spawn().with_context(|| format!("cannot run {}", python.display()))?;
         let (input, output) =
             child.stdin.take().zip(child.stdout.take()).context("it has no pipes")?;
-        Ok(Python { _child: child, input, output: BufReader::new(output), _folder: folder })
+        Ok(Python { _child: child, input, output: BufReader::new(output), folder: Some(folder) })
     }
 
     async fn call<T: DeserializeOwned>(
@@ -113,7 +114,9 @@ impl Python {
             wire::receive(&mut self.output).await
         };
         let limit = Duration::try_from_secs_f64(timeout_s + GRACE_S).unwrap_or_default();
-        match tokio::time::timeout(limit, exchange).await {
+        let reply = tokio::time::timeout(limit, exchange).await;
+        self.folder = None;
+        match reply {
             Ok(reply) => {
                 reply.unwrap_or_else(|error| Reply::Failed(format!("Python failed: {error:#}")))
             }

@@ -13,6 +13,7 @@ ENVIRONMENT = {"LAGGARD_PYTHON": str(PYTHON), "OMP_NUM_THREADS": "1", "PYTHONPAT
 # Short, so that a slice of a test spans many periods.
 PERIOD_US = 10_000
 LINK_MBIT = 40
+OUTSIDE = "10.0.0.254"
 _numbers = itertools.count()
 
 
@@ -53,13 +54,14 @@ class Processor:
 
 
 class Network:
-    """A switch for each rail, in a namespace of its own."""
+    """A switch for each rail, in the test's own namespace, which has OUTSIDE on the first."""
 
     def __init__(self, test, rails=1):
-        self.test, self.rails = test, rails
-        self.switch = self.namespace()
+        self.test, self.rails, self.number = test, rails, next(_numbers)
         for rail in range(rails):
-            run(*self.switch, "ip", "link", "add", "name", f"switch{rail}", "up", "type", "bridge")
+            run("ip", "link", "add", "name", f"switch{rail}", "up", "type", "bridge")
+            test.addCleanup(run, "ip", "link", "delete", f"switch{rail}")
+        run("ip", "address", "add", f"{OUTSIDE}/24", "dev", "switch0")
 
     def namespace(self):
         """The start of a command that runs in a new one."""
@@ -80,18 +82,16 @@ class Machine:
         holder = self.namespace[1].split("/")[2]
         for rail in range(network.rails):
             cable = ["type", "veth", "peer", "name", f"rail{rail}", "netns", holder]
-            run(
-                *network.switch, "ip", "link", "add", "name", self.socket(rail), "up", "master", f"switch{rail}", *cable
-            )
+            run("ip", "link", "add", "name", self.socket(rail), "up", "master", f"switch{rail}", *cable)
             run(*self.namespace, "ip", "address", "add", f"10.0.{rail}.{number + 1}/24", "dev", f"rail{rail}")
             run(*self.namespace, "ip", "link", "set", f"rail{rail}", "up")
             self.limit(rail, LINK_MBIT)
 
     def socket(self, rail):
-        return f"port{self.number}-{rail}"
+        return f"port{self.network.number}-{self.number}-{rail}"
 
     def limit(self, rail, mbit):
         """In both directions."""
         shape = ["root", "tbf", "rate", f"{mbit}mbit", "burst", "16kb", "latency", "200ms"]
         run(*self.namespace, "tc", "qdisc", "replace", "dev", f"rail{rail}", *shape)
-        run(*self.network.switch, "tc", "qdisc", "replace", "dev", self.socket(rail), *shape)
+        run("tc", "qdisc", "replace", "dev", self.socket(rail), *shape)

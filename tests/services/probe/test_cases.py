@@ -7,15 +7,15 @@ import time
 import unittest
 
 from harness import BIN, ROOT
-from probe.machines import ENVIRONMENT, Processor
+from probe.machines import ENVIRONMENT, OUTSIDE, Machine, Network
 from slurm.cluster import Cluster
 from slurm.rig import Analyzer, report_is, shared, start_agents
 
 SHARE, SLOW_SHARE = 0.2, 0.14
-# Gives a node its processor, and has the nodes' names resolve as on a real cluster.
-NODE = """#!/bin/sh
-echo $$ >"$(cat {dir}/$SLURMD_NODENAME.cgroup)"
-exec unshare --mount sh -c 'mount --bind {dir}/hosts /etc/hosts && exec env {environment} "$@"' sh "$@"
+# Runs the probe on a node's machine, with the node's own token, where the nodes' names resolve.
+ON_NODE = """#!/bin/sh
+export {environment} LAGGARD_TOKEN_FILE={dir}/$SLURMD_NODENAME.token
+exec "{dir}/$SLURMD_NODENAME.enter" unshare --mount sh -c 'mount --bind {dir}/hosts /etc/hosts && exec "$@"' sh "$@"
 """
 # Ends its caller with SIGKILL after each change that it has not made before.
 DEADLY = """#!/bin/sh
@@ -38,13 +38,20 @@ class Cases(unittest.TestCase):
         sizes = {"end": 4, "move": 7, "own": 3}
         cls.nodes = {run: [f"{run}{number}" for number in range(1, size + 1)] for run, size in sizes.items()}
         names = [node for nodes in cls.nodes.values() for node in nodes]
-        cls.processors = {node: Processor(rig, SLOW_SHARE if node.endswith("2") else SHARE) for node in names}
-        for node, processor in cls.processors.items():
-            (rig.dir / f"{node}.cgroup").write_text(processor.enter[-1])
+        network, hosts, tokens = Network(rig), ["127.0.0.1 localhost"], ["for-all-the-agents"]
+        cls.processors = {}
+        for number, node in enumerate(names):
+            machine = Machine(network, number, SLOW_SHARE if node.endswith("2") else SHARE)
+            cls.processors[node] = machine.processor
+            script(rig.dir / f"{node}.enter", f'#!/bin/sh\nexec {shlex.join(machine.enter)} "$@"\n')
+            hosts.append(f"{machine.address} {node}")
+            tokens.append(f"only-for-the-host-{node} {node}")
+            (rig.dir / f"{node}.token").write_text(tokens[-1])
             (rig.dir / f"{node}.nvml").touch()
-        (rig.dir / "hosts").write_text(f"127.0.0.1 localhost {' '.join(names)}\n")
+        for name, lines in [("hosts", hosts), ("tokens", tokens), ("agents.token", tokens[:1])]:
+            (rig.dir / name).write_text("\n".join(lines) + "\n")
         environment = shlex.join(f"{name}={value}" for name, value in ENVIRONMENT.items())
-        on_node = script(rig.dir / "on-node", NODE.format(dir=rig.dir, environment=environment))
+        on_node = script(rig.dir / "on-node", ON_NODE.format(dir=rig.dir, environment=environment))
         tools = rig.dir / "tools"
         tools.mkdir()
         for tool in ["squeue", "sinfo"]:
@@ -57,15 +64,14 @@ class Cases(unittest.TestCase):
         own = ["srun", "-p", "own", "-N3", *probe, "--exclude-list", "--history", rig.dir / "history"]
         cls.own_probe = subprocess.Popen(own, env=slurm.env, stdout=subprocess.PIPE, text=True)
         cls.analyzers, cls.jobs = {}, {}
-        for port, run, settings in [
-            (9473, "end", {"slurm": {"bin_dir": tools}}),
-            (9474, "move", {"slurm": {}, "test": "auto"}),
-        ]:
+        for run, settings in [("end", {"slurm": {"bin_dir": tools}}), ("move", {"slurm": {}, "test": "auto"})]:
             env = {**slurm.env, "A_SECRET": "of the analyzer"}
             analyzer = Analyzer(rig, run, env=env, mode="auto", probe="auto", test_after_s=10, **settings)
-            analyzer.cases_settings["probe_command"] = [*probe, f"--port={port}", "--analyzer", analyzer.url]
+            analyzer.url = analyzer.url.replace("127.0.0.1", OUTSIDE)
+            analyzer.access_settings = {"agent_tokens_file": rig.dir / "tokens", "allow_anonymous": True}
+            analyzer.cases_settings["probe_command"] = [*probe, "--analyzer", analyzer.url]
             cls.analyzers[run] = analyzer.start()
-            start_agents(rig, cls.nodes[run], [analyzer])
+            start_agents(rig, cls.nodes[run], [analyzer], options=["--token-file", rig.dir / "agents.token"])
             task = [sys.executable, ROOT / "tests/services/slurm/rank.py", rig.dir, f"SLURMD_NODENAME={run}2"]
             cls.jobs[run] = slurm.submit(run, 4, task)
 
@@ -147,8 +153,8 @@ class Cases(unittest.TestCase):
         self.assertEqual((case["test"]["outcome"], [it["result"] for it in case["probes"]]), ("confirmed", ["slow"]))
         self.assertEqual((analyzer.compute.reported, case["physical_evidence"]), (["move2"], True))
         probed = [node for node in self.nodes["move"] if analyzer.get(f"probes?host={node}")["probes"]]
-        self.assertIn("move2", probed)
-        self.assertEqual(set(probed) & {"move7", *self.slurm.hosts(self.jobs["move"])}, set())
+        # The job has the spare, and the last node has other devices.
+        self.assertEqual(probed, ["move2", "move6"])
 
     def test_srun_gives_a_list_that_sbatch_excludes(self):
         excluded = self.own_probe.communicate(timeout=240)[0].strip()

@@ -44,10 +44,12 @@ class Analyzer:
         place = {"project": "test-project", "zones": ["test-zone"], "endpoint": endpoint}
         google = {**place, "credentials": {"metadata-server": endpoint}, **(google or {})}
         self.detect_settings = {**DETECT, **(detect or {})}
+        self.access_settings = {}
         self.cases_settings = {**CASES, "compute_engine": google, **cases}
 
     def launch(self, *wrapper):
-        self.config.write_text(f"detect = {toml(self.detect_settings)}\ncases = {toml(self.cases_settings)}\n")
+        tables = {"access": self.access_settings, "detect": self.detect_settings, "cases": self.cases_settings}
+        self.config.write_text("".join(f"{name} = {toml(table)}\n" for name, table in tables.items()))
         options = ["--config", self.config, "--data-dir", self.data, "--listen", self.url.removeprefix("http://")]
         self.process = self.test.start(self.name, *wrapper, BIN / "laggard", "serve", *options, env=self.env)
 
@@ -95,12 +97,12 @@ class Analyzer:
         return self.until(f"cases/{number}", condition, seconds)
 
 
-def start_agents(test, hosts, analyzers, nvml="/dev/null"):
+def start_agents(test, hosts, analyzers, nvml="/dev/null", options=()):
     """Each has the socket HOST.sock, and plays the script HOST.nvml if it is given the fake NVML."""
     (test.dir / "sysfs").mkdir(exist_ok=True)
     interval_s = analyzers[0].detect_settings["interval_s"]
     common = ["--analyzer", ",".join(analyzer.url for analyzer in analyzers), "--report-interval", interval_s]
-    common += ["--listen", "127.0.0.1:0", "--sysfs", test.dir / "sysfs", "--nvml-library", nvml]
+    common += ["--listen", "127.0.0.1:0", "--sysfs", test.dir / "sysfs", "--nvml-library", nvml, *options]
     for host in hosts:
         own = ["--host", host, "--timings-socket", test.dir / f"{host}.sock"]
         script = {"FAKE_NVML_SCRIPT": str(test.dir / f"{host}.nvml")}

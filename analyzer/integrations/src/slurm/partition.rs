@@ -125,6 +125,11 @@ impl Member {
         matches!(self.state.trim_end_matches(['~', '#']), "idle" | "planned" | "reserved")
     }
 
+    /// Whether it is idle, or will be once its last job's epilog has run.
+    pub fn is_free(&self) -> bool {
+        self.is_idle() || self.state == "completing"
+    }
+
     /// Whether Slurm knows of no difference in their hardware.
     pub fn is_like(&self, other: &Member) -> bool {
         (&self.gres, self.cpus) == (&other.gres, other.cpus)

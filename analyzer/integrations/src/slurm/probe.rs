@@ -80,11 +80,11 @@ async fn submit(
         let Some(suspect) = members.get(host) else { continue };
         let (peers, others): (Vec<_>, Vec<_>) =
             members.iter().partition(|(peer, member)| is_fit(peer) && member.is_like(suspect));
-        let peers =
-            peers.iter().filter(|(_, peer)| peer.reason.is_none()).take(PROBE_PEERS).count();
-        if peers == 0 {
+        if peers.iter().all(|(_, peer)| peer.reason.is_some()) {
             continue;
         }
+        // Where none is free, one comes sooner than two.
+        let peers = peers.iter().filter(|(_, peer)| peer.is_free()).count().clamp(1, PROBE_PEERS);
         let excluded =
             Vec::from_iter(others.into_iter().map(|it| it.0.clone()).filter(|it| it != host));
         let words = SRUN.into_iter().chain(probe.command.iter().map(String::as_str));
