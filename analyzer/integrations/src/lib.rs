@@ -16,9 +16,9 @@ mod slurm;
 mod webhook;
 
 pub use compute_engine::CONSEQUENCE as COMPUTE_ENGINE_CONSEQUENCE;
-// For `laggard probe`, which reads and writes such lists.
+// For `laggard probe`, which runs under `srun`.
 #[doc(hidden)]
-pub use slurm::hostlist;
+pub use slurm::{hostlist, node_address as slurm_node_address};
 
 use case_tables::CaseTables;
 use laggard_cases_core::config::ExampleReport;

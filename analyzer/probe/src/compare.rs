@@ -35,6 +35,27 @@ pub(crate) struct Comparison {
     pub peers_per_s: Option<f64>,
     pub earlier_per_s: Option<f64>,
     pub shortfall: Option<f64>,
+    /// What must be small for it to pass.
+    pub bar: Option<Gap>,
+}
+
+/// A rate beside one reference.
+#[derive(Clone, Copy)]
+struct Beside {
+    standing: Standing,
+    shortfall: f64,
+    bar: Gap,
+}
+
+impl Beside {
+    fn new(is_slow: bool, shortfall: f64, bar: Gap) -> Beside {
+        let standing = match (is_slow, bar.is_level()) {
+            (true, _) => Standing::Slow,
+            (false, true) => Standing::Level,
+            (false, false) => Standing::Unclear,
+        };
+        Beside { standing, shortfall, bar }
+    }
 }
 
 /// The rates of like devices in one test, slowest first.
@@ -48,8 +69,9 @@ pub(crate) struct Group {
 
 /// A group without the device that is being judged.
 struct Peers {
-    /// The lower median, so that one fast peer of two accuses nobody.
-    median: Rate,
+    /// A slow device is measured against this, so that one fast peer of two accuses nobody.
+    lower_median: Rate,
+    median_per_s: f64,
     upper_quartile_per_s: f64,
 }
 
@@ -69,70 +91,61 @@ impl Group {
         let nth = |index: usize| self.rates[index + usize::from(index >= own)];
         let Rate { per_s, margin } = nth(last / 2);
         Some(Peers {
-            median: Rate { per_s, margin: margin / (last as f64 + 1.0).sqrt() },
+            lower_median: Rate { per_s, margin: margin / (last as f64 + 1.0).sqrt() },
+            median_per_s: per_s.midpoint(nth(last.div_ceil(2)).per_s),
             upper_quartile_per_s: nth((3 * last).div_ceil(4)).per_s,
         })
     }
 
     /// Compares a rate of the device whose own rate in this group is `member`.
     pub fn compare(&self, member: Rate, rate: Rate, earlier: Option<&Earlier>) -> Comparison {
-        let peers = self.without(member).filter(|peers| peers.median.per_s > 0.0);
+        let peers = self.without(member).filter(|peers| peers.lower_median.per_s > 0.0);
         let of_peers = peers.as_ref().map(|peers| self.beside_peers(rate, peers));
         let of_earlier = earlier.map(|earlier| beside_earlier(rate, earlier));
-        let (standing, shortfall) = match (of_peers, of_earlier) {
-            (Some((Standing::Slow, _)), _) => of_peers.unzip(),
-            // A new driver or power limit slows every host, and is no fault of this one.
-            (Some((_, behind)), Some((Standing::Slow, lost)))
-                if self.spans_hosts && behind < CERTAIN =>
-            {
-                (Some(Standing::SlowWithPeers), Some(lost))
-            }
-            (_, Some((Standing::Slow, _))) => of_earlier.unzip(),
-            // A host's own devices may all have slowed together.
-            (_, Some((Standing::Unclear, _))) if !self.spans_hosts => of_earlier.unzip(),
-            _ => of_peers.or(of_earlier).unzip(),
+        let decisive = match (of_peers, of_earlier) {
+            (Some(peers), Some(earlier)) => Some(match (peers.standing, earlier.standing) {
+                (Standing::Slow, _) => peers,
+                // A new driver or power limit slows every host, and is no fault of this one.
+                (_, Standing::Slow) if self.spans_hosts && peers.shortfall < CERTAIN => {
+                    Beside { standing: Standing::SlowWithPeers, ..earlier }
+                }
+                (_, Standing::Slow) => earlier,
+                // A host's own devices may all have slowed together.
+                (_, Standing::Unclear) if !self.spans_hosts => earlier,
+                _ => peers,
+            }),
+            _ => of_peers.or(of_earlier),
         };
         Comparison {
-            standing: standing.unwrap_or(Standing::NotCompared),
+            standing: decisive.map_or(Standing::NotCompared, |it| it.standing),
             rate,
-            peers_per_s: peers.map(|peers| peers.median.per_s),
+            peers_per_s: peers.map(|peers| peers.lower_median.per_s),
             earlier_per_s: earlier.map(|earlier| earlier.rate.per_s),
-            shortfall,
+            shortfall: decisive.map(|it| it.shortfall),
+            bar: decisive.map(|it| it.bar),
         }
     }
 
-    fn beside_peers(&self, rate: Rate, peers: &Peers) -> (Standing, f64) {
-        let Peers { median, upper_quartile_per_s } = *peers;
+    fn beside_peers(&self, rate: Rate, peers: &Peers) -> Beside {
+        let Peers { lower_median, median_per_s, upper_quartile_per_s } = *peers;
         // The faster half shows the ordinary spread, however many are slow.
-        let spread = (upper_quartile_per_s / median.per_s - 1.0) / QUARTILE;
-        let gap = Gap::between(rate, median);
+        let spread = (upper_quartile_per_s / lower_median.per_s - 1.0) / QUARTILE;
+        let gap = Gap::between(rate, lower_median);
+        let mut bar = Gap::between(rate, Rate { per_s: median_per_s, ..lower_median });
         // If most are slow, to be like them is not to pass.
-        let best = Rate { per_s: upper_quartile_per_s, ..median };
-        let standing = if gap.is_slow() && gap.shortfall > self.outlier_z * spread {
-            Standing::Slow
-        } else if Gap::between(rate, best).is_level() {
-            Standing::Level
-        } else {
-            Standing::Unclear
-        };
-        (standing, gap.shortfall)
+        bar.shortfall = bar.shortfall.max(1.0 - rate.per_s / upper_quartile_per_s - bar.margin);
+        Beside::new(gap.is_slow() && gap.shortfall > self.outlier_z * spread, gap.shortfall, bar)
     }
 }
 
-fn beside_earlier(rate: Rate, earlier: &Earlier) -> (Standing, f64) {
+fn beside_earlier(rate: Rate, earlier: &Earlier) -> Beside {
     let gap = Gap::between(rate, earlier.rate);
-    let standing = if gap.is_slow() && earlier.runs >= MIN_EARLIER_RUNS {
-        Standing::Slow
-    } else if gap.is_level() {
-        Standing::Level
-    } else {
-        Standing::Unclear
-    };
-    (standing, gap.shortfall)
+    Beside::new(gap.is_slow() && earlier.runs >= MIN_EARLIER_RUNS, gap.shortfall, gap)
 }
 
 /// The share by which a rate is below another, with its margin.
-struct Gap {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gap {
     shortfall: f64,
     margin: f64,
 }
@@ -151,7 +164,16 @@ impl Gap {
         self.shortfall >= SLOW && self.shortfall - self.margin >= CERTAIN
     }
 
-    fn is_level(&self) -> bool {
+    /// The mean of several rounds, whose errors are independent.
+    pub fn pooled(gaps: &[Gap]) -> Gap {
+        let count = gaps.len() as f64;
+        Gap {
+            shortfall: gaps.iter().map(|gap| gap.shortfall).sum::<f64>() / count,
+            margin: gaps.iter().map(|gap| gap.margin).fold(0.0, f64::hypot) / count,
+        }
+    }
+
+    pub fn is_level(&self) -> bool {
         self.shortfall + self.margin < SLOW
     }
 }

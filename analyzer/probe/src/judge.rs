@@ -57,11 +57,11 @@ impl Draft<'_> {
     }
 
     fn has_failed(&self) -> bool {
-        self.trouble.is_some_and(|it| it != Trouble::Busy)
+        self.trouble.is_some_and(|it| !matches!(it, Trouble::Busy | Trouble::OutOfTime))
     }
 
     fn add(&mut self, test: Test, device: usize, best: Comparison) {
-        let Comparison { standing, rate, peers_per_s, earlier_per_s, shortfall } = best;
+        let Comparison { standing, rate, peers_per_s, earlier_per_s, shortfall, .. } = best;
         let sentence = || words::comparison(self.log, test, device, &best);
         let mut outcome = Outcome::Unknown;
         match standing {

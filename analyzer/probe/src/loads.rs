@@ -1,6 +1,6 @@
 //! Judges the tests that need no second host.
 
-use crate::compare::{Comparison, Group, Standing, Verdict};
+use crate::compare::{Comparison, Gap, Group, Standing, Verdict};
 use crate::log::{HostLog, Reading, Test};
 use std::collections::BTreeMap;
 
@@ -34,11 +34,14 @@ pub(crate) fn judge(hosts: &[HostLog], test: Test) -> BTreeMap<(usize, usize), V
 
 fn verdict(rounds: &[Comparison]) -> Option<Verdict> {
     let count = |standing| rounds.iter().filter(|round| round.standing == standing).count();
+    let bars = Vec::from_iter(rounds.iter().filter_map(|round| round.bar));
+    let is_level_in_all = count(Standing::Unclear) == rounds.len() && Gap::pooled(&bars).is_level();
     let (standing, is_open) = match (count(Standing::Level), count(Standing::Slow)) {
         (0, SLOW_ROUNDS..) => (Standing::Slow, false),
         (1.., 0) => (Standing::Level, false),
         // It comes and goes.
         (1.., 1..) => (Standing::Unclear, false),
+        _ if is_level_in_all => (Standing::Level, false),
         _ if count(Standing::NotCompared) == rounds.len() => (Standing::NotCompared, false),
         _ if count(Standing::SlowWithPeers) == rounds.len() => (Standing::SlowWithPeers, false),
         _ => (Standing::Unclear, true),

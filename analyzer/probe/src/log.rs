@@ -47,6 +47,8 @@ named! {
         Unreachable = "unreachable",
         /// It refused, because a device has a job on it.
         Busy = "busy",
+        /// The run's time was up before a test could be called hung.
+        OutOfTime = "out_of_time",
     }
 }
 

@@ -337,3 +337,32 @@ fn wrong_results_count_only_where_other_devices_are_right() {
     let results = fleet.run();
     assert_eq!((slow(&results), not_passed(&results)), (vec![], vec![0, 1]));
 }
+
+#[test]
+fn rounds_that_are_each_too_noisy_add_up_to_a_pass() {
+    let passes = |&seed: &u64| {
+        let mut fleet = Fleet::new(3, 1, seed);
+        fleet.noise.extend((0..3).map(|host| (host, 0.09)));
+        fleet.run()[0].has_passed(Test::Memory)
+    };
+    let count = (0..200).filter(passes).count();
+    assert!(count >= 180, "{count}");
+}
+
+#[test]
+fn a_noisy_device_that_is_15_percent_slow_seldom_passes() {
+    let passes = |&seed: &u64| {
+        let mut fleet = Fleet::new(3, 1, seed);
+        fleet.noise.extend((0..3).map(|host| (host, 0.09)));
+        fleet.scale(0, Test::Memory, 0, 0.85).run()[0].has_passed(Test::Memory)
+    };
+    let count = (0..200).filter(passes).count();
+    assert!(count <= 4, "{count}");
+}
+
+#[test]
+fn where_most_are_slow_they_do_not_pass() {
+    let mut fleet = Fleet::new(5, 1, 13);
+    (0..4).for_each(|host| _ = fleet.scale(host, Test::Matmul, 0, 0.7));
+    assert_eq!(not_passed(&fleet.run()), [0, 1, 2, 3]);
+}

@@ -93,13 +93,14 @@ pub async fn run(
     Ok(results)
 }
 
-/// How much longer than its load a step may take. NCCL needs seconds to make a communicator, and
-/// most for all the devices of a host.
-fn slack_s(test: Test) -> f64 {
+/// How much longer than its load a step may take, and how much of that must be left of the run. A
+/// device may have to be opened again, and NCCL needs seconds to make a communicator. A link that is
+/// cut short would count as failed.
+fn slack_s(test: Test) -> (f64, f64) {
     match test {
-        Test::Collective => 25.0,
-        Test::Link => 15.0,
-        _ => 8.0,
+        Test::Collective => (25.0, 5.0),
+        Test::Link => (15.0, 15.0),
+        _ => (15.0, 2.0),
     }
 }
 
@@ -225,12 +226,13 @@ impl Lead<'_> {
         }
     }
 
-    /// Says whether there was time for it, even if a host hangs.
+    /// Says whether there was time for it.
     async fn run_step(&mut self, step: &Step, end: Instant) -> bool {
         let Step { test, round, seconds, ref hosts } = *step;
-        let timeout_s = seconds + slack_s(test);
+        let (slack_s, least_slack_s) = slack_s(test);
+        let timeout_s = (seconds + slack_s).min((end - Instant::now()).as_secs_f64());
         let until = Instant::now() + Duration::from_secs_f64(timeout_s) + GRACE;
-        if until > end + GRACE {
+        if timeout_s < seconds + least_slack_s {
             self.progress("the time is up");
             return false;
         }
@@ -247,6 +249,14 @@ impl Lead<'_> {
             let _ = self.members[&number].messages.try_send(Message::Run(order));
         }
         self.collect(hosts.iter().map(|host| host.0).collect(), until, test.name()).await;
+        for &(number, _) in hosts.iter().filter(|_| timeout_s < seconds + slack_s) {
+            if let Some(trouble @ (Trouble::Hung, _)) = &mut self.logs[number].trouble {
+                *trouble = (
+                    Trouble::OutOfTime,
+                    format!("had not finished {} when the time was up", test.name()),
+                );
+            }
+        }
         true
     }
 

@@ -184,8 +184,11 @@ impl<'a> Member<'a> {
         let Order { test, round, partner, .. } = *order;
         let python = self.python.as_mut().map_err(|failure| failure.clone())?;
         let replies = python.measure(order).await.or_fail(&format!("running {}", test.name()))?;
+        // A device that crashes leaves the others of a collective hung.
+        let mut replies = Vec::from_iter(replies.into_iter().enumerate());
+        replies.sort_by_key(|(_, reply)| !matches!(reply, Reply::Failed(_)));
         let mut readings = Vec::new();
-        for (device, reply) in replies.into_iter().enumerate() {
+        for (device, reply) in replies {
             let slices = match reply.or_fail(&format!("running {} on device {device}", test.name()))
             {
                 // The fault may be the partner's, which later rounds will show.

@@ -94,7 +94,7 @@ pub async fn run(args: Args, remote: &Remote, json: bool) -> Result<i32> {
         if leader == roster.number {
             return lead_and_print(&args, roster, member, began, json).await;
         }
-        let Some(address) = roster.addresses.get(&leader).cloned() else { break };
+        let Some(address) = roster.address(leader).await else { break };
         match member.follow((&address, args.port), &mut roster).await {
             Ok(result) => {
                 match result {

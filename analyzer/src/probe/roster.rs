@@ -2,7 +2,7 @@
 
 use super::Args;
 use anyhow::{Context, Result, ensure};
-use laggard_integrations::hostlist;
+use laggard_integrations::{hostlist, slurm_node_address};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub const MAX_HOSTS: usize = 16_384;
@@ -20,6 +20,7 @@ pub struct Roster {
     pub addresses: BTreeMap<usize, String>,
     /// The same on all hosts of one run. It keeps runs apart, and is no secret.
     pub key: String,
+    is_from_slurm: bool,
 }
 
 impl Roster {
@@ -44,6 +45,7 @@ impl Roster {
                     names: vec![None; count],
                     addresses: [(0, first)].into(),
                     key,
+                    is_from_slurm: false,
                 }
             }
             (_, _, Some(list)) => {
@@ -53,6 +55,7 @@ impl Roster {
                 Roster {
                     host,
                     key: variable("SLURM_JOB_ID").unwrap_or_default(),
+                    is_from_slurm: true,
                     ..Roster::of_list(&node, &names)?
                 }
             }
@@ -60,6 +63,16 @@ impl Roster {
         };
         roster.key = args.run.clone().unwrap_or(roster.key);
         Ok(Some(roster))
+    }
+
+    /// Where a host that may lead is. A Slurm node's name need not resolve, and the controller is
+    /// asked only then, since thousands of hosts would ask at once.
+    pub async fn address(&self, leader: usize) -> Option<String> {
+        let name = self.addresses.get(&leader)?;
+        if self.is_from_slurm && tokio::net::lookup_host((&**name, 0)).await.is_err() {
+            return Some(slurm_node_address(name).await.unwrap_or(name.clone()));
+        }
+        Some(name.clone())
     }
 
     fn of_list(host: &str, items: &[String]) -> Result<Roster> {
@@ -77,6 +90,7 @@ impl Roster {
             names: pairs.iter().map(|pair| Some(pair.0.into())).collect(),
             addresses: pairs.iter().take(LEADERS).map(|pair| pair.1.into()).enumerate().collect(),
             key: String::new(),
+            is_from_slurm: false,
         })
     }
 }

@@ -8,3 +8,4 @@ mod harness;
 mod ingest;
 mod monitoring;
 mod orders;
+mod probe;

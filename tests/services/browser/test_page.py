@@ -82,6 +82,13 @@ class PageTest(PageCase):
         self.see("Asked for a migration test")
         self.see("The job is faster without sim-node-26", "confirmed")
         self.see("instances/sim-node-26/reportHostAsFaulty")
+        self.wait_for(
+            "the probe", lambda: fetch_json(f"{ANALYZER}/api/v1/cases?host=sim-node-26")["cases"][0]["probes"]
+        )
+        self.see("TFLOP/s")
+        self.assertIn("A failed probe confirms the case", self.open_dialog("probe"))
+        self.click(CONFIRM)
+        self.see("Asked for a probe", "probed")
         self.assertNotRegex(self.browser.run("return document.body.textContent"), "gcloud|SSD")
         self.click("//nav/a[.='Cases']")
         self.see("Newest first", "cases")

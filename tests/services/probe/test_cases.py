@@ -1,5 +1,6 @@
 """Cases that the real probe decides, through real Slurm. The runs share a cluster, and go on side by side."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -159,6 +160,10 @@ class Cases(unittest.TestCase):
     def test_srun_gives_a_list_that_sbatch_excludes(self):
         excluded = self.own_probe.communicate(timeout=240)[0].strip()
         self.assertEqual((excluded, self.own_probe.returncode), ("own2", 3))
+        # Outside their machines, only Slurm knows the nodes' addresses. They meet, and have no PyTorch.
+        bare = ["srun", "-p", "own", "-N3", BIN / "laggard", "probe", "--json", "--python=false"]
+        hosts = json.loads(subprocess.run(bare, env=self.slurm.env, stdout=subprocess.PIPE, check=False).stdout)
+        self.assertEqual([result["trouble"] for result in hosts["hosts"]], ["crashed"] * 3)
         job = self.slurm.submit("own", 2, ["sleep", "60"], f"--exclude={excluded}")
         self.assertEqual(self.slurm.hosts(job), ["own1", "own3"])
         # That of a run which names nobody.

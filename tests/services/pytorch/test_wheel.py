@@ -46,6 +46,15 @@ class Wheel(ServiceTest):
         self.assertIn("laggard-agent", packaged.run(programs / "laggard-agent", "--version"))
         self.assertIn("Suspect node-5", packaged.run(programs / "laggard", "analyze", ROOT / "examples/slow-gpu"))
 
+    def test_the_probe_runs_as_a_module_on_that_python(self):
+        python = self.dir / "bare/bin/python"
+        packaged.run(packaged.PYTHON, "-m", "venv", python.parents[1])
+        packaged.run(python, "-m", "pip", "install", "--no-index", packaged.built())
+        env = {"PATH": os.environ["PATH"], "HOME": str(self.dir)}
+        done = subprocess.run([python, "-m", "laggard", "probe"], env=env, capture_output=True, text=True, check=False)
+        self.assertEqual(done.returncode, 4, done.stderr)
+        self.assertIn(f"{python} cannot load PyTorch", done.stdout)
+
     def test_streams_and_the_exit_code_pass_through_and_nothing_is_left(self):
         job = self.launch("--", "sh", "-c", 'cat; printf "$1" >&2; exit 3', "sh", "--json")
         out, err = job.communicate(b"\xff no end", timeout=30)

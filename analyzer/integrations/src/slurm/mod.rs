@@ -39,6 +39,12 @@ impl Integration for SlurmConfig {
     }
 }
 
+/// A node's `NodeAddr`, if the `scontrol` on the `PATH` gives it soon.
+pub async fn node_address(host: &str) -> Option<String> {
+    let tools = Tools { bin_dir: Default::default(), timeout: Duration::from_secs(5) };
+    Some(Node::read(&tools, host).await.ok()??.address()?.into())
+}
+
 #[async_trait]
 impl Scheduler for Slurm {
     fn name(&self) -> &'static str {

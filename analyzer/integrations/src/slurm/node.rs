@@ -72,6 +72,10 @@ impl Node {
         self.reason.as_ref().is_some_and(|reason| reason.starts_with(MARK))
     }
 
+    pub fn address(&self) -> Option<&str> {
+        field(&self.fields, "NodeAddr")
+    }
+
     pub fn partitions(&self) -> impl Iterator<Item = &str> {
         field(&self.fields, "Partitions").into_iter().flat_map(|list| list.split(','))
     }
