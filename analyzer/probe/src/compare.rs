@@ -134,7 +134,10 @@ impl Group {
         let mut bar = Gap::between(rate, Rate { per_s: median_per_s, ..lower_median });
         // If most are slow, to be like them is not to pass.
         bar.shortfall = bar.shortfall.max(1.0 - rate.per_s / upper_quartile_per_s - bar.margin);
-        Beside::new(gap.is_slow() && gap.shortfall > self.outlier_z * spread, gap.shortfall, bar)
+        let is_outlier = gap.is_certain() && gap.shortfall > self.outlier_z * spread;
+        // One that is plainly behind does not pass, even if that is too little to accuse it.
+        bar.shortfall = bar.shortfall.max(if is_outlier { SLOW } else { f64::MIN });
+        Beside::new(is_outlier && gap.is_slow(), gap.shortfall, bar)
     }
 }
 
@@ -160,8 +163,12 @@ impl Gap {
         Gap { shortfall: 1.0 - ratio, margin }
     }
 
+    fn is_certain(&self) -> bool {
+        self.shortfall - self.margin >= CERTAIN
+    }
+
     fn is_slow(&self) -> bool {
-        self.shortfall >= SLOW && self.shortfall - self.margin >= CERTAIN
+        self.shortfall >= SLOW && self.is_certain()
     }
 
     /// The mean of several rounds, whose errors are independent.

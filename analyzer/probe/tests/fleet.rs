@@ -366,3 +366,11 @@ fn where_most_are_slow_they_do_not_pass() {
     (0..4).for_each(|host| _ = fleet.scale(host, Test::Matmul, 0, 0.7));
     assert_eq!(not_passed(&fleet.run()), [0, 1, 2, 3]);
 }
+
+#[test]
+fn a_device_that_is_plainly_but_only_8_percent_behind_is_unknown() {
+    let mut fleet = Fleet::new(8, 1, 14);
+    fleet.speeds.values_mut().for_each(|speed| *speed = 1e11);
+    let results = fleet.scale(2, Test::Matmul, 0, 0.92).run();
+    assert_eq!((slow(&results), not_passed(&results)), (vec![], vec![2]));
+}

@@ -33,7 +33,9 @@ const JOIN_TIMEOUT_S: u16 = 20;
 const QUICK: Duration = Duration::from_secs(110);
 const LONG: Duration = Duration::from_secs(1800);
 
+// A case adds flags to the operator's command, which may have them too.
 #[derive(clap::Args)]
+#[command(args_override_self = true)]
 pub struct Args {
     /// Load the devices for 20 minutes, so that thermal faults show
     #[arg(long)]

@@ -84,7 +84,14 @@ class Cases(unittest.TestCase):
 
     def test_a_suspect_is_probed_after_its_job_ends_is_reported_with_no_restart_and_returns_by_passing(self):
         analyzer, slurm, job, deaths = self.analyzers["end"], self.slurm, self.jobs["end"], []
-        waiting = slurm.run("sbatch", "--parsable", "-p", "end", "-w", "end2", "--wrap", "sleep 600").strip()
+        # A team has the nodes, and all are to be serviced next week.
+        for settings in [
+            ["ReservationName=team", "Nodes=end[1-4]", "StartTime=now", "Flags=IGNORE_JOBS"],
+            ["ReservationName=service", "Nodes=end[1-4]", "StartTime=now+7days", "Flags=MAINT,IGNORE_JOBS"],
+        ]:
+            slurm.run("scontrol", "create", "reservation", "Users=root", "Duration=600", *settings)
+        own = ["-p", "end", "-w", "end2", "--reservation=team", "--time=10"]
+        waiting = slurm.run("sbatch", "--parsable", *own, "--wrap", "sleep 600").strip()
 
         def until(what, condition):
             """Starts the analyzer again whenever it has been killed, once Slurm has had time to start jobs."""

@@ -43,7 +43,17 @@ pub(super) async fn start(tools: &Tools, probe: &ProbeJob) -> Result<(), ActionE
             "someone else keeps {host} out of service: {reason}"
         )));
     }
-    let reservations = Reservation::list(tools).await?;
+    let mut reservations = Reservation::list(tools).await?;
+    reservations.retain(|it| it.begins_within(probe.timeout_s));
+    // Its jobs could start on the resumed node.
+    let is_rival =
+        |it: &&Reservation| it.name != name && it.has_flag("MAINT") && it.nodes.contains(host);
+    if let Some(rival) = reservations.iter().find(is_rival) {
+        return Err(ActionError::NoSpare(format!(
+            "{host} is in the maintenance reservation {}",
+            rival.name
+        )));
+    }
     let job = match find(tools, &name).await? {
         Some(job) => job,
         None => submit(tools, probe, &node, &reservations).await?,
@@ -73,7 +83,7 @@ async fn submit(
     let is_fit = |peer: &String| {
         peer != host
             && !probe.unfit_peers.contains(peer)
-            && reservations.iter().all(|it| !it.nodes.contains(peer))
+            && reservations.iter().all(|it| it.nodes.contains(host) || !it.nodes.contains(peer))
     };
     for partition in node.partitions() {
         let members = partition::members(tools, partition).await?;

@@ -48,6 +48,13 @@ impl Reservation {
         !self.nodes.is_empty() && !self.has_flag("FLEX") && !self.has_flag("ANY_NODES")
     }
 
+    /// Whether it has begun, or will in the time that a job takes to start and then to run.
+    pub fn begins_within(&self, run_s: f64) -> bool {
+        let wait = SignedDuration::from_secs(60 * MINUTES + run_s as i64);
+        self.start
+            .is_none_or(|start| start < jiff::ZonedDateTime::now().datetime().saturating_add(wait))
+    }
+
     /// Whether it would keep a restarted job, which runs in `own`, off its nodes. A job starts only
     /// where its whole time limit fits, and a requeue starts that limit afresh.
     pub fn shuts_out(&self, job: &Job, own: Option<&Reservation>) -> bool {
