@@ -157,7 +157,10 @@ class Cases(unittest.TestCase):
 
     def test_a_suspect_is_probed_after_a_move_and_that_lets_auto_mode_report_it(self):
         analyzer = self.analyzers["move"]
+        analyzer.case(1, lambda case: case["cordoned"])
+        waiting = self.slurm.run("sbatch", "--parsable", "-p", "move", "-w", "move2", "--wrap", "true").strip()
         case = analyzer.case(1, report_is("done"), 240)
+        self.assertEqual(self.slurm.job(waiting, "State"), "PENDING")
         self.assertEqual((case["test"]["outcome"], [it["result"] for it in case["probes"]]), ("confirmed", ["slow"]))
         self.assertEqual((analyzer.compute.reported, case["physical_evidence"]), (["move2"], True))
         probed = [node for node in self.nodes["move"] if analyzer.get(f"probes?host={node}")["probes"]]

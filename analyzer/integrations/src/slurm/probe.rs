@@ -19,6 +19,8 @@ use laggard_cases_core::outside::{ActionError, Placement, ProbeJob};
 const FLAGS: &str = "Flags=MAINT,FLEX,IGNORE_JOBS";
 /// A node that is frozen would keep `srun` waiting after the others have finished.
 const SRUN: [&str; 3] = ["srun", "--kill-on-bad-exit=0", "--wait=60"];
+/// So many ids fit in one argument.
+const JOBS_AT_ONCE: usize = 1000;
 
 /// Of its job and its reservation.
 fn name(probe: &ProbeJob) -> Result<String, ActionError> {
@@ -145,5 +147,27 @@ pub(super) async fn end(tools: &Tools, probe: &ProbeJob) -> Result<(), ActionErr
     if let Some(job) = find(tools, &name).await? {
         tools.ask("scancel", &[&job.target]).await?;
     }
-    reservation::delete(tools, None, |it| it == name).await
+    reservation::delete(tools, None, |it| it == name).await?;
+    release_shut_out_jobs(tools, &probe.host).await
+}
+
+/// Slurm holds a queued job for `BadConstraints` if the probe took a node that it needs out of its
+/// reservation, and leaves it so. It holds again any that cannot run for another reason.
+async fn release_shut_out_jobs(tools: &Tools, host: &str) -> Result<(), ActionError> {
+    for reservation in Reservation::list(tools).await?.iter().filter(|it| it.nodes.contains(host)) {
+        let own = format!("--reservation={}", reservation.name);
+        let listing = tools
+            .ask(
+                "squeue",
+                &["--noheader", "--all", "--array", "--states=PENDING", &own, "--format=%i|%r"],
+            )
+            .await?;
+        let held = Vec::from_iter(
+            listing.lines().filter_map(|line| line.trim().strip_suffix("|BadConstraints")),
+        );
+        for ids in held.chunks(JOBS_AT_ONCE) {
+            tools.scontrol(&["release", &ids.join(",")]).await?;
+        }
+    }
+    Ok(())
 }
