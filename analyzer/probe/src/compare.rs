@@ -23,7 +23,7 @@ pub(crate) enum Standing {
     Slow,
     /// Noise, or a shortfall near the threshold.
     Unclear,
-    /// Slower than it was, and so are the hosts beside it.
+    /// Slower than it was, and not slow beside other hosts.
     SlowWithPeers,
     NotCompared,
 }
@@ -106,7 +106,7 @@ impl Group {
             (Some(peers), Some(earlier)) => Some(match (peers.standing, earlier.standing) {
                 (Standing::Slow, _) => peers,
                 // A new driver or power limit slows every host, and is no fault of this one.
-                (_, Standing::Slow) if self.spans_hosts && peers.shortfall < CERTAIN => {
+                (_, Standing::Slow) if self.spans_hosts => {
                     Beside { standing: Standing::SlowWithPeers, ..earlier }
                 }
                 (_, Standing::Slow) => earlier,

@@ -43,7 +43,9 @@ fn verdict(rounds: &[Comparison]) -> Option<Verdict> {
         (1.., 1..) => (Standing::Unclear, false),
         _ if is_level_in_all => (Standing::Level, false),
         _ if count(Standing::NotCompared) == rounds.len() => (Standing::NotCompared, false),
-        _ if count(Standing::SlowWithPeers) == rounds.len() => (Standing::SlowWithPeers, false),
+        _ if count(Standing::SlowWithPeers) == rounds.len() => {
+            (Standing::SlowWithPeers, rounds.len() < SLOW_ROUNDS)
+        }
         _ => (Standing::Unclear, true),
     };
     let rank = |round: &Comparison| (round.standing == standing, round.rate.per_s);

@@ -48,7 +48,7 @@ pub(crate) fn comparison(log: &HostLog, test: Test, device: usize, best: &Compar
     match best.standing {
         Standing::Slow => format!("{subject} is {percent:.0}% slow: {figures}."),
         Standing::SlowWithPeers => format!(
-            "{subject} is {percent:.0}% slower than it was, and like its peers: {figures}. Look for a shared cause."
+            "{subject} is {percent:.0}% slower than it was, but not slow beside its peers: {figures}. Look for a shared cause."
         ),
         _ => format!(
             "{subject} is neither clearly sound nor clearly slow: {figures}, give or take {margin:.0}%."

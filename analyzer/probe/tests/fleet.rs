@@ -318,6 +318,8 @@ fn alone_it_is_judged_by_its_earlier_results_and_slow_ones_never_become_normal()
 #[test]
 fn hosts_that_have_all_slowed_together_are_not_named() {
     let (mut fleet, mut earlier) = (Fleet::new(4, 1, 11), Vec::new());
+    // It has always been a little behind.
+    fleet.scale(2, Test::Matmul, 0, 0.93);
     (0..2).for_each(|_| drop(fleet.run_and_remember(&mut earlier)));
     (0..4).for_each(|host| _ = fleet.scale(host, Test::Matmul, 0, 0.8));
     for result in fleet.run() {

@@ -330,13 +330,10 @@ fn follow_host(case: &mut Record, seen: &Observation) {
         return;
     }
     let is_replaced = now.is_some_and(|host| case.is_about(&host.hardware) == Some(false));
-    // The same hardware passed while it was faulty, and would again.
-    let is_blind = case
-        .recent_probes(ProbePurpose::Suspect)
-        .next()
-        .is_some_and(|it| it.result == Outcome::Pass);
+    // The same hardware may have passed while it was faulty, unless it is known to have failed.
+    let has_failed = case.probes.iter().any(|probe| probe.result == Outcome::Slow);
     let is_untried = case.recent_probes(ProbePurpose::Repair).next().is_none();
-    case.host.may_be_repaired |= now.is_none() && !is_blind || is_replaced && is_untried;
+    case.host.may_be_repaired |= now.is_none() && has_failed || is_replaced && is_untried;
 }
 
 impl Cordon {

@@ -282,14 +282,16 @@ async fn new_hardware_must_pass_too_and_in_the_test_that_showed_the_fault() {
 }
 
 #[tokio::test]
-async fn hardware_that_passed_while_it_was_faulty_does_not_return_by_itself() {
-    let story = Story::new(Config { test: TestPolicy::Auto, ..probing() }).await;
-    story.send(&story.until_probe().await, Outcome::Pass).await;
-    story.until_state(State::Reported).await;
-    story.pass(60).await;
-    story.end_job();
-    story.pass(300).await;
-    assert_eq!(story.case().await.probing, None);
+async fn hardware_that_has_never_failed_a_probe_does_not_return_by_itself() {
+    for outcome in [Outcome::Pass, Outcome::Unknown] {
+        let story = Story::new(Config { test: TestPolicy::Auto, ..probing() }).await;
+        story.send(&story.until_probe().await, outcome).await;
+        story.until_state(State::Reported).await;
+        story.pass(60).await;
+        story.end_job();
+        story.pass(300).await;
+        assert_eq!(story.case().await.probing, None);
+    }
 }
 
 #[tokio::test]
