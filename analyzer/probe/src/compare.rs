@@ -39,6 +39,13 @@ pub(crate) struct Comparison {
     pub bar: Option<Gap>,
 }
 
+impl Comparison {
+    /// Whatever its margin.
+    pub fn looks_slow(&self) -> bool {
+        self.shortfall.is_some_and(|shortfall| shortfall >= SLOW)
+    }
+}
+
 /// A rate beside one reference.
 #[derive(Clone, Copy)]
 struct Beside {

@@ -4,7 +4,7 @@ use crate::compare::{Comparison, Gap, Group, Standing, Verdict};
 use crate::log::{HostLog, Reading, Test};
 use std::collections::BTreeMap;
 
-/// A device is slow only if it is in this many rounds, and level in none.
+/// A device is slow only if it is in this many rounds, and looks it in any other, however noisy.
 const SLOW_ROUNDS: usize = 2;
 
 /// The verdict on each device that has a reading, by the numbers of its host and of itself.
@@ -37,7 +37,7 @@ fn verdict(rounds: &[Comparison]) -> Option<Verdict> {
     let bars = Vec::from_iter(rounds.iter().filter_map(|round| round.bar));
     let is_level_in_all = count(Standing::Unclear) == rounds.len() && Gap::pooled(&bars).is_level();
     let (standing, is_open) = match (count(Standing::Level), count(Standing::Slow)) {
-        (0, SLOW_ROUNDS..) => (Standing::Slow, false),
+        (0, SLOW_ROUNDS..) if rounds.iter().all(Comparison::looks_slow) => (Standing::Slow, false),
         (1.., 0) => (Standing::Level, false),
         // It comes and goes.
         (1.., 1..) => (Standing::Unclear, false),

@@ -376,3 +376,20 @@ fn a_device_that_is_plainly_but_only_8_percent_behind_is_unknown() {
     let results = fleet.scale(2, Test::Matmul, 0, 0.92).run();
     assert_eq!((slow(&results), not_passed(&results)), (vec![], vec![2]));
 }
+
+#[test]
+fn two_slow_rounds_do_not_count_if_a_noisy_third_is_quick() {
+    let mut fleet = Fleet::new(4, 1, 15);
+    for (host, log) in fleet.logs.iter_mut().enumerate() {
+        let rounds =
+            if host == 0 { [(85.0, 0.02), (97.0, 0.2), (85.0, 0.02)] } else { [(100.0, 0.02); 3] };
+        for (round, (per_s, margin)) in rounds.into_iter().enumerate() {
+            log.readings.push(Reading {
+                round,
+                rate: Some(Rate { per_s, margin }),
+                ..Reading::default()
+            });
+        }
+    }
+    assert_eq!(slow(&judge(&fleet.logs)), []);
+}

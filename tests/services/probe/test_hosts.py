@@ -125,7 +125,10 @@ class EightHosts(Probed):
 
 class OtherWays(Probed):
     def test_under_torchrun_a_slow_rail_is_resolved_into_its_port(self):
-        machines = self.build(count=3, share=0.5, rails=2)
+        machines = self.build(count=3, share=0.28, rails=2)
+        # On two cores, the devices would get unequal parts of their host's share, and of the caches.
+        for machine in machines:
+            machine.enter += ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
         machines[2].limit(1, LINK_MBIT / 2)
         torchrun = [PYTHON, "-m", "torch.distributed.run", "--nnodes=3", "--nproc-per-node=2", "--no-python"]
         torchrun += [f"--master-addr={machines[0].address}"]
