@@ -7,6 +7,8 @@ from typing import Callable
 
 # The slices of the part that is judged.
 SLICES = 8
+# A long test has more of them, since its last may run past its end, and must not pass for a hang.
+MAX_SLICE_S = 2.0
 # The most by which one slice may have more calls than the one before. The first calls may be the quickest.
 MAX_GROWTH = 16
 
@@ -17,7 +19,7 @@ def rates(call: Callable[[], object], wait: Callable[[float], float], seconds: f
     `wait` takes a slice's start, waits for its calls, and gives its length. Members of a group give the same length,
     and so make the same number of calls.
     """
-    slice_s, settled_s = seconds * judged / SLICES, seconds * (1 - judged)
+    slice_s, settled_s = min(MAX_SLICE_S, seconds * judged / SLICES), seconds * (1 - judged)
     elapsed_s, count = 0.0, 1
     found: list[float] = []
     # The first call loads kernels and makes connections.

@@ -168,3 +168,22 @@ fn a_token_is_never_sent_in_the_clear_beyond_loopback() {
         "must be an https URL",
     );
 }
+
+#[test]
+fn a_failed_probes_figures_go_into_a_report_that_takes_text() {
+    let secret = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&secret, "0123456789abcdef").unwrap();
+    let webhook = json!({"webhook": {"url": "http://127.0.0.1:1", "secret_file": secret.path()}});
+    let mut providers = vec![provider(webhook).unwrap()];
+    if cfg!(feature = "aws") {
+        let aws = json!({"endpoint": "http://127.0.0.1:1", "region": "us-east-1", "credentials": "environment", "ec2": {}});
+        providers.extend(common::build(json!({}), json!({"aws": aws})).provider);
+    }
+    let probe =
+        json!({"result": "slow", "slow_tests": ["matmul"], "findings": ["It has 512 TFLOP/s."]});
+    let case: Case = serde_json::from_value(json!({"probes": [probe]})).unwrap();
+    for provider in providers {
+        let filing = Filing { request_id: "r-1", instance: &Instance::default(), case: &case };
+        assert_says(provider.request(filing).body, "512");
+    }
+}

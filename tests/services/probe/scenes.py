@@ -32,16 +32,17 @@ def check_results():
         assert always_wrong.measure("matmul", 0.2, {})["wrong"] == 1
 
 
-def check_heat():
-    """A device that halves its speed in the middle of the test is judged at that speed."""
+def check_heat(seconds):
+    """A device that halves its speed in the middle of the test is judged at that speed, and ends on time."""
     now_s = [0.0]
 
     def call():
-        now_s[0] += 0.001 if now_s[0] < 7 else 0.002
+        now_s[0] += 0.001 if now_s[0] < 0.47 * seconds else 0.002
 
     with mock.patch.object(timing.time, "perf_counter", lambda: now_s[0]):
-        rates = timing.rates(call, lambda start_s: now_s[0] - start_s, 15, bench.JUDGED_HOT)
+        rates = timing.rates(call, lambda start_s: now_s[0] - start_s, seconds, bench.JUDGED_HOT)
     assert len(rates) >= 7 and all(abs(rate - 500) < 1 for rate in rates), rates
+    assert now_s[0] < seconds + 3, now_s
 
 
 def check_ports(sysfs):
@@ -57,5 +58,6 @@ def check_ports(sysfs):
 
 
 check_results()
-check_heat()
+for seconds in [15, 60, 1190, 1200]:
+    check_heat(seconds)
 check_ports(Path(sys.argv[1]).resolve())
