@@ -3,9 +3,13 @@
 use nvml_wrapper::{Device, Nvml};
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 /// A job in another container may have no process that can be seen from this one.
 const BUSY_PERCENT: u32 = 10;
+/// Utilisation falls to 0 between a job's steps, so it is read this often, over a second.
+const READINGS: usize = 11;
+const BETWEEN_READINGS: Duration = Duration::from_millis(100);
 /// Where AMD's driver lists each process, with a file `vram_ID` for each GPU.
 const KFD_PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 
@@ -25,10 +29,14 @@ pub fn survey() -> Gpus {
     };
     let devices =
         (0..nvml.device_count().unwrap_or(0)).filter_map(|it| nvml.device_by_index(it).ok());
-    for (uuid, device) in devices.filter_map(|device| Some((device.uuid().ok()?, device))) {
-        gpus.busy.extend(is_busy(&device).then(|| uuid.clone()));
-        gpus.uuids.push(uuid);
+    let devices = Vec::from_iter(devices.filter_map(|device| Some((device.uuid().ok()?, device))));
+    let mut idle = Vec::from_iter(&devices);
+    for reading in 0..READINGS {
+        std::thread::sleep(if reading == 0 { Duration::ZERO } else { BETWEEN_READINGS });
+        let busy = idle.extract_if(.., |(_, device)| is_busy(device));
+        gpus.busy.extend(busy.map(|(uuid, _)| uuid.clone()));
     }
+    gpus.uuids = devices.into_iter().map(|(uuid, _)| uuid).collect();
     gpus
 }
 

@@ -172,6 +172,9 @@ class OtherWays(Probed):
         code, result = self.alone("--cpu", env=env)
         self.assertEqual((code, result["trouble"], result["measurements"]), (SOME_UNKNOWN, "busy", []))
         self.assertRegex(result["findings"][0], r"because GPU-\S*1 has a job on it")
+        # A job in another container shows no process, and here works for under a quarter of each step.
+        (self.dir / "gpus").write_text("* utilization wave 100 0 0.9 0.23\n")
+        self.assertEqual([self.alone("--cpu", env=env)[1]["trouble"] for _ in range(2)], ["busy"] * 2)
         self.assertIn("sees none", self.alone(env=env)[1]["findings"][0])
 
     def test_a_python_without_pytorch_is_told_and_no_host_is_named(self):

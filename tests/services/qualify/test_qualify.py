@@ -39,6 +39,17 @@ class Qualify(ServiceTest):
         checks = json.loads((self.dir / "out/report.json").read_text())["checks"]
         return code, {check["name"]: check for check in checks}
 
+    def programs_with_an_idle_probe(self):
+        """The scripted GPU trains whether or not a job runs, and the probe runs when none does."""
+        folder = self.dir / "bin"
+        folder.mkdir()
+        for name in ["laggard-agent", "libnccl_profiler_laggard.so"]:
+            (folder / name).symlink_to(BIN / name)
+        (self.dir / "idle").write_text("* utilization 0\n")
+        (folder / "laggard").write_text(f'#!/bin/sh\nFAKE_NVML_SCRIPT={self.dir}/idle exec {BIN}/laggard "$@"\n')
+        (folder / "laggard").chmod(0o755)
+        return folder
+
     def table(self, name):
         with open(self.dir / f"out/{name}.csv") as file:
             return list(csv.DictReader(file))
@@ -48,7 +59,8 @@ class Qualify(ServiceTest):
         (self.dir / "gpu").write_text(GPU)
         env = {"LD_LIBRARY_PATH": str(self.dir), "FAKE_NVML_SCRIPT": str(self.dir / "gpu")}
         env["PATH"] = f"{Path(__file__).parent}:{os.environ['PATH']}"
-        code, checks = self.qualify("--python", SERVICES / "pytorch/bin/python", "--rounds", "3", env=env)
+        options = ["--bin", self.programs_with_an_idle_probe(), "--python", SERVICES / "pytorch/bin/python"]
+        code, checks = self.qualify(*options, "--rounds", "3", env=env)
 
         # A busy machine decides nothing about the overhead.
         for cost in map(checks.pop, ["overhead of the agent", "overhead of the hook"]):
