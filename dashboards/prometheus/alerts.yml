@@ -1,5 +1,5 @@
 # Laggard's alerts. Point each runbook_url at where your team keeps the manual.
-# The detector has already waited for evidence, so its verdicts need no `for` of their own.
+# The detector has already waited for evidence of a straggler or a hang, so those need no `for`.
 # `max by` makes one alert of what several replicas of the analyzer say.
 groups:
   - name: laggard-jobs
@@ -12,12 +12,20 @@ groups:
           summary: "{{ $labels.host }} slows job {{ $labels.job_id }} by {{ $value | humanizePercentage }}."
           runbook_url: docs/runbook.md#a-few-suspects
 
+      # Congestion and slow storage often pass, so this waits for one of the detector's windows. The verdict is
+      # in the value: as a label, it would restart the wait whenever a job flips between the two.
       - alert: LaggardWidespreadSlowdown
-        expr: max by (cluster, job_id, verdict) (laggard_job_verdict{verdict=~"widespread|network"}) == 1
+        expr: |
+          max by (cluster, job_id) (
+            laggard_job_verdict{verdict="widespread"} or 2 * laggard_job_verdict{verdict="network"}
+          ) > 0
+        for: 10m
         labels:
           severity: warning
         annotations:
-          summary: "Job {{ $labels.job_id }} has a {{ $labels.verdict }} slowdown. Replace no host."
+          summary: >-
+            Job {{ $labels.job_id }} has a {{ if eq $value 2.0 }}network{{ else }}widespread{{ end }} slowdown.
+            Replace no host.
           runbook_url: docs/runbook.md#many-suspects
 
       - alert: LaggardJobHung

@@ -22,29 +22,54 @@ tests:
               runbook_url: docs/runbook.md#a-few-suspects
       - {alertname: LaggardStraggler, eval_time: 2m}
 
-  - name: each verdict raises its own alert, and the job's own shape none
+  - name: a hang raises its alert at once, and the job's own shape none
     interval: 1m
     input_series:
-      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="workload"}', values: 1 0 0}
-      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="widespread"}', values: 0 1 0}
-      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="hung"}', values: 0 0 1}
+      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="workload"}', values: 1x11 0}
+      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="widespread"}', values: 0x12}
+      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="hung"}', values: 0x11 1}
     alert_rule_test:
-      - {alertname: LaggardWidespreadSlowdown, eval_time: 0m}
-      - alertname: LaggardWidespreadSlowdown
-        eval_time: 1m
-        exp_alerts:
-          - exp_labels: {severity: warning, cluster: c, job_id: "7", verdict: widespread}
-            exp_annotations:
-              summary: Job 7 has a widespread slowdown. Replace no host.
-              runbook_url: docs/runbook.md#many-suspects
-      - {alertname: LaggardJobHung, eval_time: 1m}
+      - {alertname: LaggardWidespreadSlowdown, eval_time: 11m}
+      - {alertname: LaggardJobHung, eval_time: 11m}
       - alertname: LaggardJobHung
-        eval_time: 2m
+        eval_time: 12m
         exp_alerts:
           - exp_labels: {severity: critical, cluster: c, job_id: "7"}
             exp_annotations:
               summary: Job 7 is alive and its collectives do not advance.
               runbook_url: docs/runbook.md#a-hung-job
+
+  - name: slowdowns shorter than ten minutes raise no alert, and do not add up
+    interval: 1m
+    input_series:
+      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="widespread"}', values: 1x8 0 0x8}
+      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="network"}', values: 0x8 0 1x8}
+    alert_rule_test:
+      - {alertname: LaggardWidespreadSlowdown, eval_time: 8m}
+      - {alertname: LaggardWidespreadSlowdown, eval_time: 18m}
+
+  - name: a job that flips between widespread and network raises one alert, which outlasts the flips
+    interval: 1m
+    input_series:
+      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="widespread"}', values: 1x3 0x3 1x2 0 0}
+      - {series: 'laggard_job_verdict{cluster="c",job_id="7",verdict="network"}', values: 0x3 1x3 0x2 1 0}
+    alert_rule_test:
+      - {alertname: LaggardWidespreadSlowdown, eval_time: 9m}
+      - alertname: LaggardWidespreadSlowdown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: c, job_id: "7"}
+            exp_annotations:
+              summary: Job 7 has a widespread slowdown. Replace no host.
+              runbook_url: docs/runbook.md#many-suspects
+      - alertname: LaggardWidespreadSlowdown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, cluster: c, job_id: "7"}
+            exp_annotations:
+              summary: Job 7 has a network slowdown. Replace no host.
+              runbook_url: docs/runbook.md#many-suspects
+      - {alertname: LaggardWidespreadSlowdown, eval_time: 12m}
 
   - name: the detector is down once one replica has gone and the other is stuck
     interval: 1m
