@@ -14,7 +14,8 @@ from prometheus.fleet import ANALYZER, JOB, FleetTest
 RULES = ROOT / "dashboards/prometheus"
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted((ROOT / "dashboards/grafana").glob("*.json"))]
 HOSTS = ["node-0", "node-1", "node-2", "node-3"]
-VARIABLES = {"$cluster": "default", "$job_id": JOB, "$host": "node-2", "$__rate_interval": "30s"}
+VARIABLES = {"$cluster": "default", "$job_id": JOB, "$host": "node-2", "$__rate_interval": "30s", "$__range": "10800s"}
+LOGCLI = SERVICES / "logcli/bin/logcli"
 ALERTMANAGER = """
 route: {receiver: hook, group_by: [alertname], group_wait: 0s, group_interval: 1s}
 receivers: [{name: hook, webhook_configs: [{url: "http://127.0.0.1:9099"}]}]
@@ -79,6 +80,31 @@ class Live(FleetTest):
                 name, *flags, f"--config.file={name}.yml", f"--web.listen-address=127.0.0.1:{port}", cwd=self.dir
             )
 
+    def check_the_manuals_loki_queries(self, log):
+        """Without a Loki, logcli parses any query and runs filters, but evaluates no function."""
+
+        def found(logql, text):
+            return run(LOGCLI, "--stdin", "query", "--quiet", "--output=raw", "--limit=0", logql, input=text)
+
+        queries = re.findall(r"^.*\{service_name=.*", (ROOT / "docs/logs.md").read_text(), re.MULTILINE)
+        for each in queries:
+            run(LOGCLI, "fmt", input=each)
+        down, suspected, history = queries
+
+        # Any count of no lines is no series, on which no alert fires.
+        absent = re.fullmatch(r"absent_over_time\((.+) \[2m\]\)", down)
+        self.assertTrue(absent, down)
+        lines = log.splitlines(keepends=True)
+        detections = [line for line in lines if json.loads(line).get("kind") == "detection"]
+        self.assertTrue(detections)
+        self.assertCountEqual(found(absent[1], log).splitlines(keepends=True), detections)
+
+        # Only an agent on Google Cloud knows its instance id.
+        self.assertIn("node-2", found(suspected, log.replace('"instanceId":null', '"instanceId":"1234567891"')))
+        self.assertEqual(found(suspected, log), "")
+        kinds = {json.loads(line)["kind"] for line in found(history.replace("node-5", "node-2"), log).splitlines()}
+        self.assertEqual(kinds - {"case"}, {"verdict"})
+
     def test_a_planted_straggler_reaches_a_webhook_and_every_query_has_data(self):
         notifications = self.start_receiver(9099)
         # One alert is on a metric that exists only while a Prometheus is followed.
@@ -95,6 +121,8 @@ class Live(FleetTest):
         self.wait_for("discovery", lambda: len(query('up{job="laggard-agents"} == 1')) == len(HOSTS))
         status = {it["metric"]["host"]: it["value"][1] for it in self.series("laggard_host_straggler")}
         self.assertEqual(status, {"node-0": "0", "node-1": "0", "node-2": "1", "node-3": "0"})
+
+        self.check_the_manuals_loki_queries((self.dir / "analyzer.log").read_text())
 
         for url in (ANALYZER, "http://127.0.0.1:9502"):
             run("promtool", "check", "metrics", input=fetch(f"{url}/metrics"))
