@@ -35,8 +35,8 @@ def panel(kind: str, title: str, size: tuple[int, int], unit: str, queries: dict
     }
 
 
-def stat(title: str, expr: str, unit: str = "short", bad_from: float | None = None) -> Json:
-    made = panel("stat", title, (4, 4), unit, {title: expr}, instant=True)
+def stat(title: str, expr: str, unit: str = "short", bad_from: float | None = None, width: int = 4) -> Json:
+    made = panel("stat", title, (width, 4), unit, {title: expr}, instant=True)
     steps = [{"value": None, "color": BLUE}, *([] if bad_from is None else [{"value": bad_from, "color": ORANGE}])]
     made["fieldConfig"]["defaults"]["thresholds"] = {"mode": "absolute", "steps": steps}
     return made
@@ -106,6 +106,35 @@ def once(series: str, labels: str = "cluster, job_id") -> str:
     return f"max by ({labels}) ({series})"
 
 
+def gpu_hours(counter: str, labels: str) -> str:
+    """What a counter of the store's GPU-seconds has gained over the dashboard's range, for each of `labels`.
+
+    These counters never restart, so the gain is a difference. `increase` would extrapolate, and would lose what
+    was counted between the last sample of one `instance` and the first of the next.
+    """
+    series = f"{counter}{{{CLUSTER}}}"
+    end = once(f"max_over_time({series}[$__range])", labels)
+    starts = [
+        once(f"{series} offset $__range", labels),
+        # The analyzer was down when the range began.
+        once(f"last_over_time({series}[7d] offset $__range)", labels),
+        # Prometheus was running then and had not seen the series, so it began within the range, from 0.
+        f"(0 * {end} and on () (up offset $__range))",
+        # The range reaches back further than Prometheus does.
+        f"min by ({labels}) (min_over_time({series}[$__range]))",
+    ]
+    return f"({end} - ({' or '.join(starts)})) / 3600"
+
+
+def totals() -> list[Json]:
+    by_cause = gpu_hours("laggard_lost_gpu_seconds_total", "cluster, cause")
+    lost = stat("GPU-hours lost in this range", f"sum by (cause) ({by_cause})", width=18)
+    lost["targets"][0]["legendFormat"] = "{{cause}}"
+    lost["options"] = {"textMode": "value_and_name"}
+    won_back = gpu_hours("laggard_won_back_gpu_seconds_total", "cluster")
+    return [lost, stat("GPU-hours won back in this range", f"sum({won_back})", width=6)]
+
+
 def suspects(scope: str) -> Json:
     labels = "cluster, job_id, host, instance_id, cause"
     expr = once(f"laggard_suspect_job_slowdown_ratio{{{scope}}}", labels)
@@ -132,6 +161,7 @@ def fleet() -> Json:
         stat("Hosts", f"count({up})"),
         stat("Hosts without data", f"sum(1 - {up})", bad_from=1),
         stat("Since the last evaluation", "time() - max(laggard_last_evaluation_timestamp_seconds)", "s", 120),
+        *totals(),
         suspects(CLUSTER),
         table(
             "Jobs",
