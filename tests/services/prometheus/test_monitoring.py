@@ -15,7 +15,6 @@ RULES = ROOT / "dashboards/prometheus"
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted((ROOT / "dashboards/grafana").glob("*.json"))]
 HOSTS = ["node-0", "node-1", "node-2", "node-3"]
 VARIABLES = {"$cluster": "default", "$job_id": JOB, "$host": "node-2", "$__rate_interval": "30s", "$__range": "10800s"}
-LOGCLI = SERVICES / "logcli/bin/logcli"
 ALERTMANAGER = """
 route: {receiver: hook, group_by: [alertname], group_wait: 0s, group_interval: 1s}
 receivers: [{name: hook, webhook_configs: [{url: "http://127.0.0.1:9099"}]}]
@@ -25,6 +24,9 @@ const Ajv = require("ajv");
 const check = new Ajv({strict: false}).compile(require("./dashboard.schema.json"));
 check(JSON.parse(require("fs").readFileSync(0)));
 console.log(JSON.stringify(check.errors));
+"""
+PARSE_LOGQL = """
+require("@grafana/lezer-logql").parser.configure({strict: true}).parse(require("fs").readFileSync(0, "utf8"));
 """
 
 
@@ -81,14 +83,22 @@ class Live(FleetTest):
             )
 
     def check_the_manuals_loki_queries(self, log):
-        """Without a Loki, logcli parses any query and runs filters, but evaluates no function."""
+        """Grafana's grammar parses them. Their line filters are applied here, as Loki's manual describes them."""
 
         def found(logql, text):
-            return run(LOGCLI, "--stdin", "query", "--quiet", "--output=raw", "--limit=0", logql, input=text)
+            keeps = {"|=": str.__contains__, "!=": lambda line, part: part not in line}
+            keeps["|~"] = lambda line, pattern: re.search(pattern, line)
+            filters = re.findall(r"(\|=|!=|\|~) `([^`]*)`", logql)
+            lines = text.splitlines(keepends=True)
+            return "".join(line for line in lines if all(keeps[kind](line, part) for kind, part in filters))
+
+        def parse(logql):
+            run("node", "-e", PARSE_LOGQL, input=logql, cwd=SERVICES / "prometheus")
 
         queries = re.findall(r"^.*\{service_name=.*", (ROOT / "docs/logs.md").read_text(), re.MULTILINE)
         for each in queries:
-            run(LOGCLI, "fmt", input=each)
+            parse(each)
+        self.assertRaises(AssertionError, parse, queries[0].replace("[2m]", ""))
         down, suspected, history = queries
 
         # Any count of no lines is no series, on which no alert fires.
