@@ -1,9 +1,10 @@
 //! The window as series over time: the heat map, and one host beside its peers.
 
+use crate::Config;
 use crate::measure::gpu_time::own_share::{self, OwnShare};
 use crate::measure::ports;
 use crate::model::Snapshot;
-use crate::model::peers::{self, PeerGroup};
+use crate::model::peers::{self, Peer, PeerGroup};
 use crate::model::steps::{RankSteps, StepTable};
 use crate::stats::{self, mean, median};
 use crate::view::{Comparison, HeatMap, HeatRow};
@@ -19,6 +20,8 @@ const MAX_STAGES: usize = 256;
 /// The GPUs, and the hosts, from which the peers' median is drawn.
 const GPU_SAMPLE: usize = 63;
 const HOST_SAMPLE: usize = 31;
+/// Without timings, hosts have one role if their tensor work is equal to within this. A margin.
+const SAME_WORK: f32 = 0.04;
 const PERCENT: f32 = 100.0;
 const GIGA: f32 = 1e9;
 const BITS_IN_BYTE: f32 = 8.0;
@@ -66,12 +69,19 @@ impl Axis {
 /// Calls `take` with each rank's host and own seconds a step in each column, or with those of `only`
 /// one host. Returns its peers'.
 fn own_times(
-    axis: &Axis,
+    (axis, snapshot): (&Axis, &Snapshot),
     group: &PeerGroup,
     only: Option<usize>,
     mut take: impl FnMut(usize, Vec<f32>),
 ) -> Vec<f32> {
-    let table = StepTable::new(group);
+    // A table ends where a third of its ranks do, so those that still report lay it out.
+    let is_live =
+        |peer: &&Peer| snapshot.now_s - peer.rank.reported_s <= snapshot.config.stale_after_s;
+    let live = PeerGroup {
+        peers: group.peers.iter().filter(is_live).copied().collect(),
+        work: group.work,
+    };
+    let table = StepTable::new(if live.peers.is_empty() { group } else { &live });
     let (parts, mut line) = (axis.parts(&table), RankSteps::default());
     let resample = |shares: &[f32]| {
         let own_s = |column: usize| shares[column] * table.step_s(column);
@@ -102,7 +112,14 @@ fn stages(snapshot: &Snapshot) -> HashMap<usize, usize> {
     links().map(|(member, [own, _])| (member, depth(own))).collect()
 }
 
-pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> HeatMap {
+/// Settings under which no host is stale, so that one that has fallen silent keeps its past.
+fn keeping_silent_hosts(config: &Config) -> Config {
+    Config { stale_after_s: config.window_s, ..config.clone() }
+}
+
+pub fn heat_map(judged: &Snapshot, step_s: Option<f64>, columns: usize) -> HeatMap {
+    let config = keeping_silent_hosts(judged.config);
+    let snapshot = &Snapshot::new(judged.job, &config, judged.memory, judged.now_s);
     let axis = Axis::new(snapshot, columns);
     let mut busiest = vec![vec![f32::NAN; axis.columns]; snapshot.job.members.len()];
     let mut take = |member: usize, values: Vec<f32>| {
@@ -110,7 +127,7 @@ pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> Hea
     };
     let mut usual: Vec<Vec<f32>> = peers::groups(snapshot)
         .iter()
-        .map(|group| own_times(&axis, group, None, &mut take))
+        .map(|group| own_times((&axis, judged), group, None, &mut take))
         .collect();
     let timed = !usual.is_empty();
     if !timed {
@@ -151,18 +168,44 @@ pub fn heat_map(snapshot: &Snapshot, step_s: Option<f64>, columns: usize) -> Hea
 }
 
 /// Each of `hosts` beside its peers. A host that is not in the job has no comparisons.
-pub fn compare(snapshot: &Snapshot, hosts: &[&str], columns: usize) -> Vec<Vec<Comparison>> {
+pub fn compare(judged: &Snapshot, hosts: &[&str], columns: usize) -> Vec<Vec<Comparison>> {
+    let config = keeping_silent_hosts(judged.config);
+    let snapshot = &Snapshot::new(judged.job, &config, judged.memory, judged.now_s);
     let (axis, groups) = (Axis::new(snapshot, columns), peers::groups(snapshot));
-    let of_host =
-        |host: &&str| Some(compare_one(snapshot, &groups, snapshot.job.member(host)?, &axis));
+    let stages = stages(snapshot);
+    let of_host = |host: &&str| {
+        let member = snapshot.job.member(host)?;
+        Some(compare_one((&axis, judged), &groups, member, &hosts_like(snapshot, &stages, member)))
+    };
     hosts.iter().map(|host| of_host(host).unwrap_or_default()).collect()
 }
 
+/// The other hosts of a host's stage or, where that is not known, with its tensor work. One that has
+/// no equal is set beside all.
+fn hosts_like<'a>(
+    snapshot: &Snapshot<'a>,
+    stages: &HashMap<usize, usize>,
+    member: usize,
+) -> Vec<&'a MemberWindow> {
+    let work = |host: &MemberWindow| {
+        let of_gpu = |gpu| mean(snapshot.buckets.clone().map(|at| own_share::work(gpu, at)));
+        host.gpus.first().map_or(f32::NAN, of_gpu)
+    };
+    let own_work = work(&snapshot.job.members[member]);
+    let is_like = |(other, host): &(usize, &MemberWindow)| match stages.get(&member) {
+        Some(stage) => stages.get(other) == Some(stage),
+        None => (work(host) / own_work - 1.0).abs() <= SAME_WORK,
+    };
+    let others = || snapshot.members().filter(|(other, _)| *other != member);
+    let alike: Vec<_> = others().filter(is_like).map(|(_, host)| host).collect();
+    if alike.is_empty() { others().map(|(_, host)| host).collect() } else { alike }
+}
+
 fn compare_one(
-    snapshot: &Snapshot,
+    (axis, snapshot): (&Axis, &Snapshot),
     groups: &[PeerGroup],
     member: usize,
-    axis: &Axis,
+    others: &[&MemberWindow],
 ) -> Vec<Comparison> {
     let mut comparisons = Vec::new();
     let mut add = |signal: &str, unit: &str, scale: f32, host: Vec<f32>, peers: Vec<f32>| {
@@ -187,7 +230,7 @@ fn compare_one(
     for group in groups.iter().filter(|group| group.peers.iter().any(|peer| peer.member == member))
     {
         let mut own = Vec::new();
-        let usual = own_times(axis, group, Some(member), |_, values| own.push(values));
+        let usual = own_times((axis, snapshot), group, Some(member), |_, values| own.push(values));
         ranks.extend(own.into_iter().map(|values| (values, usual.clone())));
     }
     let behind = |(own, usual): &(Vec<f32>, Vec<f32>)| {
@@ -198,11 +241,9 @@ fn compare_one(
     }
 
     let host = &snapshot.job.members[member];
-    let others: Vec<&MemberWindow> =
-        snapshot.members().filter(|(index, _)| *index != member).map(|(_, host)| host).collect();
     let mut add_counter = |signal, unit, scale, value: &dyn Fn(&MemberWindow, i64) -> f32| {
         let peers = axis.of_buckets(|bucket| {
-            median(stats::spread_over(&others, HOST_SAMPLE).map(|other| value(other, bucket)))
+            median(stats::spread_over(others, HOST_SAMPLE).map(|other| value(other, bucket)))
         });
         add(signal, unit, scale, axis.of_buckets(|bucket| value(host, bucket)), peers);
     };

@@ -5,10 +5,10 @@ use crate::hosts::{HostRecord, cluster_of};
 use crate::job::Job;
 use crate::model::Snapshot;
 use crate::namesakes::{Namesakes, Naming};
-use crate::result::{Document, JobKey, JobResult};
-use crate::view::{Comparison, HeatMap, HostInfo, Member, Step};
+use crate::result::{Document, JobKey, JobResult, Verdict};
+use crate::view::{Comparison, HeatMap, HostInfo, Member, Profile, Standing, Step};
 use crate::window::{Commons, Refusal};
-use crate::{Config, charts, cores};
+use crate::{Config, charts, cores, profile, standings};
 use foldhash::HashMap;
 use laggard_telemetry::report::Batch;
 use std::collections::BTreeMap;
@@ -222,6 +222,28 @@ impl Engine {
             Some(snapshot) => charts::compare(&snapshot, hosts, columns),
             None => vec![Vec::new(); hosts.len()],
         }
+    }
+
+    /// When what a job's latest verdict names began. That is before the verdict, which takes evidence.
+    pub fn began_s(&self, result: &JobResult) -> f64 {
+        let hang = self.jobs.get(&result.key).and_then(|job| job.memory.hang.as_ref());
+        let hang = hang.filter(|_| result.verdict == Verdict::Hung);
+        let onsets = result.suspects.iter().map(|it| result.first_data_s + it.onset_after_s);
+        let stop = hang.map(|hang| hang.seen_s - f64::from(hang.seconds));
+        onsets.chain(stop).fold(result.since_s, f64::min)
+    }
+
+    /// `None` until the job has kept a pace for a while.
+    #[doc(hidden)]
+    pub fn profile(&self, job: &JobKey) -> Option<Profile> {
+        Some(profile::of_job(&self.snapshot(job)?, self.jobs.get(job)?.pace?))
+    }
+
+    /// It costs about as much as judging the job.
+    #[doc(hidden)]
+    pub fn standings(&self, job: &JobKey) -> Vec<Standing> {
+        let step_s = self.steps(job).last().map(|step| step.step_s);
+        self.snapshot(job).map(|snapshot| standings::of_job(&snapshot, step_s)).unwrap_or_default()
     }
 
     /// What the last evaluation of a job rested on.

@@ -64,6 +64,12 @@ impl Evidence {
 impl Memory {
     /// Judges the job again, from its evidence alone. `None` if that holds no such job or bad settings.
     pub fn verdict(&self, batches: impl IntoIterator<Item = Batch>) -> Option<JobResult> {
+        Some(self.judge(batches)?.1)
+    }
+
+    /// The same, with the engine from which the job's charts can be drawn.
+    #[doc(hidden)]
+    pub fn judge(&self, batches: impl IntoIterator<Item = Batch>) -> Option<(Engine, JobResult)> {
         let Memory { job: key, now_s, config, first_data_s, remembered } = self;
         config.check().ok()?;
         let mut engine = Engine::new(config.clone());
@@ -71,7 +77,8 @@ impl Memory {
         let job = engine.jobs.get_mut(key)?;
         (job.window.first_data_s, job.window.restarted_s) = (*first_data_s, remembered.restarted_s);
         job.memory = remembered.clone();
-        engine.evaluate(*now_s).jobs.into_iter().find(|job| job.key == *key)
+        let result = engine.evaluate(*now_s).jobs.into_iter().find(|job| job.key == *key)?;
+        Some((engine, result))
     }
 }
 

@@ -5,6 +5,7 @@ use crate::memory::JobMemory;
 use crate::model::Snapshot;
 use crate::model::peers::{self, TrackId};
 use crate::pipeline::judge;
+use crate::profile::RecentPace;
 use crate::result::JobResult;
 use crate::view::Step;
 use crate::window::JobWindow;
@@ -21,6 +22,7 @@ pub struct Job {
     pub window: JobWindow,
     pub memory: JobMemory,
     pub steps: Vec<Step>,
+    pub pace: Option<RecentPace>,
     /// When it was last judged, and the end of its data then.
     pub judged: Option<(f64, f64)>,
     rows_since_cut: usize,
@@ -65,6 +67,7 @@ impl Job {
             self.steps
                 .extend(judgement.result.step_time_s.map(|step_s| Step { time_s: now_s, step_s }));
         }
+        self.pace = judgement.pace;
         self.cut_spare_tracks(judgement.needed_tracks);
         (self.memory, self.judged) = (judgement.memory, Some((now_s, self.window.last_data_s)));
         judgement.result

@@ -7,6 +7,7 @@ use crate::measure::{self, durations, hang, ranks};
 use crate::memory::JobMemory;
 use crate::model::peers::{self, TrackId};
 use crate::model::{Snapshot, coverage};
+use crate::profile::RecentPace;
 use crate::result::{JobResult, MAX_LISTED, rounded};
 use crate::view::Step;
 use crate::{decision, hysteresis, words};
@@ -16,6 +17,7 @@ pub struct Judgement {
     pub memory: JobMemory,
     /// From timings; an estimate from counters is only in the result.
     pub steps: Vec<Step>,
+    pub pace: Option<RecentPace>,
     pub needed_tracks: Vec<TrackId>,
 }
 
@@ -154,5 +156,6 @@ pub fn judge(snapshot: &Snapshot) -> Judgement {
     if !job.pace.points.is_empty() {
         memory.follow_unit(job.pace.in_seconds);
     }
-    Judgement { result, memory, steps, needed_tracks: peers::needed_tracks(&groups) }
+    let pace = RecentPace::of(&job.pace, step_s);
+    Judgement { result, memory, steps, pace, needed_tracks: peers::needed_tracks(&groups) }
 }

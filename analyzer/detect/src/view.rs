@@ -67,3 +67,31 @@ pub struct Comparison {
     /// The median of the peers.
     pub peers: Vec<Option<f32>>,
 }
+
+/// What a job does in one step, and how long that takes.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Profile {
+    /// Equal for two runs whose steps make the same calls. Zero without timings.
+    pub calls: u64,
+    /// How many of its GPUs are of each model.
+    pub gpu_models: std::collections::BTreeMap<String, usize>,
+    pub step_s: f64,
+    /// The part of the step in which the last rank does not wait.
+    pub compute_s: Option<f64>,
+    /// What a rank sends in a step or, without timings, a host.
+    pub step_bytes: Option<f64>,
+    /// A GPU's tensor cycles in a step, in millions. A larger batch has more, and a slow GPU has not.
+    pub step_cycles: Option<f64>,
+}
+
+/// One GPU beside its peers over the window.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq)]
+pub struct Standing {
+    pub host: String,
+    /// Empty if it is not known which GPU the rank has.
+    pub gpu_uuid: String,
+    /// How much longer than theirs its work takes: 0.02 is 2%.
+    pub slower: f32,
+}

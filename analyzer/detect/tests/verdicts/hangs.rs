@@ -120,3 +120,10 @@ fn a_job_that_is_killed_while_it_hangs_stays_hung() {
     assert!(run.results.last().unwrap().0 >= 400.0);
     assert_eq!(run.last().missing_ranks[0].host, "node-2");
 }
+
+#[test]
+fn a_hang_began_when_the_calls_stopped_and_not_when_it_was_named() {
+    let run = run(Then::OneIsLate(f64::INFINITY));
+    let began_s = run.engine.began_s(run.last());
+    assert!(run.last().since_s > STOP_S + 100.0 && (began_s - STOP_S).abs() < 6.0, "{began_s}");
+}

@@ -1,5 +1,6 @@
 //! The detector's verdicts on whole jobs, on an injected clock.
 
+mod charts;
 mod costs;
 mod counters;
 mod delivery;
@@ -12,6 +13,7 @@ mod links;
 mod overlap;
 mod restarts;
 mod sources;
+mod standings;
 mod steps;
 mod timings;
 
