@@ -2,8 +2,10 @@
 
 use crate::clock::Clock;
 use crate::config::Config;
+use crate::history::Recorder;
 use crate::journal::Journal;
 use crate::metrics::Counters;
+use crate::readers::Readers;
 use crate::scraped::Following;
 use crate::snapshot::Snapshot;
 use laggard_cases_core::{Cases, Location, LogEntry, Provider, Scheduler, Setup};
@@ -24,6 +26,8 @@ pub struct Analyzer {
     pub engine: Arc<Mutex<Engine>>,
     pub cases: Cases,
     pub following: Following,
+    pub readers: Readers,
+    pub recorder: Recorder,
     pub simulated: bool,
     /// Proposed reports are Compute Engine's, and mean nothing to another provider.
     proposes_reports: bool,
@@ -71,6 +75,8 @@ impl Analyzer {
             proposes_reports,
             counters: Counters::new(),
             following: Following::default(),
+            readers: Readers::default(),
+            recorder: Recorder::default(),
             latest: Default::default(),
             journal: Default::default(),
         })
@@ -78,6 +84,11 @@ impl Analyzer {
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.latest.borrow().clone()
+    }
+
+    /// Hears of each later evaluation.
+    pub fn evaluations(&self) -> watch::Receiver<Arc<Snapshot>> {
+        self.latest.subscribe()
     }
 
     /// Whether evaluations are keeping to their schedule.
@@ -110,8 +121,10 @@ impl Analyzer {
         });
         // A panic has been logged, and the health check fails if it recurs.
         let Ok((now_s, snapshot)) = evaluation.await else { return };
+        self.recorder.see(&snapshot, &self.config.detect);
         let before = self.latest.send_replace(snapshot.clone());
-        let entries = self.journal.lock().await.entries(&before, &snapshot, now_s);
+        let moving_case = |job: &_| self.cases.moving_case(job);
+        let entries = self.journal.lock().await.entries(&before, &snapshot, now_s, moving_case);
         entries.iter().for_each(&*self.on_entry);
         self.cases.append_log(entries);
     }

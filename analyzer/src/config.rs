@@ -21,6 +21,8 @@ pub struct Config {
     pub detect: laggard_detect::Config,
     pub prometheus: crate::scraped::Settings,
     pub cases: laggard_cases_core::Config,
+    pub history: laggard_cases_core::history::Retention,
+    pub notify: crate::notify::Settings,
     pub schedulers: laggard_integrations::Config,
 }
 
@@ -103,15 +105,18 @@ impl Config {
         config.detect.check()?;
         config.cases.check()?;
         config.prometheus.check()?;
-        let server = &config.server;
+        let Config { server, history, .. } = &config;
         for (key, value, least, most) in [
-            ("max_connections", server.max_connections as f64, 1.0, 1e7),
-            ("ingest_queue_mib", server.ingest_queue_mib as f64, 2.0, 65_536.0),
-            ("client_timeout_s", server.client_timeout_s, 0.1, 3600.0),
+            ("server.max_connections", server.max_connections as f64, 1.0, 1e7),
+            ("server.ingest_queue_mib", server.ingest_queue_mib as f64, 2.0, 65_536.0),
+            ("server.client_timeout_s", server.client_timeout_s, 0.1, 3600.0),
+            ("history.retention_days", history.retention_days, 1.0, 3660.0),
+            ("history.max_runs", history.max_runs.into(), 100.0, 1e7),
+            ("history.max_views_mib", history.max_views_mib.into(), 0.0, 1e6),
         ] {
             ensure!(
                 (least..=most).contains(&value),
-                "server.{key} is {value}; it must be from {least} to {most}"
+                "{key} is {value}; it must be from {least} to {most}"
             );
         }
         ensure!(
@@ -137,6 +142,7 @@ mod tests {
             ("[access]\ntoken = 'x'", "token"),
             ("[detect]\nwindow_s = 1", "detect.window_s is 1"),
             ("[server]\nclient_timeout_s = nan", "server.client_timeout_s is NaN"),
+            ("[history]\nretention_days = 0", "history.retention_days is 0"),
             ("[server]\ntls_key_file = 'k'", "go together"),
         ] {
             let error = Config::parse(text).unwrap_err().to_string();

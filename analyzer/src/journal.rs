@@ -3,7 +3,7 @@
 use crate::clock;
 use crate::snapshot::Snapshot;
 use laggard_cases_core::LogEntry;
-use laggard_detect::result::{JobResult, Suspect, Verdict};
+use laggard_detect::result::{JobKey, JobResult, Suspect, Verdict};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,7 +22,14 @@ pub struct Journal {
 
 impl Journal {
     /// One entry for each job whose verdict or suspects changed, and a detection entry if due.
-    pub fn entries(&mut self, before: &Snapshot, now: &Snapshot, now_s: f64) -> Vec<LogEntry> {
+    /// `moving_case` gives the case for which Laggard is moving an attempt.
+    pub fn entries(
+        &mut self,
+        before: &Snapshot,
+        now: &Snapshot,
+        now_s: f64,
+        moving_case: impl Fn(&JobKey) -> Option<i64>,
+    ) -> Vec<LogEntry> {
         let accused = |job: &JobResult| {
             (job.verdict, job.suspects.iter().map(|it| it.host.clone()).collect::<BTreeSet<_>>())
         };
@@ -35,7 +42,7 @@ impl Journal {
             }
         }
         let gone = before.document.jobs.iter().filter(|job| now.job(&job.key).is_none());
-        entries.extend(gone.map(|job| ended(job, before)));
+        entries.extend(gone.map(|job| ended(job, before, moving_case(&job.key))));
 
         if suspected(before).keys().ne(suspected(now).keys())
             || self.detection_s.is_none_or(|last_s| now_s - last_s >= DETECTION_EVERY_S)
@@ -114,8 +121,11 @@ fn verdict(job: &JobResult, earlier: Option<&JobResult>, snapshot: &Snapshot) ->
     })
 }
 
-fn ended(job: &JobResult, snapshot: &Snapshot) -> Value {
-    let summary = "The job has ended, or all of its hosts have gone silent.".into();
+fn ended(job: &JobResult, snapshot: &Snapshot, moving_case: Option<i64>) -> Value {
+    let summary = match moving_case {
+        Some(case) => format!("Laggard has stopped this attempt, to move the job for case {case}."),
+        None => "The job has ended, or all of its hosts have gone silent.".into(),
+    };
     let last = JobResult { key: job.key.clone(), summary, ..Default::default() };
     let mut entry = verdict(&last, Some(job), snapshot);
     entry["verdict"] = Value::Null;
@@ -166,17 +176,27 @@ mod tests {
     #[test]
     fn a_quiet_fleet_gets_a_detection_entry_every_half_minute_and_nothing_else() {
         let (mut journal, calm) = (Journal::default(), fleet(Verdict::Healthy, &[]));
-        let entries = (0..10).flat_map(|n| journal.entries(&calm, &calm, f64::from(n * 10)));
+        let entries =
+            (0..10).flat_map(|n| journal.entries(&calm, &calm, f64::from(n * 10), |_| None));
         let written: Vec<_> = entries.map(|entry| (entry.kind, entry.time_s)).collect();
         assert_eq!(written, [0.0, 30.0, 60.0, 90.0].map(|time_s| ("detection".into(), time_s)));
+    }
+
+    #[test]
+    fn a_job_that_laggard_moves_is_not_said_to_have_ended() {
+        let (slow, gone) = (fleet(Verdict::Straggler, &["a"]), Snapshot::default());
+        let said = |case| Journal::default().entries(&slow, &gone, 0.0, |_| case).remove(0).json;
+        assert!(
+            said(None).contains("has ended") && said(Some(7)).contains("move the job for case 7")
+        );
     }
 
     #[test]
     fn a_change_of_suspects_is_written_at_once_and_found_by_the_host_that_it_clears() {
         let [a, b] = [["a"], ["b"]].map(|hosts| fleet(Verdict::Straggler, &hosts));
         let mut journal = Journal::default();
-        journal.entries(&a, &a, 0.0);
-        let entries = journal.entries(&a, &b, 10.0);
+        journal.entries(&a, &a, 0.0, |_| None);
+        let entries = journal.entries(&a, &b, 10.0, |_| None);
         let hosts = |entry: &LogEntry| entry.hosts.iter().map(|it| &*it.0).collect::<String>();
         let written: Vec<_> = entries.iter().map(|entry| (&*entry.kind, hosts(entry))).collect();
         assert_eq!(written, [("verdict", "ba".into()), ("detection", "b".into())]);

@@ -5,14 +5,17 @@ mod clock;
 mod commands;
 mod config;
 mod demo;
+mod history;
 mod journal;
 mod logging;
 #[cfg(test)]
 mod manual;
 mod metrics;
+mod notify;
 mod page;
 mod probe;
 mod proposal;
+mod readers;
 mod report;
 mod run;
 mod scraped;

@@ -12,9 +12,9 @@ const METRICS_INTRODUCTION: &str = "\
 Generated from `analyzer/src/metrics/catalogue.rs` by `UPDATE_DOCS=1 cargo test`.
 [The agent](agent.md) has metrics of its own.
 
-There are 2 series for each host, up to 13 for each job and 1 for each suspect. None is by rank, and each
-vanishes with its host or job. A value that is unknown has no series. Names that end in `_total` are
-counters, `laggard_evaluation_duration_seconds` is a histogram, and the rest are gauges.
+There are 2 series for each host, up to 14 for each job, 1 for each suspect and 6 for each cluster. None is by
+rank, and each vanishes with its host or job. A value that is unknown has no series. Names that end in `_total`
+are counters, `laggard_evaluation_duration_seconds` is a histogram, and the rest are gauges.
 
 | Metric | Labels | Meaning |
 |---|---|---|
@@ -42,9 +42,19 @@ fn the_metric_reference_is_current() {
 
 #[test]
 fn every_setting_is_documented_with_its_default() {
-    let (config, page) = (Config::default(), page("analyzer.md") + &page("prometheus.md"));
-    let Config { server, access, detect, prometheus, .. } = config;
-    for table in [json!(server), json!(access), json!(detect), json!(prometheus)] {
+    let (config, page) = (
+        Config::default(),
+        ["analyzer.md", "prometheus.md", "history.md", "notifications.md"].map(page).concat(),
+    );
+    let Config { server, access, detect, prometheus, history, notify, .. } = config;
+    for table in [
+        json!(server),
+        json!(access),
+        json!(detect),
+        json!(prometheus),
+        json!(history),
+        json!(notify),
+    ] {
         for (key, default) in table.as_object().unwrap() {
             let row = page.lines().find_map(|line| line.strip_prefix(&format!("| `{key}` |")));
             let cell = row.unwrap_or_else(|| panic!("{key} is missing")).split('|').next().unwrap();

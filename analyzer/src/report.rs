@@ -5,12 +5,12 @@
 
 use crate::page;
 use crate::proposal::propose_reports;
-use crate::snapshot::gpus_lost;
 use crate::views::{JobView, MAX_DESCRIBED};
 use anyhow::{Context, Result, ensure};
 use laggard_detect::Engine;
 use laggard_detect::result::{Document, JobKey, JobResult};
 use laggard_detect::view::{HeatMap, Step};
+use laggard_history::gpus_lost;
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -146,6 +146,7 @@ impl JobPictures {
             spells.clear();
         }
         (view.job, view.gpus_lost) = (Some(job.clone()), Some(gpus_lost(job)));
+        view.began_s = Some(engine.began_s(job));
         Page { view, spells }
     }
 }

@@ -2,6 +2,7 @@
 
 use laggard_detect::Engine;
 use laggard_detect::result::{Document, JobKey, JobResult, Suspect, Verdict};
+use laggard_detect::view::HostInfo;
 use serde::{Deserialize, Serialize};
 use std::collections::HashSet;
 use utoipa::ToSchema;
@@ -11,8 +12,12 @@ pub struct Snapshot {
     /// `None` until the first evaluation.
     pub time_s: Option<f64>,
     pub document: Document,
+    /// For each of its jobs, when what the verdict names began.
+    pub began_s: Vec<f64>,
     /// In order of cluster and name.
     pub hosts: Vec<HostState>,
+    /// The hosts that are reporting, and have told of no GPU.
+    pub hosts_without_gpus: usize,
 }
 
 /// A host that was heard from within the window.
@@ -35,7 +40,17 @@ pub struct HostState {
 impl Snapshot {
     /// `document` is what `engine` found at `now_s`.
     pub fn new(engine: &Engine, document: Document, now_s: f64) -> Snapshot {
-        let mut snapshot = Snapshot { time_s: Some(now_s), document, hosts: Vec::new() };
+        let is_up = |host: &HostInfo| now_s - host.last_report_s <= engine.config().stale_after_s;
+        let mut snapshot = Snapshot {
+            time_s: Some(now_s),
+            began_s: document.jobs.iter().map(|job| engine.began_s(job)).collect(),
+            document,
+            hosts: Vec::new(),
+            hosts_without_gpus: engine
+                .hosts()
+                .filter(|it| is_up(it) && it.gpu_uuids.is_empty())
+                .count(),
+        };
         let suspects: HashSet<_> =
             snapshot.suspects().map(|(job, suspect)| (&job.key.cluster, &suspect.host)).collect();
         let unseen: HashSet<_> = (snapshot.document.jobs.iter())
@@ -43,7 +58,7 @@ impl Snapshot {
             .collect();
         let hosts = engine.hosts().map(|info| {
             let host = &info.identity;
-            let up = now_s - info.last_report_s <= engine.config().stale_after_s;
+            let up = is_up(info);
             let judged = |key| {
                 snapshot.job(key).is_some_and(|job| job.verdict != Verdict::Unknown)
                     && !unseen.contains(&(key, &host.name))
@@ -71,6 +86,11 @@ impl Snapshot {
         jobs.binary_search_by(|job| job.key.cmp(key)).ok().map(|index| &jobs[index])
     }
 
+    /// Each job, with when what its verdict names began.
+    pub fn jobs(&self) -> impl Iterator<Item = (&JobResult, f64)> {
+        self.document.jobs.iter().zip(self.began_s.iter().copied())
+    }
+
     pub fn host(&self, cluster: &str, name: &str) -> Option<&HostState> {
         let found =
             self.hosts.binary_search_by(|it| (&*it.cluster, &*it.host).cmp(&(cluster, name)));
@@ -80,14 +100,4 @@ impl Snapshot {
     pub fn suspects(&self) -> impl Iterator<Item = (&JobResult, &Suspect)> {
         self.document.jobs.iter().flat_map(|job| job.suspects.iter().map(move |it| (job, it)))
     }
-}
-
-/// How many of a job's GPUs its slowdown wastes: the GPU-hours lost in each hour.
-pub fn gpus_lost(job: &JobResult) -> f64 {
-    let share = match job.verdict {
-        Verdict::Hung => 1.0,
-        Verdict::Healthy | Verdict::Unknown => 0.0,
-        _ => job.slowdown.map_or(0.0, |slowdown| 1.0 - 1.0 / (1.0 + slowdown.max(0.0))),
-    };
-    share * job.gpu_count as f64
 }

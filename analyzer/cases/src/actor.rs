@@ -52,6 +52,7 @@ impl Shared {
             let result = rule(&mut ledger);
             let entries = turn.save(&ledger).await?;
             self.commit(turn, &entries).await?;
+            self.note_moves(&ledger);
             Ok(Some(result))
         })
         .await

@@ -5,7 +5,7 @@ use crate::error::Error;
 use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use laggard_detect::result::JobResult;
-use laggard_detect::{Evidence, Memory};
+use laggard_detect::{Engine, Evidence, Memory};
 use laggard_telemetry::wire;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -59,6 +59,12 @@ pub struct Replayed {
 
 /// Runs the detector on a bundle's window.
 pub fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
+    Ok(open(bundle)?.1)
+}
+
+/// The same, with the engine from which the job's charts can be drawn.
+#[doc(hidden)]
+pub fn open(bundle: impl std::io::Read) -> anyhow::Result<(Engine, Replayed)> {
     let bundle: Bundle<Box<RawValue>, Box<RawValue>> =
         serde_json::from_reader(std::io::BufReader::new(bundle))
             .context("it is not an evidence bundle")?;
@@ -71,7 +77,8 @@ pub fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
     memory.config.check()?;
     let batches = batches.iter().map(|text| Ok(wire::decode(&BASE64_STANDARD.decode(text)?)?));
     let batches = batches.collect::<anyhow::Result<Vec<_>>>().context("its window is damaged")?;
-    let mut replayed = memory.verdict(batches).context("its window holds no data of the job")?;
+    let (engine, mut replayed) =
+        memory.judge(batches).context("its window holds no data of the job")?;
     // The detector proposes no report, so that is not judged again.
     for suspect in &mut replayed.suspects {
         let then = recorded.suspects.iter().find(|then| then.host == suspect.host);
@@ -81,10 +88,6 @@ pub fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
         let hosts = result.suspects.iter().map(|suspect| suspect.host.clone());
         (result.verdict, hosts.collect::<std::collections::BTreeSet<_>>())
     };
-    Ok(Replayed {
-        case: case.case.id,
-        reproduced: accused(&recorded) == accused(&replayed),
-        recorded,
-        replayed,
-    })
+    let reproduced = accused(&recorded) == accused(&replayed);
+    Ok((engine, Replayed { case: case.case.id, reproduced, recorded, replayed }))
 }

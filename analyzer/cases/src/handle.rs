@@ -8,9 +8,9 @@ use crate::observation::{Observation, Observer};
 use crate::outside::{Provider, Scheduler};
 use crate::rules::{Ledger, Policy};
 use crate::status::Status;
-use crate::store::{Location, Store, Turn};
+use crate::store::{Location, Machines, Store, Turn};
 use laggard_detect::Engine;
-use laggard_detect::result::Document;
+use laggard_detect::result::{Document, JobKey};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -51,6 +51,7 @@ pub(crate) struct Shared {
     pub tasks_changed: Notify,
     pub previews: tokio::sync::Mutex<()>,
     pub probe_results: tokio::sync::Mutex<()>,
+    pub machines: tokio::sync::Mutex<Machines>,
 }
 
 /// What is lost in a restart, at no cost.
@@ -65,6 +66,8 @@ pub(crate) struct Volatile {
     /// Whether a step outside is in hand.
     pub busy: bool,
     pub lease_until: Option<Instant>,
+    /// The attempts that Laggard is moving, each with its case.
+    pub moving: BTreeMap<JobKey, i64>,
     pub entries: VecDeque<LogEntry>,
     pub entries_dropped: u64,
     pub pruned_s: Option<f64>,
@@ -96,6 +99,7 @@ impl Cases {
             tasks_changed: Notify::new(),
             previews: Default::default(),
             probe_results: Default::default(),
+            machines: Default::default(),
         }))
     }
 

@@ -11,8 +11,12 @@ pub mod config;
 mod error;
 mod handle;
 mod hardware;
+#[doc(hidden)]
+pub mod history;
 mod log;
 mod machine;
+#[doc(hidden)]
+pub mod notices;
 mod observation;
 mod orders;
 pub mod outside;

@@ -109,6 +109,7 @@ impl Shared {
             save_snapshots(&mut turn, &ledger, job, windows.get(&job.result.key)).await?;
         }
         self.commit(turn, &entries).await?;
+        self.note_moves(&ledger);
         self.state().observer.watches.insert(cluster.into(), ledger.watch(seen));
         Ok(())
     }

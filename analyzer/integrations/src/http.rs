@@ -68,17 +68,23 @@ pub async fn send(service: &str, request: RequestBuilder) -> Result<Reply, Actio
     Ok(Reply { status: response.status(), body })
 }
 
-/// A client for the URL in a provider's setting. What it carries must not travel in the clear.
+/// A client for a URL that must not be reached in the clear. The fault never repeats the URL.
+#[doc(hidden)]
+pub fn secret_client(url: &str, timeout: Duration) -> Result<(Url, reqwest::Client), String> {
+    let url = Url::parse(url).map_err(|error| error.to_string())?;
+    if url.scheme() != "https" && !(url.scheme() == "http" && is_loopback(&url)) {
+        return Err("it must be an https URL, or http on loopback".into());
+    }
+    let client = client(&url, timeout).build();
+    Ok((url, client.map_err(|error| format!("{:#}", anyhow::Error::new(error)))?))
+}
+
+/// The same for the URL in a provider's setting.
 pub(crate) fn provider_client(
     key: &str,
     url: &str,
     timeout_s: f64,
 ) -> Result<(Url, reqwest::Client), ConfigError> {
-    let invalid = |fault: String| ConfigError::new(format!("{key}: {fault}"));
-    let url = Url::parse(url).map_err(|error| invalid(error.to_string()))?;
-    if url.scheme() != "https" && !(url.scheme() == "http" && is_loopback(&url)) {
-        return Err(invalid("it must be an https URL, or http on loopback".into()));
-    }
-    let client = client(&url, Duration::from_secs_f64(timeout_s)).build();
-    Ok((url, client.map_err(|error| invalid(format!("{:#}", anyhow::Error::new(error))))?))
+    secret_client(url, Duration::from_secs_f64(timeout_s))
+        .map_err(|fault| ConfigError::new(format!("{key}: {fault}")))
 }

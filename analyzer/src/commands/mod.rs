@@ -2,11 +2,13 @@
 
 mod analyze;
 mod demo;
+mod history;
 mod remote;
+mod report;
 mod serve;
 mod status;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 pub use remote::Remote;
 use std::io::{ErrorKind, Write};
@@ -38,6 +40,11 @@ enum Command {
     Serve(serve::Args),
     /// Show a running analyzer's fleet, worst job first
     Status,
+    /// Add up the GPU-hours that were lost, by cause, job and host
+    Report(report::Args),
+    /// Find past jobs, show one or a host's record, or save one as a page
+    #[command(subcommand)]
+    History(history::Command),
     #[command(flatten)]
     Cases(laggard::cases::cli::Command),
     /// Print a script that completes commands, as in `source <(laggard completions bash)`
@@ -69,6 +76,8 @@ impl Cli {
             }
             Command::Serve(args) => block_on(serve::run(args)),
             Command::Status => block_on(status::run(&self.remote, self.json)),
+            Command::Report(args) => block_on(report::run(args, &self.remote, self.json)),
+            Command::History(command) => block_on(command.run(&self.remote, self.json)),
             Command::Cases(command) => block_on(command.run(self.json, || self.remote.connect())),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
@@ -101,6 +110,21 @@ pub fn print(text: &str) -> Result<()> {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// Prints an answer of the analyzer's: as it came, or as lines. No name in those reaches the terminal
+/// as a control sequence.
+fn print_answer<T: serde::de::DeserializeOwned>(
+    body: &[u8],
+    json: bool,
+    lines: impl FnOnce(T) -> Vec<String>,
+) -> Result<()> {
+    let unreadable = "the analyzer's answer cannot be read";
+    if json {
+        return print_json(&serde_json::from_slice::<serde_json::Value>(body).context(unreadable)?);
+    }
+    let lines = lines(serde_json::from_slice(body).context(unreadable)?);
+    print(&String::from_iter(lines.iter().map(|line| crate::text::plain(line) + "\n")))
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {

@@ -33,7 +33,14 @@ impl Remote {
         self.connect_to(&self.analyzer.clone().unwrap_or(DEFAULT_ADDRESS.to_string()))
     }
 
-    /// The same for each analyzer that was named. As for the agent, commas part replicas.
+    /// The body of the answer to `GET /api/v1/PATH`.
+    pub async fn get(&self, path: &str, query: &impl serde::Serialize) -> Result<Vec<u8>> {
+        let (client, url) = self.connect()?;
+        laggard::cases::cli::fetch(client.get(url.join(&format!("api/v1/{path}"))?).query(query))
+            .await
+    }
+
+    /// A client for each analyzer that was named. As for the agent, commas part replicas.
     pub fn connect_to_named(&self) -> Result<Vec<(Client, Url)>> {
         let named =
             self.analyzer.iter().flat_map(|list| list.split(',')).filter(|it| !it.is_empty());

@@ -2,10 +2,10 @@
 
 use crate::analyzer::{Analyzer, Surroundings};
 use crate::config::Config;
+use crate::notify::Chat;
 use crate::server::Server;
 use crate::{clock, journal, logging, scraped};
 use anyhow::Result;
-use laggard_cases_core::Cases;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub struct Args {
     /// Where to listen [default: 127.0.0.1:9470]
     #[arg(long, value_name = "ADDR", value_parser = address)]
     listen: Option<SocketAddr>,
-    /// Where cases, logs and the operator token are kept [default: laggard-data]
+    /// Where cases, history, logs and the operator token are kept [default: laggard-data]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// Listen off loopback although agents or readers have no tokens
@@ -61,6 +61,7 @@ pub async fn run(args: Args) -> Result<()> {
         on_entry: Arc::new(journal::print),
         simulated: false,
     };
+    let chat = Chat::new(&config.notify)?;
     if args.check {
         Server::check(&config)?;
         scraped::check(&config.prometheus)?;
@@ -73,7 +74,12 @@ pub async fn run(args: Args) -> Result<()> {
     tokio::select! {
         () = server.run() => {}
         () = analyzer.keep_evaluating() => {}
-        () = keep_running(&analyzer.cases) => {}
+        () = keep_running(|| analyzer.cases.clone().run()) => {}
+        () = keep_running(|| analyzer.clone().keep_recording()) => {}
+        () = keep_running(|| tell(chat.clone(), analyzer.clone())), if chat.is_some() => {}
+    }
+    if !matches!(tokio::time::timeout(CLOSING_TIME, analyzer.store_jobs(0.0)).await, Ok(Ok(()))) {
+        tracing::warn!("the last minute of history was not stored");
     }
     if tokio::time::timeout(CLOSING_TIME, analyzer.cases.close()).await.is_err() {
         tracing::warn!("the store did not close in time");
@@ -82,12 +88,18 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// A bug in handling cases must end neither detection nor, for good, the handling.
-async fn keep_running(cases: &Cases) {
+async fn tell(chat: Option<Arc<Chat>>, analyzer: Arc<Analyzer>) {
+    if let Some(chat) = chat {
+        chat.keep_telling(analyzer).await;
+    }
+}
+
+/// A bug in other work must end neither detection nor, for good, that work.
+async fn keep_running<F: Future<Output = ()> + Send + 'static>(work: impl Fn() -> F) {
     loop {
         // Unlike a lone task, a set ends with this future.
         let mut task = JoinSet::new();
-        task.spawn(cases.clone().run());
+        task.spawn(work());
         task.join_next().await;
         tokio::time::sleep(Duration::from_secs(10)).await;
     }

@@ -109,5 +109,9 @@ fn jobs(out: &mut String, fleet: &Fleet) -> fmt::Result {
             plain(&job.next_step)
         )?;
     }
+    for (job, rerun) in fleet.jobs.iter().filter_map(|job| Some((&job.result, job.rerun.as_ref()?)))
+    {
+        writeln!(out, "\n{}: {}", job_name(job), plain(&rerun.text))?;
+    }
     Ok(())
 }

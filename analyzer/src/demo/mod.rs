@@ -2,6 +2,7 @@
 
 mod cluster;
 mod narrator;
+mod past;
 mod probe;
 mod script;
 
@@ -43,6 +44,7 @@ pub async fn run(listen: SocketAddr, speed: u16, json: bool) -> Result<()> {
     };
     let analyzer = Analyzer::new(config, surroundings);
     let server = Server::bind(&analyzer).await?;
+    past::remember(&analyzer, start_s).await?;
     let (url, token_file) = (server.url().to_string(), folder.path().join(OPERATOR_TOKEN_FILE));
     narrator.introduce(&url, &token_file, speed);
 
@@ -75,6 +77,7 @@ async fn tick(analyzer: &Arc<Analyzer>, cluster: &Arc<Cluster>, start_s: f64) ->
         .await??;
     if (now_s - start_s) % analyzer.config.detect.interval_s == 0.0 {
         analyzer.evaluate().await;
+        analyzer.record().await?;
     }
     for result in cluster.probe_results() {
         analyzer.cases.take_probe(result).await?;

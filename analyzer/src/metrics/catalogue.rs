@@ -32,10 +32,16 @@ catalogue! {
         "How much longer the step is than it would be without what the verdict names.";
     JOB_GPUS_LOST: "laggard_job_gpus_lost" [cluster job_id]
         "GPU-hours that the job loses in each hour.";
+    JOB_RERUN_SLOWDOWN: "laggard_job_rerun_slowdown_ratio" [cluster job_id]
+        "How much longer the step is than in earlier runs of the same work. Absent unless it is clearly longer.";
     JOB_HOSTS: "laggard_job_hosts" [cluster job_id]
         "The job's hosts.";
     JOB_HOSTS_WITHOUT_DATA: "laggard_job_hosts_without_data" [cluster job_id]
         "The job's hosts that cannot be seen.";
+    LOST: "laggard_lost_gpu_seconds_total" [cluster cause]
+        "GPU time lost to straggler, widespread, network, hung or workload. From the store, so replicas agree.";
+    WON_BACK: "laggard_won_back_gpu_seconds_total" [cluster]
+        "GPU time won back by moves. From the store, so replicas agree.";
     CASES: "laggard_cases" [state]
         "Stored cases.";
     CASE_REPORTS: "laggard_case_reports" [status]
@@ -74,6 +80,10 @@ catalogue! {
         "Log lines that standard error did not take.";
     LOG_ENTRIES_UNSTORED: "laggard_unstored_log_entries_total" []
         "Log entries that the store did not take.";
+    HISTORY_DROPPED: "laggard_unstored_history_entries_total" []
+        "Changes of a job's verdict that the history lost while the store was down.";
+    NOTICES_FAILED: "laggard_failed_notifications_total" []
+        "Tries in which the chat webhook did not take a message.";
     BUILD_INFO: "laggard_build_info" [version]
         "Always 1.";
 }

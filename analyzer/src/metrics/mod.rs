@@ -4,11 +4,14 @@
 pub mod catalogue;
 
 use crate::analyzer::Analyzer;
-use crate::snapshot::{Snapshot, gpus_lost};
+use crate::snapshot::Snapshot;
 use catalogue::*;
 use laggard_cases_core::Status;
 use laggard_cases_core::case::{ReportStatus, State};
+use laggard_cases_core::history::HistoryStatus;
 use laggard_detect::result::Verdict;
+use laggard_history::gpus_lost;
+use laggard_history::rerun::RerunOutcome;
 use prometheus::core::Collector;
 use prometheus::{
     CounterVec, GaugeVec, Histogram, HistogramOpts, IntCounter, IntGauge, Opts, Registry,
@@ -47,6 +50,7 @@ pub struct Counters {
     pub queue_bytes: IntGauge,
     pub connections: IntGauge,
     pub connections_refused: IntCounter,
+    pub notices_failed: IntCounter,
 }
 
 impl Metric {
@@ -82,6 +86,7 @@ impl Counters {
             queue_bytes: gauge(INGEST_QUEUE),
             connections: gauge(CONNECTIONS),
             connections_refused: counter(CONNECTIONS_REFUSED),
+            notices_failed: counter(NOTICES_FAILED),
             registry,
         }
     }
@@ -137,13 +142,28 @@ impl Scrape {
         self.count(LOG_ENTRIES_UNSTORED, status.logs_dropped);
     }
 
-    fn jobs(&self, snapshot: &Snapshot) {
+    fn totals(&self, history: &HistoryStatus) {
+        let counters =
+            |metric: Metric| register(&self.0, CounterVec::new(metric.options(), metric.labels));
+        let (lost, won_back) = (counters(LOST), counters(WON_BACK));
+        for (cluster, totals) in &history.totals {
+            for (cause, &gpu_s) in totals {
+                match cause {
+                    Some(cause) => lost.with_label_values(&[cluster, cause.name()]).inc_by(gpu_s),
+                    None => won_back.with_label_values(&[cluster]).inc_by(gpu_s),
+                }
+            }
+        }
+    }
+
+    fn jobs(&self, snapshot: &Snapshot, history: &HistoryStatus) {
         let verdict = self.gauges(JOB_VERDICT);
         let gauges = [
             JOB_ATTEMPT,
             JOB_STEP_TIME,
             JOB_SLOWDOWN,
             JOB_GPUS_LOST,
+            JOB_RERUN_SLOWDOWN,
             JOB_HOSTS,
             JOB_HOSTS_WITHOUT_DATA,
         ]
@@ -164,6 +184,11 @@ impl Scrape {
                 job.step_time_s,
                 job.slowdown,
                 Some(gpus_lost(job)),
+                history
+                    .slower
+                    .get(&job.key)
+                    .filter(|it| it.outcome == RerunOutcome::Slower)
+                    .map(|it| it.slowdown),
                 Some(job.host_count as f64),
                 Some(job.hosts_without_data.len() as f64),
             ];
@@ -183,7 +208,10 @@ pub fn render(analyzer: &Analyzer) -> prometheus::Result<String> {
     scrape.gauges(DETECTING)(&[], Some(analyzer.is_detecting().into()));
     scrape.count(LOG_LINES_DROPPED, crate::logging::dropped());
     scrape.hosts(&snapshot);
-    scrape.jobs(&snapshot);
+    let history = analyzer.recorder.status();
+    scrape.jobs(&snapshot, &history);
+    scrape.totals(&history);
+    scrape.count(HISTORY_DROPPED, analyzer.recorder.dropped());
     scrape.automation(&analyzer.cases.status());
     let mut families = analyzer.counters.registry.gather();
     families.extend(scrape.0.gather());

@@ -13,6 +13,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use laggard_detect::result::{Document, JobKey};
 use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use tokio::task::spawn_blocking;
@@ -41,7 +42,9 @@ pub fn document() -> utoipa::openapi::OpenApi {
         security(("token" = []))
     )]
     struct Api;
-    let mut document = Api::openapi().merge_from(laggard::cases::api::openapi());
+    let mut document = Api::openapi()
+        .merge_from(laggard::cases::api::openapi())
+        .merge_from(crate::history::api::openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
     document
@@ -51,14 +54,16 @@ pub fn document() -> utoipa::openapi::OpenApi {
 #[utoipa::path(get, path = "/api/v1/jobs", tag = "detection",
     responses((status = 200, description = "The result document", body = Document)))]
 async fn jobs(State(analyzer): Shared) -> Result<Response, Problem> {
-    Ok(spawn_blocking(move || Json(&analyzer.snapshot().document).into_response()).await?)
+    let snapshot = analyzer.snapshot();
+    Ok(analyzer.readers.render(move || Json(&snapshot.document).into_response()).await?)
 }
 
 /// The fleet at a glance.
 #[utoipa::path(get, path = "/api/v1/fleet", tag = "detection",
     responses((status = 200, description = "The fleet", body = Fleet)))]
 async fn fleet(State(analyzer): Shared) -> Result<Response, Problem> {
-    Ok(spawn_blocking(move || Json(Fleet::new(&analyzer)).into_response()).await?)
+    let shown = analyzer.clone();
+    Ok(analyzer.readers.render(move || Json(Fleet::new(&shown)).into_response()).await?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -81,23 +86,22 @@ async fn job(
     State(analyzer): Shared,
     query: Result<Query<JobQuery>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let Query(query) = query.map_err(|bad| Problem::new(bad.status(), bad.body_text()))?;
+    let Query(query) = query?;
     let snapshot = analyzer.snapshot();
     let (cluster, id) = (query.cluster.unwrap_or("default".into()), query.id);
     let mut running = snapshot.document.jobs.iter().map(|job| &job.key);
     let latest = running.rfind(|key| key.cluster == cluster && key.id == id).map(|key| key.attempt);
     let key = JobKey { cluster, id, attempt: query.attempt.or(latest).unwrap_or(0) };
-    let job = snapshot.job(&key).cloned();
-    let on_compute_engine = analyzer.config.is_on_compute_engine();
-    let view = analyzer
-        .with_engine(move |engine| {
-            JobView::new(engine, key, job, query.host.as_deref(), on_compute_engine)
-        })
-        .await?;
-    if view.job.is_none() && view.heat_map.is_none() && view.steps.is_empty() {
+    let (view, asked) = analyzer.view(key, query.host).await?;
+    if view.is_empty() {
         return Err(Problem::new(StatusCode::NOT_FOUND, "the window holds no such job"));
     }
-    Ok(spawn_blocking(move || Json(view).into_response()).await?)
+    let render = move || {
+        let mut view = Cow::Borrowed(&*view);
+        asked.into_iter().for_each(|asked| view.to_mut().put_first(asked));
+        Json(view).into_response()
+    };
+    Ok(analyzer.readers.render(render).await?)
 }
 
 /// One agent, as Prometheus's HTTP service discovery takes it.
@@ -115,21 +119,23 @@ async fn targets(State(analyzer): Shared) -> Result<Response, Problem> {
     let is_address = |text: &str| {
         !text.contains('@') && text.parse::<Authority>().is_ok_and(|it| it.port().is_some())
     };
-    Ok(spawn_blocking(move || {
-        let hosts = snapshot.hosts.iter().filter(|host| is_address(&host.metrics_address));
-        let targets = hosts.map(|host| Target {
-            targets: vec![&host.metrics_address],
-            labels: BTreeMap::from([
-                ("cluster", &*host.cluster),
-                ("__meta_laggard_host", &host.host),
-                ("__meta_laggard_instance_id", &host.instance_id),
-                ("__meta_laggard_project", &host.project),
-                ("__meta_laggard_zone", &host.zone),
-            ]),
-        });
-        Json(targets.collect::<Vec<_>>()).into_response()
-    })
-    .await?)
+    Ok(analyzer
+        .readers
+        .render(move || {
+            let hosts = snapshot.hosts.iter().filter(|host| is_address(&host.metrics_address));
+            let targets = hosts.map(|host| Target {
+                targets: vec![&host.metrics_address],
+                labels: BTreeMap::from([
+                    ("cluster", &*host.cluster),
+                    ("__meta_laggard_host", &host.host),
+                    ("__meta_laggard_instance_id", &host.instance_id),
+                    ("__meta_laggard_project", &host.project),
+                    ("__meta_laggard_zone", &host.zone),
+                ]),
+            });
+            Json(targets.collect::<Vec<_>>()).into_response()
+        })
+        .await?)
 }
 
 /// Metrics in Prometheus's text format.

@@ -19,7 +19,7 @@ use axum::routing::get;
 use axum::{Router, middleware};
 use listener::Listener;
 pub use listener::{raise_file_limit, tls_acceptor};
-use problem::Problem;
+pub use problem::Problem;
 use std::sync::Arc;
 use std::time::Duration;
 pub use tokens::{random_hex, token_lines};
@@ -51,6 +51,7 @@ impl Server {
         ];
         let gate = Arc::new(Gate::new(&analyzer.config)?);
         let router = api::routes()
+            .merge(crate::history::api::routes())
             .merge(laggard::cases::api::reading(analyzer.cases.clone()).with_state(()))
             .merge(laggard::cases::api::actions(analyzer.cases.clone()).with_state(()))
             .route("/api/v1/me", get(access::me).with_state(gate.clone()))

@@ -26,6 +26,24 @@ impl From<tokio::task::JoinError> for Problem {
     }
 }
 
+impl From<axum::extract::rejection::QueryRejection> for Problem {
+    fn from(bad: axum::extract::rejection::QueryRejection) -> Problem {
+        Problem::new(bad.status(), bad.body_text())
+    }
+}
+
+impl From<laggard_cases_core::Error> for Problem {
+    fn from(error: laggard_cases_core::Error) -> Problem {
+        Problem { error: error.to_string(), status: error.into_response().status() }
+    }
+}
+
+impl From<serde_json::Error> for Problem {
+    fn from(error: serde_json::Error) -> Problem {
+        Problem::new(StatusCode::INTERNAL_SERVER_ERROR, error)
+    }
+}
+
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(&self)).into_response();

@@ -1,5 +1,6 @@
 //! Results as a person reads them in a terminal. Names are untrusted, and stay text.
 
+pub mod history;
 mod late_ranks;
 
 pub use laggard::cases::cli::plain;
@@ -64,15 +65,19 @@ pub fn count(number: usize, noun: &str) -> String {
 }
 
 /// A job's id, with its cluster and attempt where those say something.
-pub fn job_name(job: &JobResult) -> String {
-    let mut name = plain(&job.key.id);
-    if job.key.cluster != "default" {
-        name += &format!(" in {}", plain(&job.key.cluster));
+fn key_name(key: &laggard_detect::result::JobKey) -> String {
+    let mut name = plain(&key.id);
+    if key.cluster != "default" {
+        name += &format!(" in {}", plain(&key.cluster));
     }
-    if job.key.attempt > 0 {
-        name += &format!(" (attempt {})", job.key.attempt);
+    if key.attempt > 0 {
+        name += &format!(" (attempt {})", key.attempt);
     }
     name
+}
+
+pub fn job_name(job: &JobResult) -> String {
+    key_name(&job.key)
 }
 
 /// The verdict, its evidence and the next step.

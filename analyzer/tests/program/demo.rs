@@ -41,6 +41,28 @@ fn it_plays_from_a_straggler_to_a_dry_run_report_and_leaves_a_case_to_the_reader
     assert_eq!(told["request"], case["report"]["request"]);
     assert_eq!(told["request"]["body"]["faultReasons"][0]["description"], "straggler node");
 
+    let report = demo.json("/api/v1/report?since_s=0");
+    let listed = |list: &str, key: &str| {
+        Vec::from_iter(report[list].as_array().unwrap().iter().map(|it| it[key].clone()))
+    };
+    assert_eq!(listed("slow_gpus", "host"), ["sim-node-43"]);
+    assert_eq!(listed("slower_runs", "id"), ["nightly-eval-7"]);
+    assert_eq!(
+        report["slower_runs"][0]["rerun"]["new_hosts"],
+        json!(["sim-node-52", "sim-node-53"])
+    );
+    assert_eq!(
+        (&report["hosts"][0]["host"], &report["hosts"][0]["jobs"]),
+        (&json!(HOT_HOST), &json!(3))
+    );
+    for cause in ["straggler", "network", "hung", "workload"] {
+        assert!(report["lost_gpu_hours"][cause].as_f64() > Some(1.0), "{report:#}");
+    }
+    assert_eq!(
+        demo.json("/api/v1/history/job?id=llm-pretrain&attempt=0")["moved_by_case"],
+        case["id"]
+    );
+
     let other = case_of(&demo, WEAK_HOST, 60.0, Value::is_object);
     assert_eq!(other["state"], "suspected");
     let id = other["id"].to_string();

@@ -5,6 +5,7 @@ mod commands;
 mod demo;
 mod faults;
 mod harness;
+mod history;
 mod ingest;
 mod monitoring;
 mod orders;

@@ -3,12 +3,12 @@
 use super::{DATABASE_FILE, Location, Store};
 use crate::error::Error;
 use sqlx::any::AnyTypeInfoKind;
-use sqlx::{AssertSqlSafe, Column, Row};
+use sqlx::{AssertSqlSafe, Row, ValueRef};
 use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 13] = [
+const TABLES: [&str; 25] = [
     "controls",
     "cases",
     "events",
@@ -22,6 +22,18 @@ const TABLES: [&str; 13] = [
     "log_hosts",
     "probes",
     "probe_parts",
+    "clusters",
+    "machines",
+    "machine_parts",
+    "runs",
+    "lives",
+    "run_rosters",
+    "views",
+    "stints",
+    "losses",
+    "loss_totals",
+    "moves",
+    "notices",
 ];
 
 /// Copies all or nothing, and says how many rows each table had.
@@ -32,7 +44,8 @@ pub async fn copy(data_dir: &Path, to: &Location) -> Result<BTreeMap<&'static st
     let source = Store::open(&Location::Directory(data_dir.into())).await?;
     let mut tx = Store::open(to).await?.pool.begin().await?;
     let untouched = sql!(
-        "DELETE FROM controls WHERE record = '{}' AND NOT EXISTS (SELECT 1 FROM log UNION ALL SELECT 1 FROM probes)"
+        "DELETE FROM controls WHERE record = '{}' AND NOT EXISTS (SELECT 1 FROM log UNION ALL SELECT 1 FROM probes
+         UNION ALL SELECT 1 FROM clusters)"
     );
     if untouched.execute(&mut *tx).await?.rows_affected() != 1 {
         return Err(Error::Conflict(
@@ -41,7 +54,11 @@ pub async fn copy(data_dir: &Path, to: &Location) -> Result<BTreeMap<&'static st
     }
     let mut counts = BTreeMap::new();
     for table in TABLES {
-        let page = if table == "evidence" { 1 } else { 1000 };
+        let page = match table {
+            "evidence" => 1,
+            "run_rosters" | "views" => 50,
+            _ => 1000,
+        };
         let select =
             format!("SELECT rowid, * FROM {table} WHERE rowid > $1 ORDER BY rowid LIMIT {page}");
         let (mut last, count) = (0i64, counts.entry(table).or_default());
@@ -56,10 +73,11 @@ pub async fn copy(data_dir: &Path, to: &Location) -> Result<BTreeMap<&'static st
                     "INSERT INTO {table} VALUES ({})",
                     places.join(", ")
                 )));
-                for (n, column) in row.columns().iter().enumerate().skip(1) {
-                    insert = match column.type_info().kind() {
+                for n in 1..row.len() {
+                    insert = match row.try_get_raw(n)?.type_info().kind() {
                         AnyTypeInfoKind::Text => insert.bind(row.try_get::<String, _>(n)?),
                         AnyTypeInfoKind::Double => insert.bind(row.try_get::<f64, _>(n)?),
+                        AnyTypeInfoKind::Blob => insert.bind(row.try_get::<Vec<u8>, _>(n)?),
                         _ => insert.bind(row.try_get::<i64, _>(n)?),
                     };
                 }
@@ -68,7 +86,7 @@ pub async fn copy(data_dir: &Path, to: &Location) -> Result<BTreeMap<&'static st
             }
         }
     }
-    for table in ["events", "log", "probes"] {
+    for table in ["events", "log", "probes", "machines", "runs"] {
         let advance = format!("SELECT setval('{table}_id_seq', MAX(id)) FROM {table}");
         sql!(AssertSqlSafe(advance)).execute(&mut *tx).await?;
     }

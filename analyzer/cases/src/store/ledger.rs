@@ -114,6 +114,7 @@ impl Turn {
                 save_record(tx, case, ledger.policy.needed_until_s(case)).await?;
                 save_identities(tx, case, old).await?;
                 save_sending(tx, case, old).await?;
+                super::history::save_move(tx, case, old).await?;
             }
         }
         for (job, _) in rosters.iter().filter(|(job, old)| ledger.rosters.get(job) != Some(old)) {

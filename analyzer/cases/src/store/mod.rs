@@ -10,13 +10,16 @@ macro_rules! sql {
 }
 
 mod copy;
+mod history;
 mod ledger;
 mod log;
+mod notices;
 mod probes;
 mod read;
 mod upgrade;
 
 pub use copy::copy;
+pub(crate) use history::Machines;
 pub(crate) use ledger::{Lease, Turn};
 
 use crate::error::Error;
@@ -30,8 +33,12 @@ use std::time::Duration;
 use tokio::sync::{Mutex, Semaphore};
 
 /// Each entry brings the schema from one version to the next. None is ever changed.
-const MIGRATIONS: &[&str] =
-    &[include_str!("0001.sql"), include_str!("0002.sql"), include_str!("0003.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("0001.sql"),
+    include_str!("0002.sql"),
+    include_str!("0003.sql"),
+    include_str!("0004.sql"),
+];
 const DATABASE_FILE: &str = "laggard.db";
 /// In each of the two pools.
 const CONNECTIONS: u32 = 4;
@@ -122,11 +129,7 @@ impl Store {
         let searches = Arc::new(Semaphore::new(CONNECTIONS as usize / 2));
         let store = Store { pool, readers, searches, shared, writers: Arc::default(), _lock: lock };
         if !shared {
-            let finding: String =
-                sql!("PRAGMA quick_check(1)").fetch_one(&mut first).await?.try_get(0)?;
-            if finding != "ok" {
-                return Err(Error::Store(format!("it is corrupt: {finding}")));
-            }
+            check(&mut first).await?;
         }
         store.migrate().await?;
         sqlx::Connection::close(first).await?;
@@ -175,6 +178,19 @@ impl Store {
     pub async fn close(&self) {
         self.pool.close().await;
         self.readers.close().await;
+    }
+}
+
+/// Looks for damage in SQLite's tables. Those that hold most of the history are left out, since to read
+/// gigabytes would hold up each start, and no action rests on them.
+async fn check(connection: &mut sqlx::AnyConnection) -> Result<(), Error> {
+    let findings = sql!(
+        "SELECT quick_check FROM sqlite_schema t, pragma_quick_check(t.name) WHERE t.type = 'table'
+         AND t.name NOT IN ('lives', 'run_rosters', 'views', 'stints', 'losses') AND quick_check <> 'ok' LIMIT 1"
+    );
+    match findings.fetch_optional(connection).await? {
+        Some(row) => Err(Error::Store(format!("it is corrupt: {}", row.try_get::<String, _>(0)?))),
+        None => Ok(()),
     }
 }
 

@@ -2,16 +2,16 @@
 
 use super::{Store, column, record};
 use crate::error::Error;
+use crate::hardware::Hardware;
 use crate::probe::{ProbeFilter, ProbeRecord};
-use crate::record::Record;
 use sqlx::any::AnyRow;
 use sqlx::{AnyConnection, Row};
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 /// The latest results that are kept of each host, and of all. One of eight GPUs has about 9 KiB.
 const MAX_OF_HOST: i64 = 32;
 const MAX_IN_ALL: i64 = 1 << 17;
-/// The latest that are shown with a case.
+/// The latest that are shown with a case or a host.
 const MAX_SHOWN: usize = 8;
 
 /// A result that is sent again replaces the first.
@@ -54,7 +54,7 @@ async fn of_host(
     host: &str,
 ) -> Result<Vec<AnyRow>, Error> {
     let select = sql!(
-        "SELECT body, id FROM probes WHERE cluster = $1 AND host = $2 ORDER BY id DESC",
+        "SELECT body FROM probes WHERE cluster = $1 AND host = $2 ORDER BY id DESC",
         column(cluster),
         column(host)
     );
@@ -63,34 +63,46 @@ async fn of_host(
 
 async fn of_part(connection: &mut AnyConnection, part: &str) -> Result<Vec<AnyRow>, Error> {
     let select = sql!(
-        "SELECT body, id FROM probes JOIN probe_parts ON probe_id = id WHERE part = $1 ORDER BY id DESC LIMIT $2",
+        "SELECT body FROM probes JOIN probe_parts ON probe_id = id WHERE part = $1 ORDER BY id DESC LIMIT $2",
         column(part),
         MAX_OF_HOST
     );
     Ok(select.fetch_all(connection).await?)
 }
 
-/// Those of a case's hardware under any name, and those that it asked for. Newest first.
-pub(super) async fn of_case(
+/// Those of some hardware under any name, and the `runs` under its present name. Newest first.
+pub(super) async fn of_hardware(
     connection: &mut AnyConnection,
-    case: &Record,
+    (cluster, name): (&str, &str),
+    hardware: &Hardware,
+    runs: &[&str],
 ) -> Result<Vec<ProbeRecord>, Error> {
-    let (name, hardware) = (&case.host.name, &case.host.hardware);
-    let mut rows = BTreeMap::<i64, AnyRow>::new();
-    let mut found = of_host(connection, &case.cluster, name).await?;
-    for part in hardware.parts() {
-        found.extend(of_part(connection, part).await?);
-    }
-    for row in found {
-        rows.insert(row.try_get(1)?, row);
+    let named = sql!(
+        "SELECT id FROM probes WHERE cluster = $1 AND host = $2",
+        column(cluster),
+        column(name)
+    );
+    let of_part =
+        |part: &String| sql!("SELECT probe_id FROM probe_parts WHERE part = $1", column(part));
+    let mut ids = BTreeSet::<i64>::new();
+    for select in Vec::from_iter(hardware.parts().map(of_part).chain([named])) {
+        for row in select.fetch_all(&mut *connection).await? {
+            ids.insert(row.try_get(0)?);
+        }
     }
     let belongs = |probe: &ProbeRecord| {
-        let has_name = probe.cluster == case.cluster && probe.result.host == *name;
+        let has_name = probe.cluster == cluster && probe.result.host == name;
         probe.hardware.is(hardware).unwrap_or(has_name)
-            || has_name && case.probes.iter().any(|asked| asked.run == probe.result.run)
+            || has_name && runs.contains(&&*probe.result.run)
     };
-    let probes = rows.values().rev().map(record).filter(|it| it.as_ref().ok().is_none_or(belongs));
-    probes.take(MAX_SHOWN).collect()
+    let mut probes = Vec::new();
+    while let Some(id) = ids.pop_last().filter(|_| probes.len() < MAX_SHOWN) {
+        let row = sql!("SELECT body FROM probes WHERE id = $1", id)
+            .fetch_optional(&mut *connection)
+            .await?;
+        probes.extend(row.as_ref().map(record).transpose()?.filter(belongs));
+    }
+    Ok(probes)
 }
 
 impl Store {

@@ -91,6 +91,10 @@ impl Store {
             snapshots.push(JobSnapshot { job, snapshot: serde_json::from_value(snapshot.into())? });
         }
         let history = history(connection, &case.host.hardware).await?;
+        let runs = Vec::from_iter(case.probes.iter().map(|asked| &*asked.run));
+        let name = (&*case.cluster, &*case.host.name);
+        let probe_results =
+            super::probes::of_hardware(connection, name, &case.host.hardware, &runs).await?;
         let mut snapshots = snapshots.into_iter();
         Ok(CaseDetail {
             case: case.view(),
@@ -98,7 +102,7 @@ impl Store {
             snapshot: snapshots.next().unwrap_or_default().snapshot,
             other_snapshots: snapshots.collect(),
             history: history.iter().filter(|other| other.id != id).map(Record::view).collect(),
-            probe_results: super::probes::of_case(connection, &case).await?,
+            probe_results,
         })
     }
 

@@ -6,6 +6,7 @@ mod chaos;
 mod filing;
 mod fleet;
 mod guards;
+mod history;
 mod migration;
 mod orders;
 mod probes;

@@ -23,7 +23,8 @@ use std::io::{ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 /// The largest bundle that is replayed.
-const MAX_BUNDLE_BYTES: u64 = 4 << 30;
+#[doc(hidden)]
+pub const MAX_BUNDLE_BYTES: u64 = 4 << 30;
 
 /// To be flattened into the program's subcommands.
 #[derive(Debug, clap::Subcommand)]
@@ -113,7 +114,8 @@ pub struct LogArgs {
     limit: u32,
 }
 
-fn parse_time(text: &str) -> Result<f64, String> {
+#[doc(hidden)]
+pub fn parse_time(text: &str) -> Result<f64, String> {
     let now = jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC);
     let time = (text.parse::<jiff::Timestamp>())
         .or_else(|_| now.time_zone().to_timestamp(text.parse()?))

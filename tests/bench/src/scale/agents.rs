@@ -32,6 +32,8 @@ pub struct Agents {
     /// Reports that were refused for good, or grew too old before they were taken.
     lost: Cell<u64>,
     pub retried: Cell<u64>,
+    /// The longest that a push has waited for its reply since this was last taken.
+    pub longest_push_s: Cell<f64>,
 }
 
 impl Agents {
@@ -47,6 +49,7 @@ impl Agents {
             accepted: Cell::new(0),
             lost: Cell::new(0),
             retried: Cell::new(0),
+            longest_push_s: Cell::new(0.0),
         });
         let mut tasks = JoinSet::new();
         for host in 0..hosts {
@@ -78,7 +81,10 @@ impl Agents {
         loop {
             let packed = self.fleet.borrow_mut().pack(host, next.unwrap_or(0), self.now_s())?;
             let (reports, count) = (&packed.reports, packed.reports.end - packed.reports.start);
-            match timeout(PATIENCE, self.push(connection.take(), &packed.body)).await {
+            let sent = Instant::now();
+            let reply = timeout(PATIENCE, self.push(connection.take(), &packed.body)).await;
+            self.longest_push_s.update(|longest| longest.max(sent.elapsed().as_secs_f64()));
+            match reply {
                 Ok(Ok((204, stream))) => {
                     connection = Some(stream);
                     self.accepted.update(|accepted| accepted + count);

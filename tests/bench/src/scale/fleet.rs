@@ -48,6 +48,10 @@ impl Fleet {
         (self.hosts - 1 - host).is_multiple_of(STRAGGLER_EVERY)
     }
 
+    pub fn job_id(&self, host: usize) -> String {
+        (100_000 + host / self.job_hosts).to_string()
+    }
+
     fn template(&self, host: usize) -> usize {
         if self.is_straggler(host) {
             HEALTHY_TEMPLATES + host / STRAGGLER_EVERY % SLOW_TEMPLATES
@@ -82,7 +86,7 @@ impl Fleet {
     fn relabel(&self, host: usize, reports: &mut [Report]) {
         let (job, place) = (host / self.job_hosts, (host % self.job_hosts) as u32);
         let job_hosts = self.job_hosts.min(self.hosts - job * self.job_hosts) as u32;
-        let id = (100_000 + job).to_string();
+        let id = self.job_id(host);
         let uuid = |gpu| {
             let bits = scatter(host * DEVICES as usize + gpu as usize);
             format!("GPU-{bits:016x}-{:019x}", bits.wrapping_mul(bits))

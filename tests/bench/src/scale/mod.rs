@@ -2,9 +2,10 @@
 
 mod agents;
 mod fleet;
-mod http;
+pub mod http;
 mod process;
 mod prometheus;
+mod readers;
 mod template;
 mod trial;
 
@@ -18,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 use trial::Figures;
+pub use trial::serve_in;
 
 const SMALL_JOB_HOSTS: usize = 32;
 
@@ -32,6 +34,9 @@ pub struct Args {
     /// How long to measure once the window is full
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(20..=86_400))]
     seconds: u64,
+    /// Then measure for as long again with this many open pages, for how long pushes wait
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=1000))]
+    readers: u32,
     /// The analyzer to measure [default: the release build, made now]
     #[arg(long, value_name = "PATH")]
     laggard: Option<PathBuf>,
@@ -65,16 +70,15 @@ struct Outcome {
 
 pub fn run(args: Args) -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let needed = u64::from(args.hosts) * if args.prometheus.is_some() { 3 } else { 1 } + 256;
+    let needed = u64::from(args.hosts) * if args.prometheus.is_some() { 3 } else { 1 }
+        + u64::from(args.readers)
+        + 256;
     ensure!(
         maximum.is_none_or(|files| files >= needed),
         "this needs {needed} open files: raise `ulimit -Hn`"
     );
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-    let laggard = match &args.laggard {
-        Some(path) => path.canonicalize().with_context(|| format!("no {}", path.display()))?,
-        None => build()?,
-    };
+    let laggard = analyzer(args.laggard.as_deref())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, measure(&args, &laggard))?;
     if args.json {
@@ -83,6 +87,13 @@ pub fn run(args: Args) -> Result<()> {
         print_table(&outcome);
     }
     Ok(())
+}
+
+/// The program that was named, or else the release build.
+pub fn analyzer(named: Option<&Path>) -> Result<PathBuf> {
+    named.map_or_else(build, |path| {
+        path.canonicalize().with_context(|| format!("no {}", path.display()))
+    })
 }
 
 fn build() -> Result<PathBuf> {
@@ -106,7 +117,10 @@ async fn measure(args: &Args, laggard: &Path) -> Result<Outcome> {
         for &shape in &args.shapes {
             eprintln!("{shape:?}: {hosts} hosts resend ten minutes of reports");
             let job_hosts = if shape == Shape::Giant { hosts } else { SMALL_JOB_HOSTS };
-            shapes.insert(shape, trial::run(laggard, Fleet::new(hosts, job_hosts), length).await?);
+            shapes.insert(
+                shape,
+                trial::run(laggard, Fleet::new(hosts, job_hosts), length, args.readers).await?,
+            );
         }
         Ok(shapes)
     };
@@ -136,6 +150,14 @@ fn print_table(outcome: &Outcome) {
             it.healthy_hosts_named,
             it.suspects_back_s.map_or("never".into(), |seconds| format!("{seconds:.0} s")),
         );
+    }
+    for (shape, it) in &outcome.shapes {
+        if let Some(read) = &it.with_readers {
+            println!(
+                "{shape:?}: a push waits {:.2} s at most, and {:.2} s with {} open pages, whose answers take {:.2} s at most",
+                it.longest_push_s, read.longest_push_s, read.readers, read.longest_answer_s
+            );
+        }
     }
     if let Some(it) = &outcome.prometheus {
         println!("Prometheus {:6.3} {:6.0}", it.cores, it.rss_mib);

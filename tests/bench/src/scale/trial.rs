@@ -4,6 +4,7 @@ use super::agents::Agents;
 use super::fleet::{Fleet, host_name};
 use super::http::{get, metric};
 use super::process::Server;
+use super::readers;
 use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::Value;
@@ -36,6 +37,9 @@ pub struct Figures {
     /// The processor time that the analyzer spent until the whole window had been resent.
     pub resend_cpu_s: f64,
     pub evaluations_s: Vec<f64>,
+    /// With no page open.
+    pub longest_push_s: f64,
+    pub with_readers: Option<readers::Figures>,
 }
 
 impl Figures {
@@ -53,15 +57,20 @@ impl Figures {
             suspects_back_s: self.suspects_back_s.zip(other.suspects_back_s).map(|(a, b)| a.max(b)),
             resend_cpu_s: self.resend_cpu_s.max(other.resend_cpu_s),
             evaluations_s: [self.evaluations_s, other.evaluations_s.clone()].concat(),
+            longest_push_s: self.longest_push_s.max(other.longest_push_s),
+            with_readers: (self.with_readers.into_iter().chain(other.with_readers.clone()))
+                .max_by(|a, b| a.longest_push_s.total_cmp(&b.longest_push_s)),
         }
     }
 }
 
-async fn serve(laggard: &Path) -> Result<(Server, SocketAddr)> {
+/// With the store in `folder`, and its `laggard.toml` if it has one.
+pub async fn serve_in(laggard: &Path, folder: tempfile::TempDir) -> Result<(Server, SocketAddr)> {
     let mut command = Command::new(laggard);
     command.args(["serve", "--listen", "127.0.0.1:0", "--data-dir", "data"]);
+    command.args(folder.path().join("laggard.toml").exists().then_some("--config=laggard.toml"));
     command.env_remove("LAGGARD_CONFIG").env_remove("LAGGARD_LOG_LEVEL");
-    let mut server = Server::start(&mut command, tempfile::tempdir()?)?;
+    let mut server = Server::start(&mut command, folder)?;
     let address = |line: &str| {
         let entry: Value = serde_json::from_str(line).ok()?;
         entry["url"].as_str()?.strip_prefix("http://")?.parse().ok()
@@ -91,10 +100,10 @@ async fn evaluations(address: SocketAddr) -> Result<(f64, f64)> {
 }
 
 /// Fills the window by resending it, then measures for `length` in real time.
-pub async fn run(laggard: &Path, fleet: Fleet, length: Duration) -> Result<Figures> {
+pub async fn run(laggard: &Path, fleet: Fleet, length: Duration, pages: u32) -> Result<Figures> {
     let planted: HashSet<String> =
         (0..fleet.hosts).filter(|&host| fleet.is_straggler(host)).map(host_name).collect();
-    let (mut server, address) = serve(laggard).await?;
+    let (mut server, address) = serve_in(laggard, tempfile::tempdir()?).await?;
     let started = Instant::now();
     let (agents, mut tasks) = Agents::start(fleet, address);
 
@@ -121,6 +130,7 @@ pub async fn run(laggard: &Path, fleet: Fleet, length: Duration) -> Result<Figur
 
     let (mut stragglers_named, mut evaluations_s) = (planted.len(), Vec::new());
     let mut before = evaluations(address).await?;
+    agents.longest_push_s.take();
     let (first, from) = (server.read_cpu()?, Instant::now());
     for look in 1..=length.div_duration_f64(SCRAPE_EVERY).ceil() as u32 {
         sleep_until(from + look * SCRAPE_EVERY).await;
@@ -136,6 +146,11 @@ pub async fn run(laggard: &Path, fleet: Fleet, length: Duration) -> Result<Figur
         stragglers_named = stragglers_named.min(named.intersection(&planted).count());
     }
     let cores = server.read_cpu()?.cores_since(&first);
+    let (rss_mib, longest_push_s) = (server.peak_rss_mib()?, agents.longest_push_s.take());
+    let with_readers = match pages {
+        0 => None,
+        _ => Some(readers::run(address, &agents, pages, length).await?),
+    };
 
     let (acknowledged, undelivered) = (agents.accepted.get(), agents.dropped());
     let counted = metric(&get(address, "/metrics").await?, "laggard_ingest_reports_total")?;
@@ -144,7 +159,7 @@ pub async fn run(laggard: &Path, fleet: Fleet, length: Duration) -> Result<Figur
     let p99 = sorted.get((sorted.len() * 99).div_ceil(100).saturating_sub(1));
     Ok(Figures {
         cores,
-        rss_mib: server.peak_rss_mib()?,
+        rss_mib,
         evaluation_p99_s: *p99.context("no evaluation finished while it was measured")?,
         reports_dropped: undelivered + acknowledged.saturating_sub(counted as u64),
         stragglers_planted: planted.len(),
@@ -154,5 +169,7 @@ pub async fn run(laggard: &Path, fleet: Fleet, length: Duration) -> Result<Figur
         suspects_back_s,
         resend_cpu_s,
         evaluations_s,
+        longest_push_s,
+        with_readers,
     })
 }
