@@ -1,4 +1,19 @@
-// One case.
+// One case, and lists of cases.
+
+const casesTable = (cases, now) => table(cases, [
+  ["Case", "name", (it) => [caseLink(it), h("small", hostLink(it.cluster, it.host))]],
+  ["State", "state", (it) => badge(it.state)],
+  ["Why", "prose", (it) => it.problem?.reason ?? it.summary],
+  ["For", "number", (it) => span(now - it.changed_s)],
+]);
+
+function casesView({ now_s: now, automation: { holds } }, cases) {
+  return [
+    h("h1", "Cases"),
+    card("Newest first", null, cases.length ? casesTable(cases, now) : h("p.dim", "No host has been suspected yet.")),
+    holdsCard(holds),
+  ];
+}
 
 function stages({ state, test, probes, report }) {
   const outcome = state !== "cleared" && probes.some(({ result }) => result === "slow") ? "confirmed" : test?.outcome;
@@ -23,7 +38,7 @@ function snapshotOf(it, { id, attempt }) {
 const otherJobView = (it, { job, suspect, last_slow_s: last }) => [
   card(`Evidence from ${attemptName(job)}`, h("small", `Last slow ${clock.dated(last)}`), bullets(suspect.evidence)),
   snapshotOf(it, job).comparisons.length > 0 && h("details", { id: `peers-${job.attempt}-${job.id}` },
-    h("summary.dim", `Against its peers in ${attemptName(job)}`), comparisonCard(it.host, snapshotOf(it, job).comparisons)),
+    h("summary.dim", `Against its peers in ${attemptName(job)}`), comparisonCard(it.cluster, it.host, snapshotOf(it, job).comparisons)),
 ];
 
 function migrationCard(it) {
@@ -40,7 +55,7 @@ function migrationCard(it) {
     h("div.row", series.map(({ label, tone }) => h(`span.key.${tone}`, label))),
     figures(
       ["Before", seconds(test.before?.mean_s), "mean step"],
-      ["After", seconds(test.after?.mean_s), test.replacements.length ? `on ${listed(test.replacements, 3)}` : titled(test.phase)],
+      ["After", seconds(test.after?.mean_s), test.replacements.length ? ["on ", hostLinks(it.cluster, test.replacements, 3)] : titled(test.phase)],
       ["Faster by", percent(speedup?.estimate), speedup ? `${percent(speedup.low)} to ${percent(speedup.high)}, at 95%` : "not known"]),
     lineChart({ label: "Step time", series, start: steps[0]?.time_s, end: steps.at(-1)?.time_s, unit: "s", height: 140 }));
 }
@@ -59,7 +74,7 @@ function probeRate(test, rate) {
 function probeTable({ measurements }) {
   const slowest = (test) => measurements.filter((it) => it.test === test && it.rate).sort((a, b) => a.rate.per_s - b.rate.per_s)[0];
   return table(Object.keys(PROBE_TESTS).map(slowest).filter(Boolean), [
-    ["Test", null, ({ test }) => PROBE_TESTS[test]],
+    ["Test", "name", ({ test }) => PROBE_TESTS[test]],
     ["Slowest device", "number", ({ test, rate }) => probeRate(test, rate.per_s)],
     ["Peers", "number", ({ test, peers_per_s }) => probeRate(test, peers_per_s)],
     ["Earlier", "number", ({ test, earlier_per_s }) => probeRate(test, earlier_per_s)],
@@ -67,7 +82,7 @@ function probeTable({ measurements }) {
   ]);
 }
 
-function probesCard({ probing, probe_results: results }) {
+function probesCard(results, probing) {
   const view = (probe, index) => [
     h("div.row", badge(probe.result), h("small", `${clock.dated(probe.time_s)} · ${probe.host} · ${probe.setup.model}`)),
     probe.findings.length > 0 && bullets(probe.findings),
@@ -76,8 +91,6 @@ function probesCard({ probing, probe_results: results }) {
   return card("Probes", probing && h("span.badge.plain", titled(probing.phase)),
     results.length ? results.map(view) : h("p.dim", "No result yet. A probe runs a known load on the idle host, and restarts no job."));
 }
-
-const facts = (pairs) => h("dl.facts", Object.entries(pairs).map(([name, value]) => Boolean(value) && [h("dt", name), h("dd", value)]));
 
 function reportCard({ report, suspect }) {
   if (!report) {
@@ -93,30 +106,42 @@ function reportCard({ report, suspect }) {
     }));
 }
 
+const evidenceButton = (id) => downloadButton("Save as HTML", `cases/${id}/view.html`, `laggard-case-${id}.html`);
+
+/** The job as the case's evidence bundle has it. */
+const evidenceView = (id, view) => [
+  jobTitle(view.key, view.job?.verdict ?? "ended", caseLink({ id }), evidenceButton(id)),
+  pastNotice(view.view_s),
+  jobBody(view),
+];
+
 function caseView(it, { automation, now_s: now }) {
   const event = ({ time_s, by, state, text }) => h(`li.${state}`, h("small", `${clock.dated(time_s)} · ${by}`), h("p", text));
   const byHand = it.report_command;
   const holds = automation.holds.filter(({ cluster, host }) => cluster === it.cluster && [it.host, ...it.former_names].includes(host));
   const warnings = [it.problem?.reason, ...it.warnings].filter(Boolean);
   return [
-    h("div.row.apart", h("div.row", h("h1", `Case ${it.id}: ${it.host}`), badge(it.state)), caseButtons(it, automation)),
+    h("div.row.apart", h("div.row", h("h1", `Case ${it.id}: `, hostLink(it.cluster, it.host)), badge(it.state)), caseButtons(it, automation)),
     h("p.lede", it.summary),
     stages(it),
-    warnings.length > 0 && h("section.card.toned.warn.stack", h("h2", "Take care"), bullets(warnings), it.problem?.manual_step && h("pre", it.problem.manual_step)),
+    warnings.length > 0 && tonedCard("warn", "Take care", bullets(warnings), it.problem?.manual_step && h("pre", it.problem.manual_step)),
     holdsCard(holds),
     h("div.columns",
       h("div.stack.wide",
         card("Next step", null, prose(it.next_step || "None."), byHand && reportByHand("by-hand", "Report it by hand", byHand, automation.report_consequence)),
         migrationCard(it),
-        probesCard(it),
-        card(`Evidence from ${attemptName(it.job)}`, h("small", "To keep it: ", h("code", `laggard cases export ${it.id}`)), bullets(it.suspect.evidence)),
-        comparisonCard(it.host, it.snapshot.comparisons),
+        probesCard(it.probe_results, it.probing),
+        card(`Evidence from ${attemptName(it.job)}`,
+          h("div.row", link(route("evidence", { id: it.id }), "The job as it looked then"), evidenceButton(it.id)),
+          bullets(it.suspect.evidence),
+          h("small", "To keep the whole bundle: ", h("code", `laggard cases export ${it.id}`))),
+        comparisonCard(it.cluster, it.host, it.snapshot.comparisons),
         it.also_slowed.toReversed().map((other) => otherJobView(it, other))),
       h("div.stack.wide",
         reportCard(it),
         card("Timeline", null, h("ol.timeline", it.timeline.map(event))),
         card("Host", null, facts({
-          Job: h("a", { href: jobRoute(it.job) }, `${it.job.id} ${jobNote(it.job)}`),
+          Job: link(jobRoute(it.job), `${it.job.id} ${jobNote(it.job)}`),
           Cause: causeName(it.suspect.cause),
           Cordoned: it.cordoned ? "by Laggard" : "not by Laggard",
           Instance: it.instance?.id || it.hardware.instance_id,

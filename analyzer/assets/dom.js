@@ -1,15 +1,35 @@
 "use strict";
-// Builds the page's parts. Every text becomes a text node, so no name is ever read as markup.
+// Builds elements, and changes the page in place to match them. Every text becomes a text node, so
+// no name is ever read as markup.
+//
+// A view builds all of its elements each time, and most are thrown away once those on the page
+// match them. So a handler must find elements through its event, and not through its closure.
 
 /** Replaces characters that would hide or reorder the text around them. */
 const visible = (text) => String(text).replace(/(?!\n)[\p{Cc}\p{Bidi_Control}]/gu, "\ufffd");
 
-function fill(element, properties, children) {
+/** What an element has besides attributes: `{key, paint, tip, handlers}`. */
+const extras = new WeakMap();
+
+const dispatch = (event) => extras.get(event.currentTarget).handlers[event.type]?.(event);
+
+function setExtras(element, its) {
+  extras.set(element, its);
+  for (const type of Object.keys(its.handlers)) element.addEventListener(type, dispatch);
+}
+
+/**
+ * `key` tells an element from its siblings when their order changes. `paint` is for `sized`, and
+ * `tip` for `updateTip`. Any other function handles the event of its name.
+ */
+function fill(element, { key, paint, tip, style, ...properties }, children) {
+  const handlers = {};
   for (const [name, value] of Object.entries(properties)) {
-    if (typeof value === "function") element.addEventListener(name, value);
-    else if (name === "style") Object.assign(element.style, value);
+    if (typeof value === "function") handlers[name] = value;
     else if (value != null && value !== false) element.setAttribute(name, value);
   }
+  setExtras(element, { key, paint, tip, handlers });
+  Object.assign(element.style, style);
   for (const child of children.flat(Infinity)) {
     if (child != null && child !== false) element.append(child instanceof Node ? child : visible(child));
   }
@@ -26,111 +46,86 @@ function h(selector, ...rest) {
 const svg = (tag, properties, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), properties, children);
 
-const route = (view, query) => `#${view}?${new URLSearchParams(query)}`;
-const jobRoute = ({ cluster, id, attempt }) => route("job", { cluster, id, attempt });
-const caseLink = ({ id }) => h("a", { href: route("case", { id }) }, `Case ${id}`);
-
-const UNKNOWN = "–";
-const number = (value, digits = 3) =>
-  value == null ? UNKNOWN : value.toLocaleString("en", Math.abs(value) >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
-const percent = (share) => (share == null ? UNKNOWN : `${number(share * 100, 2)}%`);
-const seconds = (value) => (value == null ? UNKNOWN : `${number(value)} s`);
-const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
-const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
-const titled = (name) => capital(name.replaceAll("_", " "));
-const listed = (names, most = 12) =>
-  names.slice(0, most).join(", ") + (names.length > most ? ` and ${number(names.length - most)} more` : "");
-
-function span(length) {
-  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => length >= 2 * size) ?? [1, "s"];
-  return `${Math.max(0, Math.round(length / size))} ${unit}`;
+/** New text would drop a selection, so that is put back: on the same words, or else in the same place. */
+function patchText(node, text) {
+  if (node.data === text) return;
+  const range = getSelection().isCollapsed ? null : getSelection().getRangeAt(0);
+  const [beginsHere, endsHere] = [range?.startContainer === node, range?.endContainer === node];
+  const [start, end] = [beginsHere ? range.startOffset : 0, endsHere ? range.endOffset : node.length];
+  const selected = node.data.slice(start, end);
+  const at = text.startsWith(selected, start) || !text.includes(selected) ? start : text.indexOf(selected);
+  node.data = text;
+  if (beginsHere) range.setStart(node, Math.min(at, text.length));
+  if (endsHere) range.setEnd(node, Math.min(at + selected.length, text.length));
 }
 
-/** Times of day, or for a recording the time since `origin`. */
-const clock = {
-  origin: null,
-  time(at, withSeconds = true) {
-    if (this.origin == null) return new Date(at * 1000).toTimeString().slice(0, withSeconds ? 8 : 5);
-    const since = Math.max(0, Math.round(at - this.origin));
-    return `${Math.floor(since / 60)}:${String(since % 60).padStart(2, "0")}`;
-  },
-  dated(at) {
-    return `${new Date(at * 1000).toLocaleDateString("en", { month: "short", day: "numeric" })}, ${this.time(at)}`;
-  },
-};
-
-const SYMBOLS = { straggler: "▲", widespread: "◆", network: "⇄", workload: "◧", hung: "■", healthy: "✓", unknown: "?" };
-const badge = (name) => h(`span.badge.${name}`, SYMBOLS[name] && `${SYMBOLS[name]} `, titled(name));
-
-const card = (title, aside, ...body) =>
-  h("section.card.stack", h("div.row.apart", h("h2", title), aside), body);
-
-/** Takes `[label, value, note, isBad]` for each figure. */
-const figures = (...all) =>
-  h("dl.card.figures", all.map(([label, value, note, isBad]) =>
-    h(isBad ? "div.bad" : "div", h("dt", label), h("dd", h("b", value), h("small", note)))));
-
-/** A sentence in which `backticks` mark commands. */
-const prose = (text) => h("p", text.split("`").map((part, index) => (index % 2 ? h("code", part) : part)));
-
-const bullets = (lines) => h("ul", lines.map((line) => h("li", line)));
-
-const MAX_ROWS = 200;
-
-/** Takes `[heading, class, cell]` for each column, and says how many of `total` it left out. */
-function table(rows, columns, total = rows.length) {
-  const shown = rows.slice(0, MAX_ROWS);
-  const headings = columns.map(([heading, kind]) => h("th", { class: kind }, heading));
-  const cells = (row) => columns.map(([, kind, cell]) => h("td", { class: kind }, cell(row)));
-  return [
-    h("div.scroll", h("table", h("thead", h("tr", headings)), h("tbody", shown.map((row) => h("tr", cells(row)))))),
-    total > shown.length && h("small", `Showing ${shown.length} of ${number(total)}.`),
-  ];
-}
-
-function command(text) {
-  const block = h("pre", text);
-  async function copy({ target }) {
-    // Browsers offer the clipboard only over HTTPS and on localhost.
-    if (!navigator.clipboard) return getSelection().selectAllChildren(block);
-    await navigator.clipboard.writeText(text);
-    target.textContent = "Copied";
+function patchAttributes(kept, fresh) {
+  for (const name of new Set([...kept.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    // It is the reader who opens and closes `details`.
+    if (name === "open" || value === kept.getAttribute(name)) continue;
+    // The content security policy forbids a style as an attribute, and allows it as a property.
+    if (name === "style") kept.style.cssText = fresh.style.cssText;
+    else if (value == null) kept.removeAttribute(name);
+    else kept.setAttribute(name, value);
   }
-  return h("div.command", block, h("button.quiet", { click: copy }, navigator.clipboard ? "Copy" : "Select"));
 }
 
-const painters = new WeakMap();
+function patchNode(kept, fresh) {
+  if (kept instanceof Text) return patchText(kept, fresh.data);
+  const isField = kept instanceof HTMLInputElement && fresh.hasAttribute("value");
+  // A new `value`, even as an attribute, would wipe a date that is half typed.
+  if (isField && kept === document.activeElement) fresh.setAttribute("value", kept.getAttribute("value"));
+  else if (isField) kept.value = fresh.value;
+  patchAttributes(kept, fresh);
+  setExtras(kept, extras.get(fresh));
+  if (kept instanceof HTMLCanvasElement) {
+    kept.getContext("2d").clearRect(0, 0, kept.width, kept.height);
+    kept.getContext("2d").drawImage(fresh, 0, 0);
+  }
+  if (!extras.get(fresh).paint) patchChildren(kept, [...fresh.childNodes]);
+}
+
+/** Nodes with the same identity take each other's place, in their order. */
+const identity = (node) =>
+  node instanceof Element ? `${node.nodeName} ${extras.get(node)?.key ?? (node.id || node.getAttribute("class"))}` : node.nodeName;
+
+const holdsFocusOrSelection = (node) => node.contains(document.activeElement) || node.contains(getSelection().anchorNode);
+
+function patchChildren(parent, freshNodes) {
+  const unused = Map.groupBy(parent.childNodes, identity);
+  const wanted = freshNodes.map((fresh) => {
+    const kept = unused.get(identity(fresh))?.shift();
+    if (kept) patchNode(kept, fresh);
+    return kept ?? fresh;
+  });
+  for (const node of [...unused.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const node of wanted) {
+    // A node that is moved loses the focus and the selection, so its siblings move around it.
+    const stays = node === next ||
+      (next && holdsFocusOrSelection(node) && next.compareDocumentPosition(node) & Node.DOCUMENT_POSITION_FOLLOWING);
+    if (stays) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+/** Makes the children of `parent` like `content`, and keeps every node that it can. */
+const patch = (parent, content) => patchChildren(parent, [...h("div", [content]).childNodes]);
 
 /** A box that `repaint` fills with `paint(width)`, once its width is known. */
-function sized(height, paint) {
-  const box = h("div.sized", { style: { minHeight: `${height}px` } });
-  painters.set(box, paint);
-  return box;
-}
-
-/** Replaces the view. `opened` has the ids of the `details` to show open. */
-function show(content, opened = []) {
-  const main = document.querySelector("main");
-  hideTip();
-  main.replaceChildren(...h("div", content).childNodes);
-  for (const id of opened) document.getElementById(id)?.setAttribute("open", "");
-  repaint();
-}
+const sized = (height, paint) => h("div.sized", { paint, style: { minHeight: `${height}px` } });
 
 function repaint() {
   const boxes = [...document.querySelectorAll(".sized:not(details:not([open]) *)")].map((box) => [box, box.clientWidth]);
-  for (const [box, width] of boxes) box.replaceChildren(painters.get(box)(width));
+  for (const [box, width] of boxes) patch(box, extras.get(box).paint(width));
+  updateTip();
 }
 
-const hideTip = () => document.querySelector(".tip")?.remove();
-
-function showTip({ clientX, clientY }, text) {
-  hideTip();
-  const side = clientX > innerWidth / 2 ? { right: `${innerWidth - clientX + 6}px` } : { left: `${clientX + 14}px` };
-  document.body.append(h("div.tip", { style: { top: `${clientY + 14}px`, ...side } }, text));
+function show(content) {
+  patch(document.querySelector("main"), content);
+  repaint();
 }
 
-function isDark() {
-  const { theme } = document.documentElement.dataset;
-  return theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-}
+addEventListener("resize", repaint);
+document.addEventListener("toggle", repaint, { capture: true });

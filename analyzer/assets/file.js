@@ -1,21 +1,41 @@
-// Draws the file that `laggard analyze --html` writes.
+// Draws a saved file: recordings from `laggard analyze --html`, a past job, or a case's evidence.
 
 const recorded = JSON.parse(document.getElementById("jobs").textContent);
 let chosen = 0;
 
+function choose(index) {
+  chosen = index;
+  drawFile();
+}
+
+function savedRun(run, view) {
+  function open(number) {
+    const index = recorded.findIndex(({ view_number }) => view_number === number);
+    if (index >= 0) choose(index);
+    document.getElementById("look").scrollIntoView();
+  }
+  return runView(run, view.view_s == null ? null : view, { open });
+}
+
+function savedJobs(view) {
+  const option = ({ key, job }) => h("option", `${key.id} ${jobNote(key)}: ${job.verdict}`);
+  return [
+    recorded.length > 1 && h("label.row", "Job", h("select", { change: ({ target }) => choose(target.selectedIndex) }, recorded.map(option))),
+    jobTitle(view.key, view.job?.verdict ?? "ended"),
+    view.view_s != null && pastNotice(view.view_s),
+    jobBody(view),
+  ];
+}
+
 function drawFile() {
   const view = recorded[chosen];
   if (!view) return show(h("p.lede", "The files hold no job."));
-  clock.origin = view.job.first_data_s;
-  document.title = visible(`Job ${view.key.id}: ${view.job.verdict} · Laggard`);
-  const option = ({ key, job }, index) => h("option", { selected: index === chosen }, `${key.id} ${jobNote(key)}: ${job.verdict}`);
-  function change({ target }) {
-    chosen = target.selectedIndex;
-    drawFile();
-  }
-  show([recorded.length > 1 && h("label.row", "Job", h("select", { change }, recorded.map(option))), jobView(view, {})]);
+  const { past } = recorded[0];
+  clock.origin = view.wall_clock ? null : view.job.first_data_s;
+  document.title = visible(`Job ${view.key.id}: ${(past ?? view.job)?.verdict ?? "ended"} · Laggard`);
+  patch(document.getElementById("source"), view.wall_clock ? "A saved copy, which does not update" : "Replay of a recording");
+  show(past ? savedRun(past, view) : savedJobs(view));
 }
 
 drawFile();
-addEventListener("resize", repaint);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawFile);

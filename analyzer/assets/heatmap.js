@@ -1,9 +1,10 @@
 // Hosts by time. In a large job a line stands for several hosts, and shows the worst of them, so
 // that one bad host among thousands stays as plain as one among eight.
 
-const HEAT_LEFT = 132;
 const MAX_LINES = 128;
 const LABEL_HEIGHT = 13;
+/** Below this width, as on a phone, the cells get the room that long names and roles would take. */
+const NARROW = 520;
 
 /** Lightness changes one way along each ramp, so it reads without its hues. */
 const RAMPS = {
@@ -11,8 +12,13 @@ const RAMPS = {
   dark: [[30, 37, 50], [86, 48, 62], [186, 72, 42], [246, 146, 52], [255, 232, 160]],
 };
 
+function isDark() {
+  const { theme } = document.documentElement.dataset;
+  return theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+}
+
 /** A canvas of one pixel for each cell. `null` stays clear. */
-function paintCells(rows, fullScale) {
+function paintCells(rows, fullScale, properties) {
   const ramp = isDark() ? RAMPS.dark : RAMPS.light;
   const image = new ImageData(rows[0].length, rows.length);
   rows.flat().forEach((cell, index) => {
@@ -21,7 +27,7 @@ function paintCells(rows, fullScale) {
     const [from, to] = ramp.slice(Math.floor(at));
     image.data.set([...from.map((level, channel) => level + (to[channel] - level) * (at % 1)), 255], 4 * index);
   });
-  const canvas = h("canvas", { width: image.width, height: image.height });
+  const canvas = h("canvas", { width: image.width, height: image.height, ...properties });
   canvas.getContext("2d").putImageData(image, 0, 0);
   return canvas;
 }
@@ -43,8 +49,17 @@ function heatLines(rows, size) {
   return lines;
 }
 
+const hasCells = (map) => map?.rows.some(({ cells }) => cells.some((cell) => cell != null));
+
+/** The `edges` of the map, for it and for the charts above it. */
+function heatEdges(map) {
+  if (!hasCells(map)) return plainEdges;
+  const hasRoles = map.rows[0].role !== map.rows.at(-1).role;
+  return (width) => (width < NARROW ? { left: 84, right: width } : { left: 132, right: width - (hasRoles ? 96 : 0) });
+}
+
 /** Suspects first, then other hosts, wherever there is still room. */
-function heatLabels(lines, lineHeight, accused) {
+function heatLabels({ lines, lineHeight, cluster, accused }, names, left) {
   const middle = (index) => (index + 0.5) * lineHeight;
   const wanted = lines.flatMap(({ rows }, index) =>
     rows.filter(({ host }) => accused.has(host)).map(({ host }) => [middle(index), host, "accused"]));
@@ -54,75 +69,114 @@ function heatLabels(lines, lineHeight, accused) {
   for (const label of wanted) {
     if (placed.every(([y]) => Math.abs(y - label[0]) >= LABEL_HEIGHT - 0.5)) placed.push(label);
   }
-  return placed.map(([y, host, kind]) => {
-    const name = host.length > 17 ? `…${host.slice(-16)}` : host;
-    return svg("text", { class: kind, x: HEAT_LEFT - 8, y: y + 4, "text-anchor": "end" }, kind ? `${name} ▸` : name);
-  });
+  // The map is one stop for Tab, and not one for each host.
+  return placed.map(([y, host, kind]) => svg("a", { key: host, href: !IS_FILE && hostRoute(cluster, host), tabindex: !IS_FILE && -1, tip: () => host },
+    svg("text", { class: kind, x: left - 6, y: y + 4, "text-anchor": "end" }, names.get(host), kind && " ▸")));
 }
 
-function roleLabels(lines, lineHeight, width) {
+/** Beside the map if there is room, and otherwise over its oldest cells. */
+function roleLabels({ lines, lineHeight }, { left, right }, width) {
   const starts = lines.flatMap(({ role }, index) => (role === lines[index - 1]?.role ? [] : [index]));
   if (starts.length < 2) return [];
   return starts.map((start, order) => {
     const [y, height] = [start * lineHeight, ((starts[order + 1] ?? lines.length) - start) * lineHeight];
+    const place = right < width ? { x: right + 8, y: y + height / 2 + 4 } : { x: left + 4, y: y + LABEL_HEIGHT };
     return [
-      start > 0 && svg("line", { class: "gap", x1: HEAT_LEFT, x2: width, y1: y, y2: y, "stroke-width": height > 20 ? 4 : 1 }),
-      height >= LABEL_HEIGHT && svg("text", { class: "strong", x: width + 8, y: y + height / 2 + 4 }, lines[start].role),
+      start > 0 && svg("line", { class: "gap", x1: left, x2: right, y1: y, y2: y, "stroke-width": height > 20 ? 4 : 1 }),
+      height >= LABEL_HEIGHT && svg("text", { class: "strong halo", ...place }, lines[start].role),
     ];
   });
 }
 
-const hasCells = (map) => map?.rows.some(({ cells }) => cells.some((cell) => cell != null));
+const within = (index, length) => Math.max(0, Math.min(Math.floor(index), length - 1));
 
-/** The room to the right of the map that its roles need. */
-const roleMargin = (map) => (hasCells(map) && map.rows[0].role !== map.rows.at(-1).role ? 96 : 0);
+function cellText({ map, lines }, line, column) {
+  const { host, role, cells } = lines[line].worst[column];
+  const time = map.start_s + ((map.end_s - map.start_s) * (column + 0.5)) / cells.length;
+  const level = cells[column] == null ? "no data" : `${cells[column] > 0 ? "+" : ""}${cells[column]}%`;
+  return `${host} (${role})\n${level} at ${clock.dated(time)}`;
+}
 
-function heatMap(map, accused, pick) {
-  if (!hasCells(map)) return h("p.dim", "The hosts cannot be compared yet.");
+/** Where the keyboard is in each map, as `{host, column}`: a host keeps it when its line moves. */
+const heatCursors = new Map();
+
+/** The line and the column. It begins at the first suspect's latest cell. */
+function heatCursor({ name, lines, accused }) {
+  const { host: chosen, column = Infinity } = heatCursors.get(name) ?? {};
+  const line = lines.findIndex(({ rows }) => rows.some(({ host }) => (chosen == null ? accused.has(host) : host === chosen)));
+  return [Math.max(line, 0), within(column, lines[0].cells.length)];
+}
+
+const HEAT_MOVES = {
+  ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1],
+  PageUp: [-10, 0], PageDown: [10, 0], Home: [0, -Infinity], End: [0, Infinity],
+};
+
+function pressInHeatMap(heat, event) {
+  const { name, lines, pick } = heat;
+  const [line, column] = heatCursor(heat);
+  if (event.altKey || event.ctrlKey || event.metaKey) return;
+  if (event.key === "Enter") return pick?.(lines[line].worst[column].host);
+  if (!Object.hasOwn(HEAT_MOVES, event.key)) return;
+  event.preventDefault();
+  const [down, right] = HEAT_MOVES[event.key];
+  heatCursors.set(name, { host: lines[within(line + down, lines.length)].rows[0].host, column: within(column + right, lines[0].cells.length) });
+  repaint();
+  event.currentTarget.querySelector(".readout").scrollIntoView({ block: "nearest" });
+}
+
+function paintHeatMap(heat, width) {
+  const { map, lines, lineHeight, fullScale, pick } = heat;
+  const { left, right } = heatEdges(map)(width);
+  const [height, columns] = [lines.length * lineHeight, lines[0].cells.length];
+  const cellWidth = (right - left) / columns;
+  const under = (x, y) => [within(y / lineHeight, lines.length), within(x / cellWidth, columns)];
+  const canvas = paintCells(lines.map(({ cells }) => cells), fullScale, {
+    style: { left: `${left}px`, width: `${right - left}px`, height: `${height}px` },
+    tip: (x, y) => cellText(heat, ...under(x, y)),
+    click({ offsetX, offsetY }) {
+      const [line, column] = under(offsetX, offsetY);
+      pick?.(lines[line].worst[column].host);
+    },
+  });
+  const rule = (index) => svg("line", { class: "gap", x1: left, x2: right, y1: index * lineHeight, y2: index * lineHeight });
+  const [line, column] = heatCursor(heat);
+  const [x, y] = [left + column * cellWidth, line * lineHeight];
+  const side = x > width / 2 ? { right: `${width - x - cellWidth}px` } : { left: `${x}px` };
+  const label = `${capital(map.measure)}, for ${count(map.rows.length, "host")}. The arrow keys move between hosts and times.`;
+  return h("div.heat", { tabindex: 0, role: "application", "aria-label": label, keydown: (event) => pressInHeatMap(heat, event) },
+    canvas,
+    svg("svg", { width, height: height + AXIS_HEIGHT },
+      lineHeight >= 8 && lines.map((_, index) => index > 0 && rule(index)),
+      heatLabels(heat, shortNames(map.rows.map(({ host }) => host), width < NARROW ? 11 : 17), left),
+      roleLabels(heat, { left, right }, width),
+      timeLabels(map.start_s, map.end_s, left, right, height + AXIS_HEIGHT - 3),
+      svg("rect", { class: "cursor", x, y, width: cellWidth, height: lineHeight })),
+    h("div.tip.readout", { role: "status", style: { top: `${y + lineHeight + 6}px`, ...side } }, cellText(heat, line, column)));
+}
+
+/**
+ * `name` tells the maps of one view apart. `compare(host)` is what a click on a cell does; without
+ * it, the click opens the host's view.
+ */
+function heatMap(map, { name, cluster, accused, compare }) {
+  if (!hasCells(map)) return h("p.dim", "The hosts cannot be compared.");
   const size = Math.ceil(map.rows.length / MAX_LINES);
   const lines = heatLines(map.rows, size);
   const lineHeight = Math.max(3, Math.min(22, Math.floor((lines.length <= 34 ? 34 * LABEL_HEIGHT : 384) / lines.length)));
-  const height = lines.length * lineHeight;
   const levels = lines.flatMap(({ cells }) => cells).sort((a, b) => b - a);
   const fullScale = [20, 30, 50, 100, 200, 500].find((scale) => scale >= levels[Math.min(5, levels.length - 1)]) ?? 1000;
-
-  const chart = sized(height + AXIS_HEIGHT, (fullWidth) => {
-    const width = fullWidth - roleMargin(map);
-    const canvas = paintCells(lines.map(({ cells }) => cells), fullScale);
-    function under({ offsetX, offsetY }) {
-      const within = (index, length) => Math.max(0, Math.min(Math.floor(index), length - 1));
-      const column = within((offsetX / canvas.clientWidth) * canvas.width, canvas.width);
-      return [lines[within(offsetY / lineHeight, lines.length)].worst[column], column];
-    }
-    fill(canvas, {
-      role: "img",
-      "aria-label": `${map.measure}, for ${count(map.rows.length, "host")}`,
-      style: { left: `${HEAT_LEFT}px`, width: `${width - HEAT_LEFT}px`, height: `${height}px` },
-      pointermove(event) {
-        const [{ host, role, cells }, column] = under(event);
-        const time = map.start_s + ((map.end_s - map.start_s) * (column + 0.5)) / cells.length;
-        const level = cells[column] == null ? "no data" : `${cells[column] > 0 ? "+" : ""}${cells[column]}%`;
-        showTip(event, `${host} (${role})\n${level} at ${clock.time(time)}`);
-      },
-      pointerleave: hideTip,
-      click: (event) => pick?.(under(event)[0].host),
-    }, []);
-    const rule = (index) => svg("line", { class: "gap", x1: HEAT_LEFT, x2: width, y1: index * lineHeight, y2: index * lineHeight });
-    return h("div.heat", canvas, svg("svg", { width: fullWidth, height: height + AXIS_HEIGHT },
-      lineHeight >= 8 && lines.map((_, index) => index > 0 && rule(index)),
-      heatLabels(lines, lineHeight, accused),
-      roleLabels(lines, lineHeight, width),
-      timeLabels(map.start_s, map.end_s, HEAT_LEFT, width - HEAT_LEFT, height + AXIS_HEIGHT - 3)));
-  });
+  const pick = IS_FILE ? null : compare ?? ((host) => location.assign(hostRoute(cluster, host)));
+  const heat = { map, name, cluster, accused, pick, lines, lineHeight, fullScale };
   const ramp = paintCells([Array.from({ length: 64 }, (_, index) => index)], 63);
   const notes = [
     size > 1 && `Each line shows the worst of ${size} hosts.`,
     "A streak is one bad host, a band a heavy stage, and speckle a late rank that rotates.",
-    pick && "Click a host to compare it.",
+    compare && "Click a line, or use the arrow keys and Enter, to compare its host with its peers.",
   ];
   return [
     h("div.row.apart", h("h3", "Hosts ", h("small", map.measure)), h("div.scale", "0", ramp, `+${fullScale}%`, h("i"), "no data")),
-    chart,
+    sized(lines.length * lineHeight + AXIS_HEIGHT, (width) => paintHeatMap(heat, width)),
     h("small", notes.filter(Boolean).join(" ")),
   ];
 }

@@ -55,7 +55,7 @@ async function openOrder({ label, kind = "", preview, path, body, consent }) {
       confirm.disabled = ![401, 403].includes(failure.status);
       if (confirm.disabled) cancel.textContent = "Close";
     }
-    refresh(true);
+    refresh();
   }
 
   const dialog = h("dialog", { close: () => dialog.remove(), cancel: (event) => isSent && event.preventDefault() },
@@ -126,7 +126,7 @@ const resumeButton = (name, label, { id }, index) => orderButton({
 });
 
 const holdsCard = (holds) => holds.length > 0 && card("Holds", h("small", "A host is free once it has none"), table(holds, [
-  ["Host", "name", ({ host }) => host],
+  ["Host", "name", ({ cluster, host }) => hostLink(cluster, host)],
   ["Reason", "prose", ({ reason }) => reason],
   ["By", null, ({ by }) => by],
   ["Since", "number", ({ since_s }) => clock.dated(since_s)],

@@ -2,23 +2,24 @@
 // no other site can borrow it.
 
 /** Gets `path`, or posts `body` to it. A `token` that is accepted for that is kept for this tab. */
-async function api(path, { body, token = sessionStorage.getItem("token"), timeoutMs = 20000 } = {}) {
+async function request(path, { body, token = sessionStorage.getItem("token"), timeoutMs = 20000 } = {}) {
   const reply = await fetch(`api/v1/${path}`, {
     method: body ? "POST" : "GET",
     body: body && JSON.stringify(body),
     headers: { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) },
     signal: AbortSignal.timeout(timeoutMs),
   });
-  const answer = await reply.json().catch(() => null);
   if (body && ![401, 403].includes(reply.status)) sessionStorage.setItem("token", token);
-  if (!reply.ok) throw Object.assign(new Error(answer?.error ?? `The analyzer answered ${reply.status}`), { status: reply.status });
-  return answer;
+  if (reply.ok) return reply;
+  const problem = await reply.json().catch(() => null);
+  throw Object.assign(new Error(problem?.error ?? `The analyzer answered ${reply.status}`), { status: reply.status });
 }
+
+/** An order's reply may have no body. */
+const api = async (path, options) => (await request(path, options)).json().catch((error) => (options?.body ? null : Promise.reject(error)));
 
 /** What `/api/v1/me` last said. */
 let me = {};
-
-const sentence = (text) => capital(text.endsWith(".") ? text : `${text}.`);
 
 const tokenInput = () => h("input", { name: "token", type: "password", required: true, autocomplete: "off", pattern: "[ -~]+" });
 
@@ -37,7 +38,7 @@ function operatorTokenField() {
 
 function signOut() {
   sessionStorage.removeItem("token");
-  refresh(true);
+  refresh();
 }
 
 const sessionView = () => whoAmI() && [
@@ -49,7 +50,7 @@ function signInView(why) {
   function submit(event) {
     event.preventDefault();
     sessionStorage.setItem("token", new FormData(event.target).get("token").trim());
-    refresh(true);
+    refresh();
   }
   return h("form.card.stack.empty", { submit },
     h("h1", "Sign in"),

@@ -8,19 +8,33 @@ macro_rules! assets {
     ($($name:literal),*) => { concat!($(include_str!(concat!("../assets/", $name))),*) };
 }
 
+/// The scripts that draw a job, on the page and in a file, and then `$name`s.
+macro_rules! script {
+    ($($name:literal),*) => {
+        concat!(
+            assets!("dom.js", "tip.js", "format.js", "links.js", "parts.js"),
+            assets!("charts.js", "heatmap.js", "job.js", "run.js"),
+            assets!($($name),*)
+        )
+    };
+}
+
 const STYLE: &str = assets!("page.css");
-const LIVE_SCRIPT: &str = assets!(
-    "dom.js",
-    "charts.js",
-    "heatmap.js",
-    "job.js",
+const LIVE_SCRIPT: &str = script!(
     "session.js",
+    "reads.js",
+    "address.js",
+    "range.js",
     "orders.js",
     "fleet.js",
     "case.js",
+    "history.js",
+    "host.js",
+    "report.js",
+    "routes.js",
     "page.js"
 );
-const FILE_SCRIPT: &str = assets!("dom.js", "charts.js", "heatmap.js", "job.js", "file.js");
+const FILE_SCRIPT: &str = script!("file.js");
 
 /// Nothing from elsewhere, no markup made from text, and no frame through which to steal a click.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
