@@ -1,4 +1,4 @@
-"""A benchmark: how long the page of a job of 2,048 hosts takes to load. docs/dashboards.md has the command."""
+"""A benchmark: how long the page of a job of 2,048 hosts takes to load. docs/page.md has the command."""
 
 import json
 import os

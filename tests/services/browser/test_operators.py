@@ -2,14 +2,13 @@
 
 import signal
 
-from browser.page import CONFIRM, PageCase
+from browser.page import CONFIRM, ESCAPE, PageCase
 from harness import fetch_json
 from prometheus.fleet import ANALYZER
 
 HOSTS = [f"node-{number}" for number in range(6)]
 ANA, BEN, READER = "ana-0123456789abcdef", "ben-0123456789abcdef", "reader-0123456789"
 PORT = 9099
-ESCAPE = "\ue00c"
 
 
 class Operators(PageCase):

@@ -60,6 +60,15 @@ class PageTest(PageCase):
         self.click("//nav/a[.='History']")
         self.see("Straggler", "history")
         self.assert_names_stay_text()
+        self.click(f"//td/a[.='{JOB}']")
+        self.see("Its whole life", "run")
+        self.assert_names_stay_text()
+        self.click(f"//td/a[.='{HOSTILE}']")
+        self.see("Hardware", "host")
+        self.assert_names_stay_text()
+        self.click("//nav/a[.='Report']")
+        self.see("Repeat offenders", "report")
+        self.assert_names_stay_text()
         self.browser.open(f"{ANALYZER}/#history?to=2020-01-01T00:00")
         self.see("No verdict changed in this time")
         fetched = self.browser.run("return performance.getEntriesByType('resource').map((it) => it.name)")
@@ -94,12 +103,15 @@ class PageTest(PageCase):
         self.see("Newest first", "cases")
         self.assertEqual(self.browser.complaints(), [])
 
-    def test_a_hung_job_names_the_rank_that_never_arrived(self):
+    def test_a_hung_job_counts_from_its_last_step_and_names_the_rank_that_never_arrived(self):
         self.start_analyzer("hang_after_s = 10\n")
         self.start_agents(HOSTS)
         self.start_job(len(HOSTS), slow_rank=None, hang=(1, 40))
         self.browser.open(ANALYZER)
         self.see("Hung")
+        # No job is called hung before it has stood still for `hang_after_s`.
+        (shown,) = self.texts("tbody tr:has(.hung) td:nth-child(5)")
+        self.assertRegex(shown, r"^([1-9]\d+ s|\d+ min)$")
         self.click(f"//td/a[.='{JOB}']")
         self.see(f"rank 1 on {HOSTILE}", "hung")
         self.assertEqual(self.browser.complaints(), [])

@@ -65,6 +65,26 @@ class Browser:
         strokes = [{"type": "keyDown", "value": key}, {"type": "keyUp", "value": key}]
         self.call("/actions", {"actions": [{"type": "key", "id": "keyboard", "actions": strokes}]})
 
+    def write(self, text):
+        """Presses each key of `text`, wherever the focus is."""
+        for key in text:
+            self.press(key)
+
+    def point_at(self, x, y):
+        move = {"type": "pointerMove", "x": round(x), "y": round(y)}
+        self.call("/actions", {"actions": [{"type": "pointer", "id": "mouse", "actions": [move]}]})
+
+    def devtools(self, command, **parameters):
+        return self.call("/goog/cdp/execute", {"cmd": command, "params": parameters})
+
+    def set_zone(self, zone):
+        self.devtools("Emulation.setTimezoneOverride", timezoneId=zone)
+
+    def set_screen(self, width, height):
+        # As a phone's, the page would widen to hold what overflows, and so hide the overflow.
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.devtools("Emulation.setDeviceMetricsOverride", **size)
+
     def run(self, script, *arguments):
         """Gives what the script returns, or what that resolves to."""
         return self.call("/execute/sync", {"script": script, "args": arguments})
