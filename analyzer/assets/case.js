@@ -3,7 +3,7 @@
 const casesTable = (cases, now) => table(cases, [
   ["Case", "name", (it) => [caseLink(it), h("small", hostLink(it.cluster, it.host))]],
   ["State", "state", (it) => badge(it.state)],
-  ["Why", "prose", (it) => it.problem?.reason ?? it.summary],
+  ["Why", "prose", (it) => withHostLinks(it.problem?.reason ?? it.summary, it.cluster, [it.host])],
   ["For", "number", (it) => span(now - it.changed_s)],
 ]);
 
@@ -78,7 +78,7 @@ function probeTable({ measurements }) {
     ["Slowest device", "number", ({ test, rate }) => probeRate(test, rate.per_s)],
     ["Peers", "number", ({ test, peers_per_s }) => probeRate(test, peers_per_s)],
     ["Earlier", "number", ({ test, earlier_per_s }) => probeRate(test, earlier_per_s)],
-    ["Result", null, ({ outcome }) => badge(outcome)],
+    ["Result", "state", ({ outcome }) => badge(outcome)],
   ]);
 }
 
@@ -110,7 +110,7 @@ const evidenceButton = (id) => downloadButton("Save as HTML", `cases/${id}/view.
 
 /** The job as the case's evidence bundle has it. */
 const evidenceView = (id, view) => [
-  jobTitle(view.key, view.job?.verdict ?? "ended", caseLink({ id }), evidenceButton(id)),
+  jobTitle(view.key, [view.job.verdict], caseLink({ id }), evidenceButton(id)),
   pastNotice(view.view_s),
   jobBody(view),
 ];
@@ -122,7 +122,7 @@ function caseView(it, { automation, now_s: now }) {
   const warnings = [it.problem?.reason, ...it.warnings].filter(Boolean);
   return [
     h("div.row.apart", h("div.row", h("h1", `Case ${it.id}: `, hostLink(it.cluster, it.host)), badge(it.state)), caseButtons(it, automation)),
-    h("p.lede", it.summary),
+    h("p.lede", withHostLinks(it.summary, it.cluster, [it.host])),
     stages(it),
     warnings.length > 0 && tonedCard("warn", "Take care", bullets(warnings), it.problem?.manual_step && h("pre", it.problem.manual_step)),
     holdsCard(holds),

@@ -51,10 +51,10 @@ const plainEdges = (width) => ({ left: 56, right: width });
  * `series` are `{label, tone, points: [[time, value or null]]}`, and `marks` are `[time, label]`.
  * `edges(width)` gives where the lines begin and end, so that charts above each other line up.
  */
-function lineChart({ label, series, start, end, unit, height, edges = plainEdges, marks = [] }) {
+function lineChart({ label, series, start, end, unit, height, edges = plainEdges, marks = [], fromZero }) {
   const values = series.flatMap(({ points }) => points.map(([, value]) => value)).filter((value) => value != null);
   if (!values.length || !(end > start)) return h("p.dim", "Not measured.");
-  const ticks = valueTicks(values, unit === "%" ? 100 : Infinity);
+  const ticks = valueTicks(fromZero ? [0, ...values] : values, unit === "%" ? 100 : Infinity);
   return sized(height, (width) => {
     const [top, bottom, { left, right }] = [8, height - AXIS_HEIGHT, edges(width)];
     const x = (time) => left + ((right - left) * (time - start)) / (end - start);

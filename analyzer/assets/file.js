@@ -9,19 +9,19 @@ function choose(index) {
 }
 
 function savedRun(run, view) {
+  const kept = recorded.map(({ view_number }) => view_number);
   function open(number) {
-    const index = recorded.findIndex(({ view_number }) => view_number === number);
-    if (index >= 0) choose(index);
+    choose(kept.indexOf(number));
     document.getElementById("look").scrollIntoView();
   }
-  return runView(run, view.view_s == null ? null : view, { open });
+  return runView(run, view.view_s == null ? null : view, { open, isKept: (number) => kept.includes(number) });
 }
 
 function savedJobs(view) {
   const option = ({ key, job }) => h("option", `${key.id} ${jobNote(key)}: ${job.verdict}`);
   return [
     recorded.length > 1 && h("label.row", "Job", h("select", { change: ({ target }) => choose(target.selectedIndex) }, recorded.map(option))),
-    jobTitle(view.key, view.job?.verdict ?? "ended"),
+    jobTitle(view.key, [view.job?.verdict ?? "over"]),
     view.view_s != null && pastNotice(view.view_s),
     jobBody(view),
   ];
@@ -32,7 +32,7 @@ function drawFile() {
   if (!view) return show(h("p.lede", "The files hold no job."));
   const { past } = recorded[0];
   clock.origin = view.wall_clock ? null : view.job.first_data_s;
-  document.title = visible(`Job ${view.key.id}: ${(past ?? view.job)?.verdict ?? "ended"} · Laggard`);
+  document.title = visible(`Job ${view.key.id}: ${(past ?? view.job)?.verdict ?? "over"} · Laggard`);
   patch(document.getElementById("source"), view.wall_clock ? "A saved copy, which does not update" : "Replay of a recording");
   show(past ? savedRun(past, view) : savedJobs(view));
 }

@@ -30,7 +30,7 @@ function jobsCard(fleet, find) {
   return card("Jobs", searchField(find, "Find a job"), tableOr(none, found, [
     ["Job", "name", jobLink],
     ["Verdict", "state", (job) => badge(job.verdict)],
-    ["What Laggard sees", "prose", (job) => [aboutJob(job, job.summary), isSlowerRerun(job.rerun) && h("p.toned-text.warn", job.rerun.text)]],
+    ["What Laggard sees", "prose", (job) => [aboutJob(job, job.summary), slowerRerunNote(job)]],
     ["Slowdown", "number", slowdownOf],
     ["For", "number", (job) => span(fleet.now_s - job.began_s)],
     ["Step", "number", (job) => seconds(job.step_time_s)],

@@ -1,22 +1,24 @@
 // History: the runs of a range of time, and the hosts and cases that a search finds.
 
-const MAX_SPELLS_IN_ROW = 4;
+const MAX_SPELLS_IN_ROW = 3;
+/** A job is often unknown for a moment, at its start and before a host is named. */
+const BRIEF_S = 120;
 
 /** The job's result, if this run goes on. A scheduler may give an old id to a new job. */
 const stillRunning = (fleet, run) => fleet.jobs.find((job) => sameAttempt(job, run) && run.end_s >= job.first_data_s);
 
-/** The verdicts in force within the range. With too many, those of trouble go first. */
+/** The verdicts in force within the range. With too many, it gives the latest and the costliest. */
 function spellLines(run, until) {
-  // Every run is unknown until there is evidence, which is not worth a line once there is.
-  const judged = run.spells.filter((spell, index) => index > 0 || spell.verdict !== "unknown" || run.spells.length === 1);
-  const kept = judged.toSorted((a, b) => isTrouble(b) - isTrouble(a)).slice(0, MAX_SPELLS_IN_ROW).sort((a, b) => a.start_s - b.start_s);
+  const earlier = run.spells.slice(0, -1).filter(({ verdict, start_s, end_s }) => verdict !== "unknown" || end_s - start_s > BRIEF_S);
+  const costliest = earlier.toSorted((a, b) => b.lost_gpu_hours - a.lost_gpu_hours).slice(0, MAX_SPELLS_IN_ROW - 1);
+  const kept = [...earlier.filter((spell) => costliest.includes(spell)), ...run.spells.slice(-1)];
   const line = (spell) => {
     const when = `${clock.dated(spell.start_s)}, for ${span(Math.min(spell.end_s, until) - spell.start_s)}`;
     return h("div.spell", { key: spell.start_s }, badge(spell.verdict),
-      h("div", spell.verdict !== "healthy" && h("p", spellText(run.cluster, spell)),
+      h("div", spell.verdict !== "healthy" && h("p", withHostLinks(spell.summary, run.cluster, spell.hosts)),
         h("small", spell.view == null ? when : link(route("run", { run: run.run, view: spell.view }), when))));
   };
-  return [kept.map(line), judged.length > kept.length && h("small", `And ${count(judged.length - kept.length, "other verdict")}.`)];
+  return [kept.map(line), earlier.length > costliest.length && h("small", link(route("run", { run: run.run }), "It had more verdicts."))];
 }
 
 function runsCard({ runs, more }, { until_s: until }, fleet, find) {
@@ -27,7 +29,7 @@ function runsCard({ runs, more }, { until_s: until }, fleet, find) {
   return card("Jobs, newest first", more && h("small", "There are more: narrow the range or the search."),
     tableOr(find ? "No job of this time matches." : "No job is remembered from this time.", runs, [
       ["Job", "name", (run) => runLink(run)],
-      ["Verdicts in this time", "prose", (run) => [spellLines(run, until), isSlowerRerun(run.rerun) && h("p.toned-text.warn", run.rerun.text)]],
+      ["Verdicts in this time", "prose", (run) => [spellLines(run, until), slowerRerunNote(run)]],
       ["Began", "time", (run) => [clock.dated(run.start_s, false), h("small", end(run))]],
       ["Hosts", "number", (run) => number(run.host_count)],
       ["GPU-hours lost in all", "number", (run) => (run.lost_gpu_hours ? gpuHours(run.lost_gpu_hours) : UNKNOWN)],
@@ -38,7 +40,7 @@ const machinesTable = (machines) => table(machines, [
   ["Host", "name", machineLink],
   ["Cluster", null, ({ cluster }) => cluster],
   ["Instance", null, ({ instance_id }) => instance_id || UNKNOWN],
-  ["Last seen", "time", ({ last_seen_s }) => (last_seen_s == null ? UNKNOWN : clock.dated(last_seen_s, false))],
+  ["Last in a job", "time", ({ machine, last_seen_s }) => (machine == null ? "never" : clock.dated(last_seen_s, false))],
 ]);
 
 /** The log finds only whole names, and has a filter for each kind of name. */

@@ -65,10 +65,10 @@ function hostView(record, fleet) {
     troubleNow(now),
     record.slow_gpus.length > 0 && tonedCard("warn", "Slow across jobs", bullets(record.slow_gpus.map(({ text }) => text))),
     figures(
-      ["GPU-hours lost", gpuHours(record.lost_gpu_hours), "by the jobs that it slowed", record.lost_gpu_hours > 0],
+      ["GPU-hours lost", gpuHours(record.lost_gpu_hours), "by jobs in which it was a suspect", record.lost_gpu_hours > 0],
       ["Suspected in", count(suspected, "job"), `of the ${number(jobs.length)} below`, suspected > 0],
       ["Cases", number(cases.length), cases[0] && ["newest: ", caseLink(cases[0])]],
-      ["Last seen", seen == null ? UNKNOWN : clock.time(seen), seen != null && `${clock.zone(seen)}, ${clock.day(seen)}`]),
+      [live ? "Last report" : "Last in a job", seen == null ? UNKNOWN : clock.time(seen), seen != null && `${clock.zone(seen)}, ${clock.day(seen)}`]),
     h("div.columns",
       h("div.stack.wide",
         cases.length > 0 && card("Cases", null, casesTable(cases, fleet.now_s)),

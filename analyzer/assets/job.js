@@ -7,7 +7,7 @@ const causeName = (cause) => CAUSES[cause] ?? cause;
 
 /** A sentence about a job, in which the hosts that it names are links. */
 function aboutJob(job, text) {
-  const named = [...job.suspects, ...job.missing_ranks, ...job.findings, ...job.late_ranks].map(({ host }) => host);
+  const named = [...job.suspects, ...job.missing_ranks, ...job.findings, ...job.late_ranks, ...job.not_named].map(({ host }) => host);
   return withHostLinks(text, job.cluster, [...named, ...job.hosts_without_data]);
 }
 
@@ -105,15 +105,17 @@ const RERUN_TITLES = { slower: "Slower than its earlier runs", slower_or_more_wo
 
 const isSlowerRerun = (rerun) => Boolean(rerun) && rerun.outcome !== "alike";
 
+const slowerRerunNote = ({ cluster, rerun }) => isSlowerRerun(rerun) && h("p.toned-text.warn", withHostLinks(rerun.text, cluster, rerun.new_hosts));
+
 function rerunCard(cluster, rerun) {
   if (!rerun) return null;
-  const earlier = (run) => h("div", link(route("run", { run: run.run }), `Job ${run.id}`), `: ${seconds(run.step_time_s)} a step `, h("small", clock.dated(run.start_s, false)));
   const body = [
     h("p", withHostLinks(rerun.text, cluster, rerun.new_hosts)),
-    facts({
-      Earlier: rerun.earlier.map(earlier),
-      "New hosts": isSlowerRerun(rerun) && rerun.new_hosts.length > 0 && hostLinks(cluster, rerun.new_hosts, 12, rerun.new_host_count),
-    }),
+    rerun.new_hosts.some((host) => !rerun.text.includes(host)) && h("p", "New hosts: ", hostLinks(cluster, rerun.new_hosts, 40, rerun.new_host_count)),
+    table(rerun.earlier, [
+      ["Earlier run", "name", (run) => [runLink(run), h("small", clock.dated(run.start_s, false))]],
+      ["Step", "number", ({ step_time_s }) => seconds(step_time_s)],
+    ]),
   ];
   const title = RERUN_TITLES[rerun.outcome] ?? "Beside its earlier runs";
   return isSlowerRerun(rerun) ? tonedCard("warn", title, body) : card(title, null, body);
@@ -134,8 +136,8 @@ function jobCharts({ key, job, began_s: began, steps, heat_map: map }, compare, 
 }
 
 /** `actions` are links and buttons for the right of the title. */
-const jobTitle = (key, state, ...actions) => h("div.row.apart",
-  h("div.row", h("h1", `Job ${key.id}`), badge(state), h("span.dim", jobNote(key))),
+const jobTitle = (key, states, ...actions) => h("div.row.apart",
+  h("div.row", h("h1", `Job ${key.id}`), states.map(badge), h("span.dim", jobNote(key))),
   h("div.row", actions));
 
 const comparisonCards = ({ key, hosts, why }) => hosts.length > 0 &&

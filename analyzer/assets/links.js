@@ -4,7 +4,7 @@ const IS_FILE = document.body.classList.contains("file");
 
 function route(view, query = {}) {
   const given = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== "")));
-  return given ? `#${view}?${given}` : `#${view}`;
+  return given ? `#${view}?${given.replaceAll("%3A", ":")}` : `#${view}`;
 }
 
 const link = (href, ...text) => (IS_FILE ? h("span", text) : h("a", { href }, text));

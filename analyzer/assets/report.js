@@ -7,7 +7,7 @@ const lossParts = (hours) => Object.entries(LOSSES).map(([tone, label]) => ({ to
 function lossesCard({ periods, lost_gpu_hours: hours, total_lost_gpu_hours: total }) {
   const bars = periods.map(({ start_s: start, end_s: end, lost_gpu_hours }) => ({ start, end, parts: lossParts(lost_gpu_hours) }));
   const legend = ({ tone, label, value }) =>
-    h("div", h(`dt.key.part.${tone}`, label), h("dd", h("b", gpuHours(value)), total > 0 && h("small", ` ${percent(value / total)}`)));
+    h("div", h(`dt.key.part.${tone}`, label), h("dd", h("b", gpuHours(value)), value > 0 && h("small", ` (${percent(value / total)})`)));
   return card("GPU-hours lost, by cause", bars.length > 0 && h("small", `Each bar is ${span(Math.max(...bars.map(({ start, end }) => end - start)))}`),
     h("dl.legend", lossParts(hours).map(legend)),
     total > 0 && bars.length > 0 && barChart({ label: "GPU-hours lost over time", periods: bars, unit: "GPU-hours", height: 190 }));

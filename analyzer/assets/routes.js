@@ -20,7 +20,7 @@ function endedJobLead(fleet, key, wholeLife) {
   const mover = readStored(apiPath("history/job", key)).value?.moved_by_case;
   const next = fleet.jobs.find((job) => sameJob(job, key));
   return [
-    jobTitle(key, mover == null ? "over" : "moved", wholeLife),
+    jobTitle(key, [mover == null ? "over" : "moved"], wholeLife),
     h("p.lede", mover == null ? "This attempt is over." : movedBy(mover), " Its last minutes are below. ", next && link(jobRoute(next), `Attempt ${next.attempt} is running.`)),
   ];
 }
@@ -36,7 +36,7 @@ function jobPage(fleet, query) {
   const wholeLife = link(route("run", key), "Its whole life");
   const rerun = fleet.jobs.find((it) => sameAttempt(it, key))?.rerun;
   return [
-    job ? jobTitle(key, job.verdict, wholeLife) : endedJobLead(fleet, key, wholeLife),
+    job ? jobTitle(key, [job.verdict], wholeLife) : endedJobLead(fleet, key, wholeLife),
     jobBody(view, { now: fleet.now_s, cases, rerun, canTest: Boolean(fleet.automation.scheduler), compare: (host) => go({ host }) }),
   ];
 }

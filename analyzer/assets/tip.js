@@ -17,8 +17,10 @@ function movePointer(to) {
   updateTip();
 }
 
-for (const type of ["pointermove", "pointerdown"]) addEventListener(type, ({ clientX: x, clientY: y }) => movePointer({ x, y }));
+for (const type of ["pointermove", "pointerdown"]) {
+  addEventListener(type, ({ clientX: x, clientY: y, pointerType }) => movePointer({ x, y, isFinger: pointerType === "touch" }));
+}
 // A finger leaves as soon as it is lifted, which is when its tooltip can be read.
-document.documentElement.addEventListener("pointerleave", ({ pointerType }) => pointerType === "touch" || movePointer(null));
+document.documentElement.addEventListener("pointerleave", () => pointer?.isFinger || movePointer(null));
 addEventListener("pointercancel", () => movePointer(null));
-addEventListener("scroll", updateTip);
+addEventListener("scroll", () => movePointer(pointer?.isFinger ? null : pointer));

@@ -48,6 +48,12 @@ class PageCase(BrowserTest, FleetTest):
         before = self.texts(selector)
         self.wait_for(f"a change of {selector}", lambda: self.texts(selector) != before)
 
+    def save(self, button, pattern):
+        """Presses a button that saves a file, and gives the file."""
+        self.browser.devtools("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(self.dir / "saved"))
+        self.click(f"//button[.='{button}']")
+        return self.wait_for(pattern, lambda: list(self.dir.glob(f"saved/{pattern}")))[0]
+
     def open_dialog(self, button, token=None, consent=False):
         """Gets an order ready to be sent, and gives what its dialog says."""
         self.click(f"//button[@id='{button}']")

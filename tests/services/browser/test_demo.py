@@ -41,7 +41,6 @@ class Demo(SharedPageCase):
             return [case for case in api(f"cases?host={MOVED_HOST}")["cases"] if case["state"] == "confirmed"]
 
         type(self).case = self.wait_for("the move", moved, 180)[0]
-        self.browser.devtools("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(self.dir / "saved"))
 
     def address(self):
         query = self.browser.run("return location.hash").partition("?")[2]
@@ -49,10 +48,6 @@ class Demo(SharedPageCase):
 
     def focused(self):
         return self.browser.run("return document.activeElement.textContent")
-
-    def save(self, button, pattern):
-        self.click(f"//button[.='{button}']")
-        return self.wait_for(pattern, lambda: list(self.dir.glob(f"saved/{pattern}")))[0]
 
     def block(self, *paths):
         """Until the test ends, the browser gets no answer for paths of the API that begin so."""
@@ -74,7 +69,7 @@ class Demo(SharedPageCase):
         self.wait_for_change("tbody")
         self.assertTrue(self.browser.run("return hadFocus === document.activeElement"))
         self.browser.press(ENTER)
-        self.see(f"Job {job}")
+        self.wait_for("the job's view", lambda: self.texts("h1") == [f"Job {job}"])
 
     def test_a_row_keeps_the_focus_and_gets_its_new_handler_when_the_order_changes(self):
         self.visit("fleet", SLOW_JOB)
@@ -186,7 +181,7 @@ class Demo(SharedPageCase):
         (job,) = (job for job in api("jobs")["jobs"] if job["id"] == SLOW_JOB)
         start, end = (f"{datetime.fromtimestamp(job['since_s'] + s, UTC):%FT%TZ}" for s in (10, 11))
         self.visit(f"history?host={SLOW_HOST}&from={start}&to={end}", "Jobs, newest first")
-        self.assertRegex("".join(self.texts(".spell")), f"Straggler{SLOW_HOST} ")
+        self.wait_for("the verdict in force", lambda: f"Straggler{SLOW_HOST} " in "".join(self.texts(".spell")))
 
     def test_search_follows_the_keys_and_finds_a_part_of_a_name_or_an_instance_id(self):
         self.visit("fleet", SLOW_JOB)
@@ -306,6 +301,20 @@ class Demo(SharedPageCase):
         for name in [report["jobs"][0]["id"], report["hosts"][0]["host"]]:
             self.assertIn(name, cells)
             self.assertIn(name, self.texts("td > a"))
+
+    def test_the_report_leads_to_a_slower_rerun_and_to_a_gpu_that_is_always_a_little_slow(self):
+        report = api("report")
+        run, gpu = report["slower_runs"][0], report["slow_gpus"][0]
+        self.visit("report", gpu["text"])
+        self.click(f"//a[.='{run['id']}']")
+        self.see("Slower than its earlier runs", "rerun")
+        self.assertIn(run["rerun"]["text"], self.browser.text())
+        self.assertIn(run["rerun"]["earlier"][0]["id"], self.texts(".toned td a"))
+        self.browser.run("history.back()")
+        self.see("Repeat offenders")
+        self.click(f"//a[.='{gpu['host']}']")
+        self.see("Slow across jobs", "slow-gpu")
+        self.assertGreaterEqual(self.browser.text().count("% slower"), gpu["slow_jobs"])
 
     def test_the_store_is_not_read_with_every_update(self):
         self.visit("report", "Repeat offenders")

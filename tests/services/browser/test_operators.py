@@ -185,6 +185,8 @@ class Operators(PageCase):
         self.see("Sign in", "sign-in")
         sign_in("a-guess-0123456789", "The token is wrong, or has been replaced")
         sign_in(READER, "Signed in as a reader")
+        self.click("//nav/a[.='Report']")
+        self.assertIn("straggler", self.save("Save as CSV", "*.csv").read_text())
         shown = self.open_dialog("pause", READER)
         self.assertIn("access.operator_tokens_file", shown)
         self.assertNotIn("operator.token", shown)
