@@ -6,11 +6,11 @@ use crate::measure::gpu_time::own_share;
 use crate::measure::ranks;
 use crate::model::Snapshot;
 use crate::model::peers::{self, Work};
-use crate::stats::{mean, median, upper_median};
+use crate::stats::mean;
 use crate::view::Standing;
 use std::collections::BTreeMap;
 
-/// With fewer, the median is the GPU itself or its only peer, and either could be the odd one.
+/// Of two, either could be the odd one.
 const LEAST_PEERS: usize = 3;
 /// A GPU must have been seen in this many steps, or buckets of counters.
 const LEAST_SEEN: usize = 6;
@@ -31,10 +31,8 @@ pub fn of_job(snapshot: &Snapshot, step_s: Option<f64>) -> Vec<Standing> {
     if sets.is_empty() {
         sets = from_counters(snapshot, step_s);
     }
-    let standings = sets.into_iter().filter(|set| set.len() >= LEAST_PEERS).flat_map(|set| {
-        let usual = middle(&set);
-        set.into_iter().map(move |level| (level.time / usual - 1.0, level))
-    });
+    let standings =
+        sets.into_iter().filter(|set| set.len() >= LEAST_PEERS).flat_map(beside_the_others);
     // Rank 0 also logs and saves, and a scheduler gives it to the same host again and again.
     let standings = standings.filter(|(slower, it)| slower.is_finite() && it.rank != Some(0));
     let describe = |(slower, Level { member, gpu, .. })| {
@@ -45,10 +43,16 @@ pub fn of_job(snapshot: &Snapshot, step_s: Option<f64>) -> Vec<Standing> {
     standings.map(describe).collect()
 }
 
-/// Halfway between the two middle values, or half of an even set would be slower by definition.
-fn middle(set: &[Level]) -> f32 {
-    let times = || set.iter().map(|level| level.time);
-    (median(times()) + upper_median(times())) / 2.0
+/// Each over the median of the others, less 1. Among a few, a slow one would raise its own yardstick.
+fn beside_the_others(mut set: Vec<Level>) -> Vec<(f32, Level)> {
+    set.sort_by(|a, b| a.time.total_cmp(&b.time));
+    let times = Vec::from_iter(set.iter().map(|level| level.time));
+    let standing = |(own, level): (usize, Level)| {
+        let other = |place: usize| times[place + usize::from(place >= own)];
+        let usual = (other((times.len() - 2) / 2) + other((times.len() - 1) / 2)) / 2.0;
+        (level.time / usual - 1.0, level)
+    };
+    set.into_iter().enumerate().map(standing).collect()
 }
 
 /// Ranks are set beside those with their GPU index on other hosts where there are enough, since a

@@ -8,9 +8,12 @@ use serde::{Deserialize, Serialize};
 use statrs::distribution::{Binomial, DiscreteCDF};
 use utoipa::ToSchema;
 
-/// A GPU is slow in a job if its work takes this much longer than its peers': half of the 2% that
+/// A GPU is slow in a job if its work takes this much longer than its peers': a quarter of the 2% that
 /// is to be found.
-pub const MARGIN: f64 = 0.01;
+pub const MARGIN: f64 = 0.005;
+/// A job counts if half of its GPUs are within this of their peers. In normal noise that is a standard
+/// deviation of 1%, against which 2% shows.
+const MOST_SPREAD: f64 = 0.00675;
 /// The most that the chance of being listed may be, for a GPU that is within the margin in half of
 /// all jobs.
 const FALSE_RATE: f64 = 1e-3;
@@ -30,10 +33,15 @@ pub struct SlowGpu {
     pub gpu_uuid: Option<String>,
     /// The median of how much longer than its peers' its work takes.
     pub slower: f64,
-    /// The jobs that were counted, and those in which it was over 1% slower.
+    /// The jobs that were counted, and those in which it was over 0.5% slower.
     pub jobs: usize,
     pub slow_jobs: usize,
     pub text: String,
+}
+
+/// Whether a job with these standings counts. Uneven batches, few steps or an old fleet hide 2%.
+pub fn counts(standings: impl IntoIterator<Item = f64>) -> bool {
+    median(standings.into_iter().map(f64::abs)).is_some_and(|spread| spread <= MOST_SPREAD)
 }
 
 /// `standings` has how much slower the GPU was in each job, newest first.
@@ -49,7 +57,7 @@ pub fn judge(uuid: &str, standings: &[f64]) -> Option<SlowGpu> {
         jobs,
         slow_jobs,
         text: format!(
-            "{subject} was slower than its peers in {slow_jobs} of its last {jobs} jobs, typically by {:.1}%.",
+            "{subject} was slower than its peers in {slow_jobs} of the last {jobs} jobs that could tell, typically by {:.1}%.",
             slower * 100.0
         ),
         ..SlowGpu::default()

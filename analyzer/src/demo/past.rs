@@ -71,7 +71,10 @@ fn play(PastJob { spec, length_s, hangs }: PastJob) -> Result<Vec<Update>> {
     let mut rest = Update { sightings: vec![later(REPEATS)], view: None, ..first.clone() };
     if let Some(map) = rest.survey.as_mut().and_then(|survey| survey.heat_map.as_mut()) {
         (map.start_s, map.end_s) = (map.end_s, map.end_s + length_s);
-        map.rows.iter_mut().for_each(|row| drop(row.cells.drain(..row.cells.len() * 2 / 3)));
+        for row in &mut map.rows {
+            let recent = row.cells.split_off(row.cells.len() * 2 / 3);
+            row.cells = recent.into_iter().filter(Option::is_some).collect();
+        }
     }
     Ok(vec![first, rest])
 }

@@ -83,7 +83,7 @@ pub fn past_week(until_s: f64) -> Vec<PastJob> {
         let mut tuning =
             job(format!("finetune-{}", 101 + number), 167 - 8 * number, 6.0, 41..45, 0.9);
         tuning.spec.gpus_per_host = 4;
-        let worn = Fault { gpu: Some(3), ..Fault::new(2, FaultKind::PlainSlow, 0.022, 0.0) };
+        let worn = Fault { gpu: Some(3), ..Fault::new(2, FaultKind::PlainSlow, 0.02, 0.0) };
         jobs.push(with(tuning, vec![worn], vec![]));
     }
     for day in 0..7 {

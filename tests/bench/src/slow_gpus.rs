@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use laggard_detect::{Config, Engine};
-use laggard_history::slow_gpus::judge;
+use laggard_history::slow_gpus::{counts, judge};
 use laggard_simulator::{Draw, Fault, FaultKind, Job, Spec, draw};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
@@ -18,14 +18,14 @@ const PLAYED_S: u32 = 540;
 pub struct Args {
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    #[arg(long, default_value_t = 400)]
+    #[arg(long, default_value_t = 2000)]
     jobs: u64,
     /// How much longer the GPU's work takes
     #[arg(long, default_value_t = 0.02)]
     size: f64,
 }
 
-/// Each GPU's standing, by its host's place in the job and its own index.
+/// Each GPU's standing, by its host's place in the job and its own index, if the job counts.
 fn standings(spec: Spec) -> Result<Vec<((usize, usize), f64)>> {
     let (hosts, mut job, mut engine) =
         (spec.hosts.clone(), Job::new(spec), Engine::new(Config::default()));
@@ -41,12 +41,13 @@ fn standings(spec: Spec) -> Result<Vec<((usize, usize), f64)>> {
             .position(|uuid| *uuid == it.gpu_uuid)?;
         Some(((hosts.iter().position(|host| *host == it.host)?, gpu), it.slower.into()))
     });
-    Ok(all.collect())
+    let all: Vec<(_, f64)> = all.collect();
+    Ok(if counts(all.iter().map(|it| it.1)) { all } else { Vec::new() })
 }
 
 pub fn run(args: Args) -> Result<()> {
     println!("{} simulated jobs, judged {JOBS_JUDGED} at a time", args.jobs);
-    println!("signals   jobs that compared it  slow GPU listed  sound GPUs listed");
+    println!("signals   jobs that count for it  slow GPU listed  sound GPUs listed");
     for (signals, timings) in [("timings", true), ("counters", false)] {
         let play = |number| {
             let spec = draw(Draw {
@@ -76,7 +77,7 @@ pub fn run(args: Args) -> Result<()> {
             )
         };
         let sound = listed(&Vec::from_iter(by_gpu.values()));
-        println!("{signals:9} {:21} {:>16} {sound:>18}", slow.len(), listed(&[&slow]));
+        println!("{signals:9} {:22} {:>16} {sound:>18}", slow.len(), listed(&[&slow]));
     }
     Ok(())
 }

@@ -85,6 +85,7 @@ class Postgres(ServiceTest):
         acting, standby = self.replicas(1)
         entries = standby.until("logs?kind=verdict&host=bad-0", lambda it: it["entries"])["entries"]
         self.assertEqual(len(entries), 1, "only the acting analyzer stores verdicts")
+        counted = standby.until("report", lambda it: it["hosts"])["total_lost_gpu_hours"]
         killed = self.compute.once("send", "acted", acting.kill)
         standby.command("cases", "approve", 1, "--unconfirmed")
         self.wait_for("the report", killed.is_set)
@@ -94,6 +95,13 @@ class Postgres(ServiceTest):
         print(f"finished {taken_s:.1f} s after the kill", file=sys.stderr)
         self.assertLess(taken_s, 30)
         self.assertEqual(len(standby.cases()), 1)
+
+        # One run, whose loss is that of its whole life at the job's present rate, and not more.
+        (job,) = standby.get("fleet")["jobs"]
+        (run,) = standby.until("history", lambda it: it["runs"][0]["end_s"] >= job["last_data_s"])["runs"]
+        expected = job["gpus_lost"] * (run["end_s"] - job["began_s"]) / 3600
+        self.assertGreater(run["lost_gpu_hours"], counted)
+        self.assertAlmostEqual(run["lost_gpu_hours"] / expected, 1, delta=0.15)
 
     def test_an_analyzer_that_wakes_after_losing_its_lease_sends_nothing(self):
         self.database.start()
@@ -135,6 +143,7 @@ class Postgres(ServiceTest):
         copy = ["copy-store", "--data-dir", analyzer.data, "--database-url-file", self.url_file]
         self.assertIn("another analyzer is using it", analyzer.try_command(*copy).stderr)
         analyzer.command("hold", "spare")
+        analyzer.until("history/job?id=0", lambda it: it["view"])
         killed = self.compute.once("send", "acted", analyzer.kill)
         analyzer.try_command("cases", "approve", 1, "--unconfirmed")
         self.wait_for("the report", killed.is_set)
@@ -144,3 +153,4 @@ class Postgres(ServiceTest):
         analyzer.cases_settings["database_url_file"] = self.url_file
         self.assert_filed_once(analyzer.start())
         self.assertEqual([hold["host"] for hold in analyzer.get("automation")["holds"]], ["spare"])
+        self.assertEqual(analyzer.get("history/job?run=1")["view"]["job"]["suspects"][0]["host"], "bad-0")

@@ -133,7 +133,7 @@ async fn the_report_and_the_counters_agree_and_a_restart_or_a_replica_counts_not
             .unwrap();
     }
     story.remember(&updates).await;
-    story.remember(&updates).await;
+    story.remember(&updates[..3]).await;
 
     let report = story.report_since(48.0).await;
     assert_eq!(rounded(&report.lost_gpu_hours), [104.0, 0.0, 16.0, 4.0, 24.0]);
@@ -231,6 +231,12 @@ async fn a_slightly_slow_gpu_is_found_across_names_and_its_replacement_inherits_
         }
         update
     };
+    let mut noisy = Vec::from_iter((0..12).map(|number| job(number, "n3", "c")));
+    for survey in noisy.iter_mut().filter_map(|update| update.survey.as_mut()) {
+        survey.hosts.get_mut("n2").unwrap().standings[0].1 = -0.02;
+    }
+    noisy.iter_mut().for_each(|update| update.key.id += "-noisy");
+    story.remember(&noisy).await;
     // The attempts of one job count once.
     let attempt = |attempt| Update {
         key: JobKey { attempt, ..job(0, "old", "a").key },

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::case::{Problem, TaskKind};
+use crate::history::{HostQuery, ReportQuery, RunQuery};
 use crate::{LogFilter, bundle};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -69,19 +70,50 @@ fn a_damaged_bundle_is_refused_or_found_out() {
     assert!(!changed("/window/result/suspects/0/host", json!("other")).unwrap().reproduced);
 }
 
-/// On PostgreSQL, the store is copied there first.
+/// A sample's store, ten minutes on, and its bundle. On PostgreSQL, the store is copied there first.
+async fn open(sample: &Path) -> (Story, Value) {
+    let then: Value = std::fs::read_to_string(sample.join("bundle.json")).unwrap().parse().unwrap();
+    let story = Story::with(on_request(Mode::Approve), |world| world.jobs.clear()).await;
+    story.world().now_s = then["case"]["changed_s"].as_f64().unwrap() + 600.0;
+    std::fs::copy(sample.join("laggard.db"), story.dir.path().join("laggard.db")).unwrap();
+    if story.location.is_shared() {
+        crate::store::copy(story.dir.path(), &story.location).await.unwrap();
+    }
+    (story, then)
+}
+
+/// `history.json` has what its own release answered. `UPDATE_RELEASES=1` writes any that is missing.
+#[tokio::test]
+async fn every_releases_history_gives_the_same_answers() {
+    let mut compared = 0;
+    for sample in samples() {
+        let (story, file) = (open(&sample).await.0, sample.join("history.json"));
+        let history = story.cases.history();
+        let first_run = RunQuery { run: Some(1), ..RunQuery::default() };
+        let Some((run, views)) = history.job(&first_run, true).await.unwrap() else {
+            assert!(!file.exists(), "{sample:?} has lost its runs");
+            continue;
+        };
+        let suspect = HostQuery { host: story.case().await.host, ..HostQuery::default() };
+        let host = history.host(&suspect, None).await.unwrap().unwrap();
+        let since_s = Some(run.run.start_s);
+        let report = history.report(&ReportQuery { since_s, ..Default::default() }).await.unwrap();
+        assert!(report.total_lost_gpu_hours > 0.0 && !views.is_empty());
+        let views = Vec::from_iter(views.iter().map(|it| json!([it.number, it.view["job"]])));
+        let now = json!({"run": run, "views": views, "host_jobs": host.jobs, "report": report});
+        if !file.exists() && std::env::var_os("UPDATE_RELEASES").is_some() {
+            std::fs::write(&file, now.to_string()).unwrap();
+        }
+        assert_keeps(&now, &std::fs::read_to_string(file).unwrap().parse().unwrap(), "");
+        compared += 1;
+    }
+    assert!(compared >= 3);
+}
+
 #[tokio::test]
 async fn every_releases_stores_are_read_and_carried_on() {
     for sample in samples() {
-        let then: Value =
-            std::fs::read_to_string(sample.join("bundle.json")).unwrap().parse().unwrap();
-        let story = Story::with(on_request(Mode::Approve), |world| world.jobs.clear()).await;
-        story.world().now_s = then["case"]["changed_s"].as_f64().unwrap() + 600.0;
-        std::fs::copy(sample.join("laggard.db"), story.dir.path().join("laggard.db")).unwrap();
-        if story.location.is_shared() {
-            crate::store::copy(story.dir.path(), &story.location).await.unwrap();
-        }
-
+        let (story, then) = open(&sample).await;
         let exported = story.cases.export(1).await.unwrap();
         let mut now: Value = exported.parse().unwrap();
         // The analyzer went on polling between the export and its stop.

@@ -3,6 +3,7 @@
 use super::*;
 use laggard_detect::view::Standing;
 use laggard_simulator::{LookAlike, Shape};
+use std::collections::BTreeMap;
 
 #[test]
 fn a_gpu_that_is_too_little_slower_to_be_named_is_measured() {
@@ -14,21 +15,28 @@ fn a_gpu_that_is_too_little_slower_to_be_named_is_measured() {
         (stages, true),
         (stages, false),
     ] {
-        let look_alikes = vec![LookAlike::HeavyLastStage(1.2, 1.2)];
-        let run =
-            play(Spec { shape, timings, look_alikes, ..job(8, &[slow_gpu(2, 0.02, 0.0)]) }, 300);
-        assert_eq!(run.accused(), [""; 0]);
-        let standings = run.engine.standings(&run.last().key);
-        let slow = &run.engine.host("default", "node-2").unwrap().gpu_uuids[1];
-        // The simulated GPUs differ by 0.3% anyway, and counters are only samples.
-        let tolerance = if timings { 0.009 } else { 0.02 };
-        let error = |it: &Standing| it.slower - if it.gpu_uuid == *slow { 0.02 } else { 0.0 };
-        let seen = format!("{shape:?} {timings}: {standings:?}");
+        // Counters are only samples, so one job can be 2% off, or leave a GPU out. Several even out.
+        let mut errors = BTreeMap::<String, Vec<f32>>::new();
+        for seed in 1..=8 {
+            let look_alikes = vec![LookAlike::HeavyLastStage(1.2, 1.2)];
+            let faulty = job(8, &[slow_gpu(2, 0.02, 0.0)]);
+            let run = play(Spec { shape, timings, look_alikes, seed, ..faulty }, 300);
+            assert_eq!(run.accused(), [""; 0]);
+            let slow = &run.engine.host("default", "node-2").unwrap().gpu_uuids[1];
+            errors.entry(slow.clone()).or_default();
+            for Standing { gpu_uuid, slower, .. } in run.engine.standings(&run.last().key) {
+                let planted = if gpu_uuid == *slow { 0.02 } else { 0.0 };
+                errors.entry(gpu_uuid).or_default().push(slower - planted);
+            }
+        }
+        // The simulated GPUs differ by 0.3% anyway.
+        let is_right = |errors: &Vec<f32>| {
+            errors.len() >= 4 && (errors.iter().sum::<f32>() / errors.len() as f32).abs() < 0.009
+        };
         assert!(
-            standings.len() >= 15 && standings.iter().all(|it| error(it).abs() < tolerance),
-            "{seen}"
+            errors.len() >= 15 && errors.values().all(is_right),
+            "{shape:?} {timings}: {errors:?}"
         );
-        assert!(standings.iter().any(|it| it.gpu_uuid == *slow && it.slower > 0.01), "{seen}");
     }
 }
 

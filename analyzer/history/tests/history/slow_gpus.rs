@@ -1,4 +1,4 @@
-use laggard_history::slow_gpus::judge;
+use laggard_history::slow_gpus::{MARGIN, counts, judge};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand_distr::{Cauchy, Distribution, Normal};
@@ -18,8 +18,8 @@ fn a_gpu_at_the_margin_is_listed_once_in_a_thousand_at_most_whatever_the_noise()
     let most = 1e-3 + 3.0 * (1e-3 / f64::from(GPUS)).sqrt();
     for jobs in [10, 14, 20, 24] {
         let rates = [
-            listed(GPUS, jobs, Normal::new(0.01, 0.05).unwrap()),
-            listed(GPUS, jobs, Cauchy::new(0.01, 0.02).unwrap()),
+            listed(GPUS, jobs, Normal::new(MARGIN, 0.05).unwrap()),
+            listed(GPUS, jobs, Cauchy::new(MARGIN, 0.02).unwrap()),
         ];
         assert!(
             rates.iter().all(|rate| (0.0..=most).contains(rate) && *rate > 0.0),
@@ -40,4 +40,9 @@ fn a_few_bad_jobs_are_not_enough_and_a_mended_gpu_leaves_the_list() {
     assert_eq!(judge("GPU-a", &[0.5; 9]), None);
     assert_eq!(judge("GPU-a", &[[0.0; 6].as_slice(), &[0.02; 100]].concat()), None);
     assert_eq!(judge("GPU-a", &[]), None);
+}
+
+#[test]
+fn a_job_counts_if_most_of_its_gpus_are_alike_however_slow_one_is() {
+    assert!(counts([0.3, 0.002, -0.004, 0.0]) && !counts([0.02, -0.015, 0.01, 0.0]) && !counts([]));
 }

@@ -44,6 +44,9 @@ pub(super) struct Stint {
     gpus: Vec<(usize, i32)>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub was_suspected: bool,
+    /// Whether the run's GPUs differed too much for it to count towards a finding.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_noisy: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub findings: Vec<String>,
 }
@@ -51,7 +54,7 @@ pub(super) struct Stint {
 impl Stint {
     const SCALE: f64 = 1e4;
 
-    pub fn of(member: &Member) -> Stint {
+    pub fn of(member: &Member, is_noisy: bool) -> Stint {
         Stint {
             host: member.host.clone(),
             gpus: member
@@ -59,6 +62,7 @@ impl Stint {
                 .map(|(gpu, slower)| (gpu, (slower * Self::SCALE).round() as i32))
                 .collect(),
             was_suspected: member.was_suspected,
+            is_noisy,
             findings: member.findings.clone(),
         }
     }
@@ -149,8 +153,18 @@ async fn meet(
     let new = || Machine { gpus: vec![String::new()], ..Machine::default() };
     let mut machine = found.as_ref().map_or_else(new, |(_, machine)| machine.clone());
     machine.hardware.update(hardware);
-    machine.names.retain(|known| *known != name);
-    machine.names.push(name.clone());
+    let mut last_seen_s = seen_s;
+    if let Some((id, _)) = &found {
+        let select = sql!("SELECT seen_s FROM machines WHERE id = $1", id);
+        last_seen_s = seen_s.max(select.fetch_one(&mut *tx).await?.try_get(0)?);
+    }
+    // A replica that takes over may tell of a time before the machine was renamed.
+    if seen_s >= last_seen_s {
+        machine.names.retain(|known| *known != name);
+        machine.names.push(name);
+    } else if !machine.names.contains(&name) {
+        machine.names.insert(0, name);
+    }
     machine.names.drain(..machine.names.len().saturating_sub(MAX_NAMES));
     for uuid in &hardware.gpu_uuids {
         if !machine.gpus.contains(uuid) && machine.gpus.len() < MAX_GPUS {
@@ -159,7 +173,7 @@ async fn meet(
     }
     let id = match found {
         Some((id, known)) if known == machine => id,
-        found => save(tx, found.map(|(id, _)| id), &machine, &name, seen_s).await?,
+        found => save(tx, found.map(|(id, _)| id), &machine, last_seen_s).await?,
     };
     Ok(Known { hardware: hardware.clone(), id, gpus: machine.gpus })
 }
@@ -168,9 +182,9 @@ async fn save(
     tx: &mut AnyConnection,
     id: Option<i64>,
     machine: &Machine,
-    name: &HostName,
     seen_s: f64,
 ) -> Result<i64, Error> {
+    let name = machine.names.last().cloned().unwrap_or_default();
     let words = machine
         .names
         .iter()
@@ -236,7 +250,7 @@ async fn judge(tx: &mut AnyConnection, id: i64) -> Result<Vec<SlowGpu>, Error> {
     for row in stints.fetch_all(tx).await? {
         let (stint, attempt) = (record::<Stint>(&row)?, row.try_get(2)?);
         // The attempts of one job repeat whatever its own shape does to a rank, so they count once.
-        if !stint.gpus.is_empty()
+        if !(stint.gpus.is_empty() || stint.is_noisy)
             && attempts.insert(row.try_get(1)?, attempt).is_none_or(|later| later <= attempt)
         {
             stint

@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::history::{NewView, Update, pack};
 use laggard_detect::result::JobKey;
 use laggard_history::rerun::{self, EarlierRun, Pace, Rerun, RerunOutcome, SAME_WORK};
-use laggard_history::{LAST_VIEW, Life, Loss, Roster, Survey};
+use laggard_history::{LAST_VIEW, Life, Loss, Roster, Survey, slow_gpus};
 use serde_json::to_string as json;
 use sqlx::{AnyConnection, AssertSqlSafe, Row};
 use std::collections::{BTreeMap, HashSet};
@@ -171,6 +171,8 @@ impl<'a> Open<'a> {
             pack(&roster)?
         );
         upsert.execute(&mut *tx).await?;
+        let standings = roster.members.iter().flat_map(|member| member.standings());
+        let is_noisy = !slow_gpus::counts(standings.map(|(_, slower)| slower));
         // Hosts that have no GPU and share a physical host are one machine.
         let mut members = Vec::from_iter(&roster.members);
         members.sort_by_key(|member| (member.machine, !member.was_suspected));
@@ -183,7 +185,7 @@ impl<'a> Open<'a> {
             );
             let mut upsert = sql!(AssertSqlSafe(upsert), self.id);
             for member in members {
-                upsert = upsert.bind(member.machine).bind(json(&Stint::of(member))?);
+                upsert = upsert.bind(member.machine).bind(json(&Stint::of(member, is_noisy))?);
             }
             upsert.execute(&mut *tx).await?;
             machines::note_run(tx, members, self.life.end_s).await?;
