@@ -1,0 +1,70 @@
+{{- $name := include "laggard.name" . }}
+{{- $global := include "laggard.globalName" . }}
+{{- if .Values.agent.enabled }}
+---
+apiVersion: v1
+kind: ServiceAccount
+{{ include "laggard.metadata" (dict "root" . "suffix" "-agent") }}
+{{- if .Values.rbac.create }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "laggard.metadata" (dict "root" . "suffix" "-agent" "global" true) }}
+rules:
+  # To learn which job each pod on its node belongs to.
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "laggard.metadata" (dict "root" . "suffix" "-agent" "global" true) }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $global }}-agent}
+subjects: [{kind: ServiceAccount, name: {{ $name }}-agent, namespace: {{ toYaml .Release.Namespace }}}]
+{{- end }}
+{{- end }}
+{{- if .Values.analyzer.enabled }}
+{{- $reviewsTokens := include "laggard.boundAccounts" . | fromJsonArray }}
+{{- $patch := .Values.scheduler.moveJobs | ternary ", patch" "" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+{{ include "laggard.metadata" (dict "root" . "annotations" .Values.analyzer.serviceAccountAnnotations) }}
+{{- if and .Values.rbac.create (or .Values.scheduler.enabled $reviewsTokens) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+{{ include "laggard.metadata" (dict "root" . "global" true) }}
+rules:
+  {{- if .Values.scheduler.enabled }}
+  # To see where a job runs, whether it may be stopped, and whether it has somewhere to go.
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [clusterqueues], verbs: [get]}
+  # To tell a job that has ended from one that waits, for the kinds that a person moves.
+  - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [get]}
+  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  # To suspend and resume a job. Without `patch` on a kind, Laggard refuses to move it.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get{{ $patch }}]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get{{ $patch }}]}
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs], verbs: [get{{ $patch }}]}
+  - apiGroups: [kubeflow.org]
+    resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs]
+    verbs: [get{{ $patch }}]
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list{{ $patch }}]}
+  # To taint a node, set its condition, keep it from being scaled down, and label it for GKE.
+  - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
+  {{- end }}
+  {{- if $reviewsTokens }}
+  # To learn which node an agent's token is bound to.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+{{ include "laggard.metadata" (dict "root" . "global" true) }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $global }}}
+subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ toYaml .Release.Namespace }}}]
+{{- end }}
+{{- end }}
