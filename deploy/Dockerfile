@@ -2,8 +2,12 @@
 # From the root of the repository: docker build -f deploy/Dockerfile -t laggard .
 
 FROM rust:1.95-bookworm AS build
+# The build fetches Zig from PyPI. Training jobs load this image's plugin, and may have an old glibc.
+RUN apt-get update && apt-get install -y --no-install-recommends python3-venv
 WORKDIR /src
 COPY . .
+# A folder of the build context with programs that are already built, to compile nothing.
+ARG LAGGARD_BIN
 RUN deploy/debian/build /packages
 
 FROM debian:bookworm-slim

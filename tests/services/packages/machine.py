@@ -68,9 +68,9 @@ class Machine:
             for folder in unit[key]:
                 mode = (unit[f"{key}Mode"] or ["755"])[0]
                 self.run("install", "-d", "-o", user, "-g", user, "-m", mode, f"{parent}/{folder}")
-        variables = {}
-        for file in unit["EnvironmentFile"]:
-            variables |= {key: values[-1] for key, values in settings(self.path(file.lstrip("-")).read_text()).items()}
+        files = [self.path(file.lstrip("-")) for file in unit["EnvironmentFile"]]
+        lines = [*unit["Environment"], *(file.read_text() for file in files if file.exists())]
+        variables = {key: values[-1] for key, values in settings("\n".join(lines)).items()}
         words = " ".join(unit["AmbientCapabilities"]).lower().split()
         capabilities = ",".join(["-all", *(word.replace("cap_", "+") for word in words)])
         return self.test.start(

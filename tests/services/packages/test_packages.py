@@ -11,11 +11,18 @@ import threading
 from pathlib import Path
 
 from harness import ROOT, ServiceTest, fetch, fetch_json
-from machine import Machine
+from machine import Machine, settings
 
 ANALYZER = "http://127.0.0.1:9470"
 CONFIG = "/etc/laggard/laggard.toml"
 NAMES = ["laggard", "laggard-agent"]
+# From systemd.exec(5), under NoNewPrivileges.
+FORBID_SUDO = {
+    *("DynamicUser", "LockPersonality", "MemoryDenyWriteExecute", "NoNewPrivileges", "PrivateDevices"),
+    *("ProtectClock", "ProtectHostname", "ProtectKernelLogs", "ProtectKernelModules", "ProtectKernelTunables"),
+    *("RestrictAddressFamilies", "RestrictNamespaces", "RestrictRealtime", "RestrictSUIDSGID"),
+    *("SystemCallArchitectures", "SystemCallFilter", "SystemCallLog"),
+}
 
 
 def keep_in_step(ranks):
@@ -97,6 +104,15 @@ class Packages(ServiceTest):
             self.assertNotIn(name, complaints)
             self.machine.run("systemd-analyze", "security", "--offline=yes", f"--threshold={most_exposure}", unit)
 
+    def test_systemd_accepts_the_drop_ins_and_one_undoes_all_that_forbids_sudo(self):
+        machine = self.machine
+        machine.run("cp", "-rs", "/usr/share/laggard/systemd", "/etc/systemd/system/laggard.service.d")
+        complaints = machine.run("sh", "-c", "systemd-analyze verify --man=no laggard.service 2>&1")
+        self.assertNotIn("laggard", complaints)
+        drop_in = settings(machine.path("/usr/share/laggard/systemd/sudo.conf").read_text())
+        undone = {key for key, values in drop_in.items() if values in ([""], ["no"])}
+        self.assertEqual(undone, FORBID_SUDO & machine.unit("laggard").keys())
+
     def test_every_setting_in_the_example_files_exists(self):
         machine = self.machine
         variables = re.findall(r"^#?(\w+)=", machine.path("/etc/default/laggard-agent").read_text(), re.MULTILINE)
@@ -110,6 +126,8 @@ class Packages(ServiceTest):
         for tokens in re.findall(r'"(\S+\.tokens)"', text):
             machine.path(tokens).write_text(secrets.token_hex(16))
         machine.path("/etc/laggard/database.url").write_text("postgres://127.0.0.1:9/laggard")
+        machine.path("/etc/laggard/slack.url").write_text("http://127.0.0.1:9/hook")
+        machine.path("/etc/laggard/join.key").write_text(secrets.token_hex(32))
         files = ["-keyout", "/etc/laggard/key.pem", "-out", "/etc/laggard/cert.pem"]
         machine.run("openssl", "req", "-x509", "-newkey", "ed25519", "-noenc", "-subj", "/CN=laggard", *files)
         machine.run("laggard", "serve", "--check", "--config", CONFIG)
