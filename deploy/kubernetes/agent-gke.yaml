@@ -1,7 +1,10 @@
+# Made from the Helm chart by deploy/helm/make-manifests.
 # On GKE the driver is a folder on the host, and the metadata service gives the VM's instance id.
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {name: laggard-agent, namespace: laggard}
+metadata:
+  name: laggard-agent
+  namespace: laggard
 spec:
   template:
     spec:
@@ -13,7 +16,8 @@ spec:
           env:
             - {name: LAGGARD_NVML_LIBRARY, value: /usr/local/nvidia/lib64/libnvidia-ml.so.1}
             - {name: LAGGARD_GOOGLE_METADATA, value: "http://metadata.google.internal"}
-          volumeMounts: [{name: driver, mountPath: /usr/local/nvidia, readOnly: true}]
+          volumeMounts:
+            - {name: driver, mountPath: /usr/local/nvidia, readOnly: true}
       volumes:
         - name: driver
           hostPath: {path: /home/kubernetes/bin/nvidia}

@@ -1,8 +1,11 @@
+# Made from the Helm chart by deploy/helm/make-manifests.
 # For a cluster with the runtime class `nvidia`, whose runtime gives the agent its GPUs and NVML.
 # The agent then needs no privileged container.
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {name: laggard-agent, namespace: laggard}
+metadata:
+  name: laggard-agent
+  namespace: laggard
 spec:
   template:
     spec:

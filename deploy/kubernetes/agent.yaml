@@ -1,6 +1,9 @@
+# Made from the Helm chart by deploy/helm/make-manifests.
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {name: laggard-agent, namespace: laggard}
+metadata:
+  name: laggard-agent
+  namespace: laggard
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: laggard-agent}
@@ -8,33 +11,44 @@ spec:
     rollingUpdate: {maxUnavailable: 10%}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: laggard-agent}
+      labels:
+        app.kubernetes.io/name: laggard-agent
     spec:
       serviceAccountName: laggard-agent
       # NVML names processes by their PID on the host.
       hostPID: true
       enableServiceLinks: false
-      # A suspect stays in sight under Laggard's own taint, and under any other.
-      tolerations: [{operator: Exists}]
+      tolerations:
+      - operator: Exists
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
+            # An open NVML blocks an upgrade of the driver, and the GPU Operator evicts no
+            # DaemonSet. It pauses its labels meanwhile, which takes the agent off the node.
             nodeSelectorTerms:
-              # An open NVML blocks an upgrade of the driver, and the GPU Operator evicts no
-              # DaemonSet. It pauses these labels meanwhile, which takes the agent off the node.
               - matchExpressions:
-                  - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
-                  - &validator {key: nvidia.com/gpu.deploy.operator-validator, operator: NotIn, values: [paused-for-driver-upgrade]}
-                  - &exporter {key: nvidia.com/gpu.deploy.dcgm-exporter, operator: NotIn, values: [paused-for-driver-upgrade]}
-                  - &client {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade]}
+                  - key: nvidia.com/gpu.present
+                    operator: In
+                    values:
+                    - "true"
+                  - {key: nvidia.com/gpu.deploy.operator-validator, operator: NotIn, values: [paused-for-driver-upgrade]}
+                  - {key: nvidia.com/gpu.deploy.dcgm-exporter, operator: NotIn, values: [paused-for-driver-upgrade]}
+                  - {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade]}
               - matchExpressions:
-                  - {key: cloud.google.com/gke-accelerator, operator: Exists}
-                  - *validator
-                  - *exporter
-                  - *client
+                  - key: cloud.google.com/gke-accelerator
+                    operator: Exists
+                  - {key: nvidia.com/gpu.deploy.operator-validator, operator: NotIn, values: [paused-for-driver-upgrade]}
+                  - {key: nvidia.com/gpu.deploy.dcgm-exporter, operator: NotIn, values: [paused-for-driver-upgrade]}
+                  - {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade]}
       containers:
         - name: agent
           image: laggard
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 50m
+              memory: 64Mi
           command: [laggard-agent]
           args:
             - --analyzer=http://laggard.laggard.svc:9470
@@ -58,9 +72,6 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 30
             timeoutSeconds: 10
-          resources:
-            requests: {cpu: 50m, memory: 64Mi}
-            limits: {memory: 512Mi}
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
@@ -81,5 +92,8 @@ spec:
           hostPath: {path: /run/nvidia, type: DirectoryOrCreate}
         - name: libraries
           hostPath: {path: /usr, type: Directory}
+        # The analyzer accepts this token for the pod's own node alone. The kubelet renews it.
         - name: token
-          secret: {secretName: laggard-tokens, items: [{key: agent, path: agent}]}
+          projected:
+            sources:
+              - serviceAccountToken: {audience: laggard, expirationSeconds: 3600, path: agent}

@@ -12,6 +12,7 @@ configMapGenerator:
   - name: laggard
     files: [laggard.toml]
 # On GKE. Elsewhere, agent-runtime-class.yaml in its place takes away the agent's privileges.
+# Before Kubernetes 1.30, also add agent-shared-token.yaml.
 # patches: [{path: agent-gke.yaml}]
 images:
   # Build it from deploy/Dockerfile, and name it here as your nodes can pull it.

@@ -1,6 +1,9 @@
+# Made from the Helm chart by deploy/helm/make-manifests.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
-metadata: {name: laggard, namespace: laggard}
+metadata:
+  name: laggard
+  namespace: laggard
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: laggard}
@@ -12,7 +15,9 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
-metadata: {name: laggard-agent, namespace: laggard}
+metadata:
+  name: laggard-agent
+  namespace: laggard
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: laggard-agent}

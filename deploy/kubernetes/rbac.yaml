@@ -1,27 +1,28 @@
+# Made from the Helm chart by deploy/helm/make-manifests.
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: laggard-agent, namespace: laggard}
+metadata:
+  name: laggard-agent
+  namespace: laggard
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: laggard
+  namespace: laggard
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: laggard-agent}
+metadata:
+  name: laggard-agent
 rules:
   # To learn which job each pod on its node belongs to.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: laggard-agent}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: laggard-agent}
-subjects: [{kind: ServiceAccount, name: laggard-agent, namespace: laggard}]
----
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: laggard, namespace: laggard}
----
-apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: laggard}
+metadata:
+  name: laggard
 rules:
   # To see where a job runs, whether it may be stopped, and whether it has somewhere to go.
   - {apiGroups: [""], resources: [pods], verbs: [list]}
@@ -43,9 +44,19 @@ rules:
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, patch]}
   # To taint a node, set its condition, keep it from being scaled down, and label it for GKE.
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
+  # To learn which node an agent's token is bound to.
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: laggard}
+metadata:
+  name: laggard-agent
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: laggard-agent}
+subjects: [{kind: ServiceAccount, name: laggard-agent, namespace: laggard}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: laggard
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: laggard}
 subjects: [{kind: ServiceAccount, name: laggard, namespace: laggard}]

@@ -14,7 +14,7 @@ URL = "https://127.0.0.1:16443"
 
 
 class Cluster(ServiceTest):
-    def launch(self):
+    def launch(self, controllers="job,daemonset,disruption"):
         self.setUp()
         self.token, self.ca = secrets.token_hex(16), self.dir / "certs/apiserver.crt"
         key, tokens = self.dir / "accounts.key", self.dir / "tokens.csv"
@@ -51,8 +51,7 @@ class Cluster(ServiceTest):
         (self.dir / "kubeconfig").write_text(json.dumps(config))
         common = [f"--kubeconfig={self.dir}/kubeconfig", "--secure-port=0", "--leader-elect=false"]
         self.start("scheduler", PROGRAMS / "kube-scheduler", *common)
-        controllers = "--controllers=job,daemonset,disruption"
-        self.start("controllers", PROGRAMS / "kube-controller-manager", *common, controllers)
+        self.start("controllers", PROGRAMS / "kube-controller-manager", *common, f"--controllers={controllers}")
 
     def _connect(self):
         tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.ca))

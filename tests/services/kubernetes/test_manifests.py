@@ -31,6 +31,7 @@ class Manifests(Installed):
         by_hand = ["jobs.batch.volcano.sh", "rayclusters.ray.io", "leaderworkersets.leaderworkerset.x-k8s.io"]
         read = ["nodes", "persistentvolumeclaims", "persistentvolumes", "clusterqueues.kueue.x-k8s.io"]
         expected = {
+            "create": ["tokenreviews.authentication.k8s.io"],
             "get": read + suspended + by_hand,
             "list": ["nodes", "pods", "poddisruptionbudgets.policy", workloads],
             "patch": ["nodes", "nodes/status", *suspended],
@@ -77,7 +78,7 @@ class Manifests(Installed):
         pod = json.loads(applied)["spec"]["template"]["spec"]
         (copier,), (trainer,) = pod["initContainers"], pod["containers"]
         _, source, folder = copier["command"]
-        self.assertIn(source.removeprefix("/").rsplit("/", 1)[0], (ROOT / "deploy/debian/build").read_text())
+        self.assertIn(source, (ROOT / "deploy/package/files.sh").read_text())
         self.assertEqual(trainer["env"][0]["value"], folder + source.rsplit("/", 1)[1])
         mounts = [{it["mountPath"]: it["name"] for it in container["volumeMounts"]} for container in [copier, trainer]]
         self.assertLess(mounts[0].items(), mounts[1].items())
@@ -102,6 +103,7 @@ class Manifests(Installed):
         for role in ["agent", "reader"]:
             (self.dir / role).write_text(role * 8)
         config = objects["ConfigMap"]["data"]["laggard.toml"].replace("/run/secrets/laggard", str(self.dir))
-        (self.dir / "laggard.toml").write_text(f'{config}credentials_dir = "{self.credentials["laggard"]}"\n')
+        credentials = f'.kubernetes]\ncredentials_dir = "{self.credentials["laggard"]}"\n'
+        (self.dir / "laggard.toml").write_text(config.replace(".kubernetes]\n", credentials))
         check = ["serve", "--check", "--config", self.dir / "laggard.toml", "--data-dir", self.dir / "data"]
         subprocess.run([BIN / "laggard", *check], check=True)

@@ -1,0 +1,1 @@
+"""Tests on a real control plane. This file keeps an installed Kubernetes client from hiding the folder."""
