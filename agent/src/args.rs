@@ -49,6 +49,10 @@ pub struct Args {
     /// A file with the token for the analyzer. It is read again for each push
     #[arg(long, global = true, env = "LAGGARD_AGENT_TOKEN_FILE", value_name = "PATH")]
     pub token_file: Option<PathBuf>,
+    /// From `laggard join-token`. The agent trades it for this host's own token, which it writes to --token-file
+    #[arg(long, global = true, env = "LAGGARD_JOIN_TOKEN", value_name = "TOKEN")]
+    #[arg(hide_env_values = true)]
+    pub join_token: Option<String>,
     /// PEM certificates to trust for the analyzer, in place of the system's
     #[arg(long, global = true, env = "LAGGARD_CA_FILE", value_name = "PATH")]
     pub ca_file: Option<PathBuf>,
@@ -105,6 +109,11 @@ pub enum Command {
 impl Args {
     pub fn host(&self) -> String {
         self.host.clone().unwrap_or_else(kernel_host_name)
+    }
+
+    /// A variable that is set to nothing gives none.
+    pub fn join_token(&self) -> Option<&str> {
+        self.join_token.as_deref().map(str::trim).filter(|token| !token.is_empty())
     }
 
     /// Slow readings come twice in a report, so that each report has a rate.

@@ -3,6 +3,7 @@
 use crate::board::View;
 use crate::reason::Reason;
 use crate::{Agent, clock, timings};
+use laggard_telemetry::text::plain;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::sync::Arc;
@@ -27,11 +28,9 @@ pub async fn run(agent: Arc<Agent>) -> anyhow::Result<()> {
     }
     let views = agent.board.views(clock::now_s());
     let mut out = std::io::stdout();
-    writeln!(out, "Host {}", agent.name.escape_debug())?;
+    writeln!(out, "Host {}", plain(&agent.name))?;
     for line in views.iter().flat_map(describe) {
-        let printable: String =
-            line.chars().map(|c| if c.is_control() { '?' } else { c }).collect();
-        writeln!(out, "{printable}")?;
+        writeln!(out, "{}", plain(&line))?;
     }
     if pushers.is_empty() {
         writeln!(out, "No --analyzer was given, so none was tried.")?;

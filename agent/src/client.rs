@@ -1,35 +1,20 @@
 //! What the agent's HTTP clients share.
 
 use crate::reason::{Fault, Reason};
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
-use reqwest::{Certificate, Client, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
 use std::path::Path;
 use std::time::Duration;
 
 /// A client for `url` that uses no proxy, follows no redirect and gives up after ten seconds.
 pub fn build(url: &Url, ca_file: Option<&Path>) -> anyhow::Result<Client> {
-    let builder = Client::builder()
+    laggard_http::client_trusting(url, Duration::from_secs(10), ca_file)?
         .user_agent(concat!("laggard-agent/", env!("CARGO_PKG_VERSION")))
         .no_proxy()
-        .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(Duration::from_secs(5))
-        .timeout(Duration::from_secs(10));
-    let builder = match ca_file {
-        // Plain HTTP must work on a host that has no CA certificates.
-        _ if url.scheme() == "http" => builder.tls_certs_only([]),
-        Some(path) => builder.tls_certs_only(
-            certificates(path).with_context(|| format!("cannot use {}", path.display()))?,
-        ),
-        None => builder,
-    };
-    builder.build().with_context(|| format!("cannot set up TLS for {url}; give a CA file"))
-}
-
-fn certificates(path: &Path) -> anyhow::Result<Vec<Certificate>> {
-    let certificates = Certificate::from_pem_bundle(&std::fs::read(path)?)?;
-    ensure!(!certificates.is_empty(), "it holds no PEM certificate");
-    Ok(certificates)
+        .build()
+        .with_context(|| format!("cannot set up TLS for {url}; give a CA file"))
 }
 
 /// `path` below `base`, which may have a path of its own.
@@ -73,6 +58,17 @@ pub fn fault(response: &Response) -> Fault {
         _ => Reason::Unreachable,
     };
     Fault::new(reason, format!("{} answered {}", response.url(), response.status()))
+}
+
+/// The same, with what the analyzer says is wrong.
+pub async fn analyzers_fault(mut response: Response) -> Fault {
+    let mut fault = fault(&response);
+    let first = response.chunk().await.ok().flatten().unwrap_or_default();
+    let problem = serde_json::from_slice::<serde_json::Value>(&first).unwrap_or_default();
+    if let Some(why) = problem["error"].as_str() {
+        fault.detail += &format!(": {why:.300}");
+    }
+    fault
 }
 
 /// The body of a successful reply of at most `limit` bytes.

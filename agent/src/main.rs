@@ -14,6 +14,7 @@ mod google;
 mod history;
 mod http;
 mod job;
+mod join;
 #[cfg(test)]
 mod manual;
 mod metrics;
@@ -88,7 +89,7 @@ impl Agent {
         let args = &self.args;
         let most = wire::MAX_LABELS;
         ensure!(args.topology.len() <= most, "--topology takes at most {most} labels");
-        if let Some(path) = &args.token_file {
+        if let (Some(path), None) = (&args.token_file, args.join_token()) {
             client::bearer(path).map_err(|fault| anyhow!(fault.detail))?;
         }
         let pushers = args.analyzer.iter().map(|url| push::Pusher::new(self, url));
@@ -155,6 +156,9 @@ async fn run(agent: Arc<Agent>) -> anyhow::Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let listener = if args.no_metrics { None } else { Some(listen(&agent).await?) };
     let pushers = agent.start()?;
+    if let Some(joiner) = join::Joiner::new(&agent)? {
+        tokio::spawn(joiner.run());
+    }
     let _socket = timings::start(&agent)?;
     if let Some(listener) = listener {
         let address = listener.local_addr()?;
@@ -198,9 +202,6 @@ async fn run(agent: Arc<Agent>) -> anyhow::Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let agent = Agent::new(Args::parse());
-    // This fails only if a provider is installed already.
-    #[allow(deprecated, reason = "ring has no post-quantum algorithms, but builds anywhere")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     let outcome = match agent.args.command {
         Some(Command::Check) => check::run(agent).await,
         None => run(agent).await,

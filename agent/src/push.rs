@@ -134,11 +134,11 @@ impl Pusher {
             self.agent.board.add(&metrics::PUSHED_BYTES, &[self.url.as_str()], bytes);
             Outcome::Accepted { epoch: headers.get(EPOCH).cloned() }
         } else if about_the_batch.contains(&status) {
-            Outcome::Refused(client::fault(&response))
+            Outcome::Refused(client::analyzers_fault(response).await)
         } else {
             let after_s = headers.get(RETRY_AFTER).and_then(|s| s.to_str().ok()?.parse().ok());
             let after_s = after_s.unwrap_or(0).min(MAX_RETRY_AFTER_S) as f64;
-            let mut fault = client::fault(&response);
+            let mut fault = client::analyzers_fault(response).await;
             if status == StatusCode::NOT_FOUND {
                 fault.reason = Reason::Unreachable;
             }

@@ -63,10 +63,21 @@ impl Server {
 #[serde(default, deny_unknown_fields)]
 pub struct Access {
     pub agent_tokens_file: Option<PathBuf>,
+    pub join_key_file: Option<PathBuf>,
+    pub revoked_hosts_file: Option<PathBuf>,
+    pub kubernetes: Option<laggard_integrations::PodTokenSettings>,
     pub reader_tokens_file: Option<PathBuf>,
     pub operator_tokens_file: Option<PathBuf>,
     pub allow_anonymous: bool,
     pub server_names: Vec<String>,
+}
+
+impl Access {
+    pub fn agents_have_tokens(&self) -> bool {
+        self.agent_tokens_file.is_some()
+            || self.join_key_file.is_some()
+            || self.kubernetes.is_some()
+    }
 }
 
 impl Config {

@@ -31,9 +31,7 @@ use std::process::ExitCode;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    // Fails only if a provider is installed already.
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, and needs no CMake")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    laggard_http::install_tls();
     let outcome = commands::Cli::read().run();
     logging::flush();
     match outcome {

@@ -76,3 +76,36 @@ fn every_route_is_documented_and_every_schema_defined() {
         assert!(document.pointer(pointer).is_some(), "{pointer} is not defined");
     }
 }
+
+/// A heading as GitHub makes an anchor of it.
+fn anchor(heading: &str) -> String {
+    let kept = |c: &char| c.is_alphanumeric() || " -_".contains(*c);
+    String::from_iter(heading.trim().to_lowercase().chars().filter(kept)).replace(' ', "-")
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let pages = fs::read_dir(DOCS).unwrap().map(|entry| entry.unwrap().path());
+    let pages = pages.filter(|path| path.is_file()).chain([format!("{DOCS}/../README.md").into()]);
+    let (mut broken, mut count) = (Vec::new(), 0);
+    for from in pages {
+        let text = fs::read_to_string(&from).unwrap();
+        let links = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, section) = link.split_once('#').unwrap_or((link, ""));
+            let to =
+                if file.is_empty() { from.clone() } else { from.with_file_name("").join(file) };
+            let has_section = |text: String| {
+                let mut headings = text.lines().filter(|line| line.starts_with('#'));
+                headings.any(|line| anchor(line.trim_start_matches('#')) == section)
+            };
+            if !to.exists()
+                || !(section.is_empty() || fs::read_to_string(to).is_ok_and(has_section))
+            {
+                broken.push(format!("{}: {link}", from.display()));
+            }
+            count += 1;
+        }
+    }
+    assert!(broken.is_empty() && count > 0, "{broken:#?}");
+}

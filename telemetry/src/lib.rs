@@ -9,6 +9,8 @@ pub mod pod;
 pub mod report;
 pub mod sample;
 mod summarise;
+#[doc(hidden)]
+pub mod text;
 pub mod wire;
 
 pub use summarise::Summariser;

@@ -231,7 +231,7 @@ pub struct Track {
     /// The rows that `places` describes, by index. Release 0.1.0 sends none.
     #[prost(uint32, repeated, tag = "13")]
     pub place_rows: Vec<u32>,
-    /// The [`Places`] of each of those rows, as [`Places::to_bytes`] gives them.
+    /// For each of those rows, 8 gaps and then 8 arrivals as little-endian `uint16`. See [`Places`].
     #[prost(bytes = "vec", tag = "14")]
     pub places: Vec<u8>,
     /// Equal on ranks whose steps have the same calls, and so the same places. It is
@@ -283,7 +283,7 @@ pub struct Transfer {
     /// The kind of call that moves most bytes there.
     #[prost(enumeration = "Op", tag = "2")]
     pub op: i32,
-    /// Numbered as in [`crate::sample::Call::peer`].
+    /// The other end of a send or receive: a rank of the group if `group_rank` is set, else of the job.
     #[prost(uint32, optional, tag = "3")]
     pub peer: Option<u32>,
     #[prost(uint32, optional, tag = "4")]
@@ -307,7 +307,7 @@ impl Transfer {
     }
 }
 
-/// The other end of a pipeline link, numbered as in [`crate::sample::Call::peer`].
+/// The other end of a pipeline link, numbered as [`Transfer::peer`] is.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Message)]
 pub struct Neighbour {
     #[prost(fixed64, tag = "1")]

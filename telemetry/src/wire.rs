@@ -7,6 +7,8 @@ use std::cell::RefCell;
 
 /// The route that takes batches.
 pub const PATH: &str = "/api/v1/reports";
+/// The route at which an agent trades a join token for one of its own.
+pub const JOIN_PATH: &str = "/api/v1/join";
 /// The media type of a batch.
 pub const CONTENT_TYPE: &str = "application/x-laggard-batch";
 /// The largest body.

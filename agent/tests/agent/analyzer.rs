@@ -4,6 +4,7 @@ use crate::harness::{now_s, wait_for};
 use axum::Router;
 use axum::body::Bytes;
 use axum::http::{HeaderMap, StatusCode};
+use axum::routing::post;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use laggard_telemetry::report::{Batch, Report};
@@ -43,6 +44,8 @@ pub struct State {
     /// What to answer in place of accepting.
     pub refusal: Option<StatusCode>,
     pub token: Option<&'static str>,
+    /// The join token that is traded for `token`.
+    pub join_token: Option<&'static str>,
     pub refused_at_s: Vec<f64>,
     /// Each accepted batch, with when it came.
     pub batches: Vec<(Batch, f64)>,
@@ -72,8 +75,18 @@ impl Analyzer {
             let headers = [("laggard-epoch", state.epoch.to_string()), ("retry-after", "1".into())];
             (refusal.unwrap_or(StatusCode::NO_CONTENT), headers)
         };
-        let (url, _runtime) =
-            serve(Router::new().route(wire::PATH, axum::routing::post(take)), tls);
+        let shared = state.clone();
+        let join = async move |headers: HeaderMap| {
+            let state = shared.lock().unwrap();
+            match state.join_token.map(|token| format!("Bearer {token}")) {
+                Some(known) if headers["authorization"] == known => {
+                    Ok(axum::Json(serde_json::json!({"token": state.token})))
+                }
+                _ => Err(StatusCode::UNAUTHORIZED),
+            }
+        };
+        let routes = Router::new().route(wire::PATH, post(take)).route(wire::JOIN_PATH, post(join));
+        let (url, _runtime) = serve(routes, tls);
         Analyzer { url, state, _runtime }
     }
 

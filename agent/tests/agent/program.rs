@@ -69,6 +69,7 @@ fn a_bad_setting_ends_the_start_with_its_cause_and_a_dead_agents_socket_is_reuse
         (&["--token-file", &empty], "one token"),
         (&["--analyzer", "https://127.0.0.1:1", "--ca-file", &empty], "no PEM certificate"),
         (&["--analyzer", "127.0.0.1:1"], "write it as http://"),
+        (&["--analyzer", "http://127.0.0.1:1", "--join-token", "x"], "needs --token-file"),
         (&["--topology", "leaf"], "KEY=VALUE"),
         (&["--report-interval", "NaN"], "from 0.2 to 10"),
     ] {

@@ -100,6 +100,26 @@ fn over_tls_a_new_token_is_picked_up_with_no_report_lost_and_is_never_shown() {
 }
 
 #[test]
+fn a_host_joins_once_it_may_with_no_report_lost_and_keeps_its_token_when_the_join_token_expires() {
+    let (host, analyzer) = (Host::new(""), Analyzer::start(None));
+    analyzer.state().token = Some("secret-own");
+    let file = host.path("token").display().to_string();
+    let flags = ["--analyzer", &analyzer.url, "--token-file", &file, "--join-token", "secret-join"];
+    let agent = host.start(&flags);
+    agent.await_value("missing source=analyzer reason=refused");
+    let refused_s = now_s();
+    analyzer.state().join_token = Some("secret-join");
+    await_count(&analyzer, 1);
+    assert!(analyzer.reports()[0].end_s <= refused_s);
+    assert!(agent.terminate().success() && !host.log().contains("secret"));
+
+    analyzer.state().join_token = None;
+    let _agent = host.start(&flags);
+    wait_for("the refusal", || host.log().contains("keeping the token").then_some(()));
+    analyzer.await_report("a report after the restart", |_| Some(()));
+}
+
+#[test]
 fn an_analyzer_with_an_unknown_certificate_is_sent_nothing() {
     let (host, analyzer) = (Host::new(""), Analyzer::start(tls()));
     let output = host.command(&["check", "--analyzer", &analyzer.url]).output().unwrap();

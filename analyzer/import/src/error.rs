@@ -1,5 +1,6 @@
 //! Errors and warnings, in a form that is safe to print whatever the files hold.
 
+use laggard_telemetry::text::plain;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -40,7 +41,7 @@ impl fmt::Display for Error {
             (Some(path), None) => format!("{}: ", path.display()),
             (None, _) => String::new(),
         };
-        out.write_str(&printable(&(place + &self.fault.cause)))
+        out.write_str(&plain(&(place + &self.fault.cause)))
     }
 }
 
@@ -81,7 +82,7 @@ pub struct Warnings {
 impl Warnings {
     pub fn add(&mut self, warning: impl ToString) {
         if self.texts.len() < MAX_WARNINGS {
-            self.texts.push(printable(&warning.to_string()));
+            self.texts.push(plain(&warning.to_string()));
         } else {
             self.unshown += 1;
         }
@@ -91,19 +92,6 @@ impl Warnings {
         self.texts.extend((self.unshown > 0).then(|| format!("{} more warnings", self.unshown)));
         self.texts
     }
-}
-
-fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for letter in text.chars() {
-        let turns_text = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if letter.is_control() || turns_text {
-            safe.extend(letter.escape_default());
-        } else {
-            safe.push(letter);
-        }
-    }
-    safe
 }
 
 /// The start of a file's value, for a message.

@@ -2,32 +2,13 @@
 
 use laggard_cases_core::ConfigError;
 use laggard_cases_core::outside::ActionError;
-use reqwest::{ClientBuilder, RequestBuilder, StatusCode, Url};
+pub use laggard_http::client;
+use laggard_http::is_loopback;
+use reqwest::{RequestBuilder, StatusCode, Url};
 use std::time::Duration;
 
 /// The longest reply that is read.
 pub const MAX_REPLY_BYTES: usize = 16 << 20;
-
-/// Starts a client for the service at `url`. Proxies are not used for loopback.
-pub fn client(url: &Url, timeout: Duration) -> ClientBuilder {
-    // This fails only when a provider is installed already.
-    #[allow(deprecated, reason = "Laggard links ring, and no other provider")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let mut builder = reqwest::Client::builder()
-        .timeout(timeout)
-        .redirect(reqwest::redirect::Policy::none())
-        .user_agent(concat!("laggard/", env!("CARGO_PKG_VERSION")));
-    if url.scheme() == "http" {
-        // Without this, a machine that has no CA certificates cannot build even a plain client.
-        builder = builder.tls_certs_only([]);
-    }
-    if is_loopback(url) { builder.no_proxy() } else { builder }
-}
-
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback())
-}
 
 /// A reply of any status.
 #[derive(Clone, Debug)]

@@ -16,6 +16,8 @@ mod slurm;
 mod webhook;
 
 pub use compute_engine::CONSEQUENCE as COMPUTE_ENGINE_CONSEQUENCE;
+#[doc(hidden)]
+pub use kubernetes::pod_tokens::{PodTokenSettings, TokenReviewer};
 // For `laggard probe`, which runs under `srun`.
 #[doc(hidden)]
 pub use slurm::{hostlist, node_address as slurm_node_address};

@@ -5,7 +5,6 @@ use laggard_cases_core::outside::{ActionError, Migration};
 use reqwest::{Client, ClientBuilder, Url};
 use serde::de::DeserializeOwned;
 use std::fmt::Display;
-use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -30,9 +29,7 @@ pub fn timeout(table: &str, seconds: f64) -> Result<Duration, ConfigError> {
 /// A URL to which credentials may be sent.
 pub fn private_url(key: &str, text: &str) -> Result<Url, ConfigError> {
     let url = Url::parse(text).map_err(|error| invalid(key, error))?;
-    let address = url.host_str().unwrap_or_default().trim_matches(['[', ']']).parse::<IpAddr>();
-    let local = address.is_ok_and(|ip| ip.is_loopback()) || url.host_str() == Some("localhost");
-    match (url.scheme(), local) {
+    match (url.scheme(), laggard_http::is_loopback(&url)) {
         _ if url.authority().contains('@') || url.query().is_some() => {
             Err(invalid(key, "it must have no user, password or query"))
         }

@@ -3,6 +3,7 @@
 mod analyze;
 mod demo;
 mod history;
+mod join_token;
 mod remote;
 mod report;
 mod serve;
@@ -38,6 +39,8 @@ enum Command {
     Probe(crate::probe::Args),
     /// Run the analyzer: take agents' reports, judge jobs, serve the page and the API
     Serve(serve::Args),
+    /// Print the settings with which any number of hosts join, each getting a token of its own
+    JoinToken(join_token::Args),
     /// Show a running analyzer's fleet, worst job first
     Status,
     /// Add up the GPU-hours that were lost, by cause, job and host
@@ -60,7 +63,7 @@ impl Cli {
             let is_remote = flag.get_help_heading() == Some(remote::HEADING);
             flag.hide(is_remote)
         };
-        for name in ["demo", "analyze", "run", "serve", "completions"] {
+        for name in ["demo", "analyze", "run", "serve", "join-token", "completions"] {
             command = command.mut_subcommand(name, |local| local.mut_args(hide));
         }
         Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
@@ -75,6 +78,7 @@ impl Cli {
                 std::process::exit(block_on(crate::probe::run(args, &self.remote, self.json))?)
             }
             Command::Serve(args) => block_on(serve::run(args)),
+            Command::JoinToken(args) => join_token::run(args, self.json),
             Command::Status => block_on(status::run(&self.remote, self.json)),
             Command::Report(args) => block_on(report::run(args, &self.remote, self.json)),
             Command::History(command) => block_on(command.run(&self.remote, self.json)),

@@ -1,9 +1,9 @@
 //! How a command reaches a running analyzer.
 
 use crate::config::DEFAULT_ADDRESS;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Certificate, Client, Url};
+use reqwest::{Client, Url};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -51,11 +51,10 @@ impl Remote {
         let scheme = if analyzer.contains("://") { "" } else { "http://" };
         let url = Url::parse(&format!("{scheme}{}/", analyzer.trim_end_matches('/')))
             .context("--analyzer is not a URL")?;
-        let mut client = Client::builder()
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(Duration::from_secs(10))
-            .timeout(Duration::from_secs(120));
+        let mut client =
+            laggard_http::client_trusting(&url, Duration::from_secs(120), self.ca_file.as_deref())?
+                .no_proxy()
+                .connect_timeout(Duration::from_secs(10));
         if let Some(path) = &self.token_file {
             let read = || -> Result<_> {
                 let text = std::fs::read_to_string(path)?;
@@ -67,18 +66,6 @@ impl Remote {
             };
             client = client
                 .default_headers(read().with_context(|| format!("cannot use {}", path.display()))?);
-        }
-        if let Some(path) = &self.ca_file {
-            let read = || -> Result<_> {
-                let certificates = Certificate::from_pem_bundle(&std::fs::read(path)?)?;
-                ensure!(!certificates.is_empty(), "it holds no PEM certificate");
-                Ok(certificates)
-            };
-            client = client
-                .tls_certs_only(read().with_context(|| format!("cannot use {}", path.display()))?);
-        } else if url.scheme() == "http" {
-            // The system's certificates are not needed, and a bare container has none.
-            client = client.tls_certs_only([]);
         }
         Ok((client.build()?, url))
     }

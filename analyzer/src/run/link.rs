@@ -47,8 +47,8 @@ impl Offer {
 
     fn client(&self) -> Result<reqwest::Client> {
         let certificate = reqwest::Certificate::from_pem(self.certificate.as_bytes())?;
-        let builder = reqwest::Client::builder().no_proxy().tls_certs_only([certificate]);
-        Ok(builder.redirect(reqwest::redirect::Policy::none()).timeout(PATIENCE).build()?)
+        let builder = laggard_http::client(&self.url(LOOPBACK).parse()?, PATIENCE);
+        Ok(builder.no_proxy().tls_certs_only([certificate]).build()?)
     }
 
     /// The URL of the first of its hosts that has the certificate.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use laggard_import::exporters::{Scrapes, is_of_port, metric_names};
 use reqwest::blocking::{ClientBuilder, RequestBuilder, Response};
 use reqwest::header::{HeaderName, HeaderValue};
-use reqwest::{Certificate, StatusCode, Url};
+use reqwest::{StatusCode, Url};
 use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::Path;
@@ -70,11 +70,8 @@ impl Client {
             |url: &Url| ["http", "https"].contains(&url.scheme()) && url.query().is_none();
         let url = url.filter(is_sound).context("give Prometheus's URL as http://HOST:9090")?;
         let timeout = Duration::from_secs_f64(settings.timeout_s);
-        let mut builder = laggard_integrations::http::client(&url, timeout);
-        if let Some(path) = &settings.ca_file {
-            builder =
-                builder.tls_certs_only(Certificate::from_pem_bundle(secret(path)?.as_bytes())?);
-        }
+        let mut builder =
+            laggard_http::client_trusting(&url, timeout, settings.ca_file.as_deref())?;
         if let Some(tenant) = &settings.tenant {
             let name = HeaderName::try_from(&settings.tenant_header)
                 .context("prometheus.tenant_header")?;

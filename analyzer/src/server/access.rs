@@ -1,5 +1,7 @@
 //! Who may push, read and act.
 
+use super::join_keys::JoinKeys;
+use super::pod_tokens::{PodTokens, may_be_a_pods};
 use super::problem::Problem;
 use super::tokens::{self, Holder, Role, Tokens};
 use crate::config::{self, Config};
@@ -32,6 +34,8 @@ pub struct Gate {
     on_loopback: bool,
     patience: Duration,
     tokens: watch::Sender<Tokens>,
+    join_keys: watch::Sender<Arc<JoinKeys>>,
+    pods: Option<Arc<PodTokens>>,
 }
 
 impl Gate {
@@ -39,11 +43,11 @@ impl Gate {
     pub fn check(config: &Config) -> Result<Gate> {
         let (access, server) = (config.access.clone(), &config.server);
         let on_loopback = server.listen.ip().to_canonical().is_loopback();
-        let has_tokens = access.agent_tokens_file.is_some() && access.reader_tokens_file.is_some();
+        let has_tokens = access.agents_have_tokens() && access.reader_tokens_file.is_some();
         ensure!(
             on_loopback || has_tokens || access.allow_anonymous,
             "other machines can reach {}, and anyone who can push reports can get a host accused. \
-             Set access.agent_tokens_file and access.reader_tokens_file, or pass --allow-anonymous",
+             Set access.reader_tokens_file and either access.join_key_file or access.agent_tokens_file, or pass --allow-anonymous",
             server.listen
         );
         if !on_loopback && server.tls_cert_file.is_none() {
@@ -51,6 +55,8 @@ impl Gate {
         }
         let tokens = watch::Sender::new(Tokens::new()?);
         let gate = Gate {
+            pods: access.kubernetes.as_ref().map(PodTokens::new).transpose()?,
+            join_keys: watch::Sender::default(),
             config: access,
             token_folder: None,
             on_loopback,
@@ -87,8 +93,30 @@ impl Gate {
                 tracing::error!("nobody can act, for lack of {}: {error:#}", path.display());
             }
         }
+        self.join_keys.send_replace(Arc::new(JoinKeys::read(&self.config)?));
         self.tokens.send_replace(tokens);
         Ok(())
+    }
+
+    pub fn join_keys(&self) -> Arc<JoinKeys> {
+        self.join_keys.borrow().clone()
+    }
+
+    fn holder(&self, token: &str) -> Option<Arc<Holder>> {
+        let listed = self.tokens.borrow().holder(token);
+        listed.or_else(|| self.join_keys.borrow().holder(token).map(Arc::new))
+    }
+
+    /// Lets a request act as an agent, also by its pod's token.
+    pub async fn admit_agent(&self, headers: &HeaderMap) -> Result<Option<Arc<Holder>>, Problem> {
+        match (self.admit(Role::Agent, headers), &self.pods, bearer(headers)) {
+            (Err(unknown), Some(pods), Some(token))
+                if unknown.status == StatusCode::UNAUTHORIZED && may_be_a_pods(token) =>
+            {
+                pods.holder(token).await.map(Some)
+            }
+            (outcome, ..) => outcome,
+        }
     }
 
     fn file(&self, role: Role) -> Option<&Path> {
@@ -117,7 +145,7 @@ impl Gate {
             return refuse("a page from another origin may change nothing");
         }
         let token = bearer(headers);
-        let holder = token.and_then(|token| self.tokens.borrow().holder(token));
+        let holder = token.and_then(|token| self.holder(token));
         let (fits, needed) = match role {
             Role::Agent => (
                 matches!(holder.as_deref(), Some(Holder::AnyAgent | Holder::AgentOf { .. })),
@@ -139,7 +167,11 @@ impl Gate {
             Some(Holder::Operator { .. }) => format!("the token is an operator's; {needed}"),
             Some(_) => format!("the token is an agent's; {needed}"),
         };
-        let open_to_all = self.file(role).is_none() && !matches!(role, Role::Operator);
+        let open_to_all = match role {
+            Role::Agent => !self.config.agents_have_tokens(),
+            Role::Reader => self.config.reader_tokens_file.is_none(),
+            Role::Operator => false,
+        };
         match holder {
             _ if fits => Ok(holder),
             _ if open_to_all && self.is_own_name(headers) => Ok(None),
@@ -199,7 +231,7 @@ pub struct Me {
 #[utoipa::path(get, path = "/api/v1/me", tag = "access",
     responses((status = 200, description = "Its holder", body = Me)))]
 pub async fn me(State(gate): State<Arc<Gate>>, headers: HeaderMap) -> Json<Me> {
-    let holder = bearer(&headers).map(|token| gate.tokens.borrow().holder(token));
+    let holder = bearer(&headers).map(|token| gate.holder(token));
     let (role, name) = match holder.as_ref().map(Option::as_deref) {
         None => (None, None),
         Some(None) => (Some("unknown"), None),

@@ -38,7 +38,7 @@ pub fn document() -> utoipa::openapi::OpenApi {
     #[openapi(
         info(title = "Laggard", description = "Times are Unix seconds. Replies may gain fields and values."),
         paths(jobs, job, fleet, targets, scrape, health, super::ingest::push, super::access::me,
-            super::probes::list_probes, super::probes::take_probe),
+            super::join::join, super::probes::list_probes, super::probes::take_probe),
         security(("token" = []))
     )]
     struct Api;

@@ -6,7 +6,7 @@
 use super::access::Gate;
 use super::client::{Peer, Rests};
 use super::problem::Problem;
-use super::tokens::{Holder, Role, random_hex};
+use super::tokens::{Holder, random_hex};
 use crate::analyzer::Analyzer;
 use crate::metrics::Reason;
 use axum::body::{Body, HttpBody};
@@ -100,12 +100,13 @@ impl Ingest {
     async fn take(&self, request: Request, peer: Option<Peer>) -> Result<usize, Refused> {
         let analyzer = &self.analyzer;
         let arrived_s = (analyzer.clock)();
-        let holder = self.gate.admit(Role::Agent, request.headers());
+        let (head, body) = request.into_parts();
+        let holder = self.gate.admit_agent(&head.headers).await;
         let holder = holder.map_err(|problem| (Reason::Unauthorized, problem))?;
         let patience = analyzer.config.server.patience();
-        let body = tokio::time::timeout(patience, self.read(request.into_body())).await.map_err(
-            |_| refused(Reason::Slow, "the batch did not arrive within server.client_timeout_s"),
-        )??;
+        let body = tokio::time::timeout(patience, self.read(body)).await.map_err(|_| {
+            refused(Reason::Slow, "the batch did not arrive within server.client_timeout_s")
+        })??;
         let is_small = body.bytes.len() <= INLINE_BYTES;
         let this = analyzer.clone();
         let deliver = move |engine: &mut Engine| {

@@ -4,7 +4,10 @@ mod access;
 pub mod api;
 mod client;
 mod ingest;
+mod join;
+mod join_keys;
 mod listener;
+mod pod_tokens;
 pub mod probes;
 mod problem;
 mod tokens;
@@ -17,6 +20,7 @@ use anyhow::Result;
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Router, middleware};
+pub use join_keys::JoinKeys;
 use listener::Listener;
 pub use listener::{raise_file_limit, tls_acceptor};
 pub use problem::Problem;
@@ -59,6 +63,7 @@ impl Server {
             .route("/healthz", get(api::health))
             .with_state(analyzer.clone())
             .merge(ingest::route(analyzer.clone(), gate.clone())?)
+            .merge(join::route(gate.clone()))
             .merge(probes::routes(analyzer.clone(), gate.clone()))
             .merge(crate::page::routes())
             .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is no such route"));

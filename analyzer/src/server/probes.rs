@@ -39,7 +39,7 @@ async fn list_probes(
     filter: Result<Query<ProbeFilter>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let Query(filter) = filter.map_err(|bad| Problem::new(bad.status(), bad.body_text()))?;
-    let is_its_agent = gate.admit(Role::Agent, &headers).is_ok_and(|holder| {
+    let is_its_agent = gate.admit_agent(&headers).await.is_ok_and(|holder| {
         holder.is_some_and(|it| {
             it.may_speak_for(&filter.host, filter.cluster.as_deref().unwrap_or("default"))
         })
@@ -62,8 +62,9 @@ async fn take_probe(
     State((analyzer, gate)): Shared,
     request: Request,
 ) -> Result<Response, Problem> {
-    let holder = gate.admit(Role::Agent, request.headers())?;
-    let body = gate.read_body(request.into_body(), MAX_BODY_BYTES).await?;
+    let (head, body) = request.into_parts();
+    let holder = gate.admit_agent(&head.headers).await?;
+    let body = gate.read_body(body, MAX_BODY_BYTES).await?;
     let mut record: ProbeRecord = serde_json::from_slice(&body).map_err(|error| {
         Problem::new(StatusCode::BAD_REQUEST, format!("the body is not a result: {error}"))
     })?;

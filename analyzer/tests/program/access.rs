@@ -211,3 +211,46 @@ fn it_speaks_tls_to_those_who_trust_its_certificate() {
     assert!(output(status("cert").current_dir(&server.dir)).contains("Detection is running"));
     assert!(complaint(status("other").current_dir(&server.dir)).contains("certificate"));
 }
+
+#[test]
+fn one_join_token_gives_each_host_a_token_for_itself_alone_that_outlives_the_join() {
+    const CONFIG: &str = "[access]\njoin_key_file = 'key'\nrevoked_hosts_file = 'revoked'";
+    let key = "k".repeat(32);
+    let start = || {
+        Serving::start_in(folder(&[("laggard.toml", CONFIG), ("key", &key), ("revoked", "# none")]))
+    };
+    let (server, replica) = (start(), start());
+    let make = |flags: &[&str]| {
+        let mut command =
+            laggard(&["join-token", "https://a:1", "https://b:1", "--config=laggard.toml"]);
+        output(command.args(flags).current_dir(&server.dir))
+    };
+    let settings = make(&[]);
+    assert!(settings.contains("\nLAGGARD_ANALYZER=https://a:1,https://b:1\n"), "{settings}");
+    let join_token = settings.split_once("LAGGARD_JOIN_TOKEN=").unwrap().1.trim();
+    let join = |token: &str, host: &str, cluster: &str| {
+        let body = json!({"host": host, "cluster": cluster});
+        server.post("/api/v1/join").bearer_auth(token).json(&body)
+    };
+    let own: Value = join(join_token, "a", "default").send().unwrap().json().unwrap();
+    let own = own["token"].as_str().unwrap();
+    for (token, host, expected) in [(own, "a", 204), (own, "b", 403), (join_token, "a", 401)] {
+        assert_eq!(status(replica.pushing(&batch(host)).bearer_auth(token)), expected);
+    }
+    assert_eq!(replica.push(&batch("a")).status(), 401);
+    assert_eq!(status(join(own, "b", "default")), 401);
+    assert_eq!(status(join(join_token, "b", "other")), 403);
+    assert_eq!(status(join(join_token, "", "default")), 400);
+
+    let brief: Value = make(&["--valid=1ms", "--json"]).parse().unwrap();
+    let brief = brief["token"].as_str().unwrap();
+    wait_for("it to expire", || (status(join(brief, "c", "default")) == 401).then_some(()));
+
+    fs::write(server.dir.path().join("revoked"), "a # stolen\n").unwrap();
+    server.signal(Signal::HUP);
+    let push = || status(server.pushing(&batch("a")).bearer_auth(own));
+    wait_for("its revocation", || (push() == 401).then_some(()));
+    assert_eq!(status(join(join_token, "a", "default")), 403);
+    assert_eq!(server.logged("a host has joined")["host"], "a");
+    assert!([own, join_token, &key].iter().all(|secret| !server.read("log").contains(secret)));
+}

@@ -55,8 +55,7 @@ pub fn folder(files: &[(&str, &str)]) -> TempDir {
 }
 
 pub fn client() -> reqwest::blocking::ClientBuilder {
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, and needs no CMake")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    laggard_http::install_tls();
     Client::builder().no_proxy().timeout(PATIENCE).tls_certs_only([])
 }
 

@@ -6,6 +6,7 @@
 
 mod damage;
 mod edit;
+mod proto;
 mod releases;
 
 use laggard_detect::result::Document;

@@ -5,7 +5,7 @@ use crate::http::{self, Reply};
 use crate::{ConfigError, settings};
 use laggard_cases_core::outside::ActionError;
 use reqwest::header::CONTENT_TYPE;
-use reqwest::{Certificate, Client, Method, RequestBuilder, StatusCode};
+use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
@@ -45,25 +45,17 @@ struct Bookmark {
 impl Api {
     pub fn new(config: &Settings) -> Result<Self, ConfigError> {
         let url = settings::private_url("kubernetes.url", &config.url)?;
-        let fault = |name: &str, fault: String| {
-            let path = config.credentials_dir.join(name);
-            settings::invalid("kubernetes.credentials_dir", format!("{}: {fault}", path.display()))
-        };
-        let read = |name: &str| {
-            std::fs::read_to_string(config.credentials_dir.join(name))
-                .map_err(|error| fault(name, error.to_string()))
-        };
-        read("token")?;
-        let mut builder = http::client(&url, settings::timeout("kubernetes", config.timeout_s)?);
-        if url.scheme() == "https" {
-            let roots = Certificate::from_pem_bundle(read("ca.crt")?.as_bytes()).ok();
-            let roots = roots.filter(|roots| !roots.is_empty());
-            let no_roots = || fault("ca.crt", "it holds no PEM certificate".into());
-            builder = builder.tls_certs_only(roots.ok_or_else(no_roots)?);
-        }
+        let (token_file, ca_file) =
+            (config.credentials_dir.join("token"), config.credentials_dir.join("ca.crt"));
+        let fault = |fault: String| settings::invalid("kubernetes.credentials_dir", fault);
+        std::fs::read_to_string(&token_file)
+            .map_err(|error| fault(format!("{}: {error}", token_file.display())))?;
+        let timeout = settings::timeout("kubernetes", config.timeout_s)?;
+        let builder = laggard_http::client_trusting(&url, timeout, Some(&ca_file))
+            .map_err(|error| fault(format!("{error:#}")))?;
         Ok(Api {
             url: url.as_str().trim_end_matches('/').into(),
-            token_file: config.credentials_dir.join("token"),
+            token_file,
             client: settings::client("kubernetes.url", builder)?,
         })
     }
@@ -111,8 +103,15 @@ impl Api {
     }
 
     pub async fn create(&self, path: &str, object: &Value) -> Result<(), ActionError> {
-        parse::<IgnoredAny>(&self.send(self.request(Method::POST, path).json(object)).await?)
-            .map(drop)
+        self.post::<IgnoredAny>(path, object).await.map(drop)
+    }
+
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        object: &Value,
+    ) -> Result<T, ActionError> {
+        parse(&self.send(self.request(Method::POST, path).json(object)).await?)
     }
 
     /// An object that does not exist counts as deleted.

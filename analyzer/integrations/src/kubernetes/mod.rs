@@ -11,6 +11,7 @@ mod nodes;
 mod objects;
 mod plan;
 mod planner;
+pub mod pod_tokens;
 mod probe;
 mod selectors;
 mod spares;

@@ -7,23 +7,7 @@ use laggard_cases_core::preview::Preview;
 use laggard_cases_core::probe::ProbeRecord;
 use laggard_cases_core::status::{Status, Stop};
 use laggard_cases_core::timestamp;
-
-/// Spells out the characters that a terminal would obey, or that reorder text.
-pub fn plain(text: &str) -> String {
-    let mut out = String::with_capacity(text.len());
-    for c in text.chars() {
-        match c {
-            '\0'..='\x1f'
-            | '\x7f'..='\u{9f}'
-            | '\u{2028}'..='\u{202e}'
-            | '\u{2066}'..='\u{2069}' => {
-                out.extend(c.escape_default());
-            }
-            c => out.push(c),
-        }
-    }
-    out
-}
+pub use laggard_telemetry::text::plain;
 
 /// The flags by which a command that is pasted later is refused if things have changed.
 fn unchanged(version: Option<u64>, mode: Option<Mode>) -> String {
