@@ -69,8 +69,6 @@ class Connecting(UnitTest):
         self.assertRegex(shell(manual("install.md", "laggard-agent check")), "ok +analyzer https://localhost")
 
     def test_a_host_joins_with_agent_env(self):
-        if "join-token" not in shell("laggard --help"):
-            self.skipTest("these programs are from before joining")
         shell(manual("install.md", "join.key"))
         CONFIG.write_text(self.settings)
         shell(manual("install.md", "serve --check"))
