@@ -1,6 +1,5 @@
 //! The routes and the commands of cases, for `laggard` and for programs that embed them.
 
 pub mod cases {
-    pub mod api;
-    pub mod cli;
+    pub use laggard_cases_front::{api, cli};
 }

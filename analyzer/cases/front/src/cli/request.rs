@@ -1,7 +1,7 @@
 //! Requests to a running analyzer.
 
 use super::plain;
-use crate::cases::api::CaseError;
+use crate::api::CaseError;
 use anyhow::{Context, Result, anyhow, bail};
 use reqwest::{Client, RequestBuilder, Url};
 use serde::Serialize;

@@ -2,7 +2,7 @@
 
 use super::request::{Analyzer, ask, get, post};
 use super::{print, text};
-use crate::cases::api::{CaseQuery, ControlQuery, PauseOrder, SeenOrder};
+use crate::api::{CaseQuery, ControlQuery, PauseOrder, SeenOrder};
 use anyhow::{Result, bail};
 use laggard_cases_core::case::{Action, Case, Order};
 use laggard_cases_core::config::Mode;
