@@ -152,17 +152,30 @@ class OtherWays(Probed):
         (result,) = json.loads((self.dir / "alone.out").read_text())["hosts"]
         return code, result
 
+    def beside_a_control(self, processor):
+        """As `alone`, and the machine's own speed meanwhile: a shared one drifts by a tenth between two runs."""
+        pinned = ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
+        command = [*Processor(self, 0.42).enter, *pinned, BIN / "laggard", "probe", "--json", "--host=control"]
+        control = self.launch("control", *command, env={"XDG_STATE_HOME": str(self.dir / "control")})
+        code, result = self.alone(enter=[*processor.enter, *pinned])
+        control.wait(300)
+        (steady,) = json.loads((self.dir / "control.out").read_text())["hosts"]
+        (speed,) = (it["rate"]["per_s"] for it in steady["measurements"] if it["test"] == "matmul")
+        return code, result, speed
+
     def test_alone_it_is_judged_by_its_own_earlier_results(self):
         processor = Processor(self, 0.5)
-        code, first = self.alone(enter=processor.enter)
+        code, first, speed_before = self.beside_a_control(processor)
         self.assertEqual((code, first["result"]), (SOME_UNKNOWN, "unknown"))
         # Two are needed to name it, and a copy saves half a minute.
         (kept,) = (self.dir / "state").rglob("*.json")
         kept.with_name("0.json").write_text(kept.read_text())
         processor.cap(0.35)
-        code, second = self.alone(enter=processor.enter)
+        code, second, speed_after = self.beside_a_control(processor)
         self.assertEqual(code, SOME_NAMED)
-        self.assertAlmostEqual(self.slow(second)["matmul", 0], 0.3, delta=0.08)
+        shortfall, drift = self.slow(second)["matmul", 0], speed_after / speed_before
+        print(f"{shortfall:.3f} slower, on a machine at {drift:.3f} of its earlier speed", file=sys.stderr)
+        self.assertAlmostEqual(shortfall, 1 - 0.35 / 0.5 * drift, delta=0.08)
 
     def test_it_refuses_a_gpu_with_a_job_and_a_pytorch_that_sees_no_gpu(self):
         source = ROOT / "agent/tests/c/fake_nvml.c"
