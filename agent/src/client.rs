@@ -9,6 +9,7 @@ use std::time::Duration;
 
 /// A client for `url` that uses no proxy, follows no redirect and gives up after ten seconds.
 pub fn build(url: &Url, ca_file: Option<&Path>) -> anyhow::Result<Client> {
+    let ca_file = ca_file.filter(|_| url.scheme() == "https");
     laggard_http::client_trusting(url, Duration::from_secs(10), ca_file)?
         .user_agent(concat!("laggard-agent/", env!("CARGO_PKG_VERSION")))
         .no_proxy()

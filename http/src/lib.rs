@@ -32,7 +32,7 @@ pub fn client_trusting(
     ca_file: Option<&Path>,
 ) -> Result<ClientBuilder> {
     let builder = client(url, timeout);
-    let Some(path) = ca_file.filter(|_| url.scheme() == "https") else { return Ok(builder) };
+    let Some(path) = ca_file else { return Ok(builder) };
     let roots = certificates(path).with_context(|| format!("cannot use {}", path.display()))?;
     Ok(builder.tls_certs_only(roots))
 }

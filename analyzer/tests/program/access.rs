@@ -254,3 +254,10 @@ fn one_join_token_gives_each_host_a_token_for_itself_alone_that_outlives_the_joi
     assert_eq!(server.logged("a host has joined")["host"], "a");
     assert!([own, join_token, &key].iter().all(|secret| !server.read("log").contains(secret)));
 }
+
+#[test]
+fn a_ca_file_that_holds_no_certificate_is_refused_whatever_the_url() {
+    let (server, dir) = (Serving::start(""), folder(&[("ca", "")]));
+    let mut status = laggard(&["status", "--analyzer", &server.url, "--ca-file=ca"]);
+    assert!(complaint(status.current_dir(&dir)).contains("no PEM certificate"));
+}

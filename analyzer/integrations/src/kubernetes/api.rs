@@ -51,7 +51,8 @@ impl Api {
         std::fs::read_to_string(&token_file)
             .map_err(|error| fault(format!("{}: {error}", token_file.display())))?;
         let timeout = settings::timeout("kubernetes", config.timeout_s)?;
-        let builder = laggard_http::client_trusting(&url, timeout, Some(&ca_file))
+        let ca_file = (url.scheme() == "https").then_some(&*ca_file);
+        let builder = laggard_http::client_trusting(&url, timeout, ca_file)
             .map_err(|error| fault(format!("{error:#}")))?;
         Ok(Api {
             url: url.as_str().trim_end_matches('/').into(),
