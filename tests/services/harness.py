@@ -73,5 +73,6 @@ class ServiceTest(unittest.TestCase):
                     return seen
             if time.monotonic() > deadline:
                 logs = (f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}" for log in self.dir.glob("*.log"))
-                self.fail(f"waited {seconds} s for {what}; last saw {seen!r}\n" + "\n".join(logs))
+                # Last, where output that is cut short still has it.
+                self.fail("\n".join([what, *logs, f"waited {seconds} s for {what}; last saw {seen!r}"]))
             time.sleep(0.2)

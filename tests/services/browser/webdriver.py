@@ -25,6 +25,8 @@ FLAGS = [
     # Every test name is this machine, as after a DNS rebinding, and no other name exists.
     "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+# Control and A, and then no key is held.
+SELECT_ALL = "\ue009a\ue000"
 
 
 class Browser:
@@ -97,9 +99,8 @@ class Browser:
         return True
 
     def type(self, xpath, text):
-        field = self.find(xpath)
-        self.call(field + "/clear", {})
-        self.call(field + "/value", {"text": text})
+        """Types over a field's text. WebDriver's `clear` sends no input event, so an update would undo it."""
+        self.call(self.find(xpath) + "/value", {"text": SELECT_ALL + text})
 
     def text(self):
         return self.run("return document.body.innerText")

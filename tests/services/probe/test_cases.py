@@ -107,6 +107,11 @@ class Cases(unittest.TestCase):
             self.rig.wait_for(what, probe, 240)
             return analyzer.get("cases/1")
 
+        def order_probe():
+            """An order is lost if the analyzer is killed meanwhile, as it may be while it has a task."""
+            until("the end of its tasks", lambda case: not case["tasks"])
+            print(analyzer.try_command("cases", "probe", 1).stderr, end="", file=sys.stderr)
+
         until("the cordon", lambda case: (case["probing"] or {}).get("phase") == "waiting")
         self.assertEqual((slurm.node("end2")[0], slurm.job(job, "State")), ("draining", "RUNNING"))
         self.assertEqual(slurm.job(job, "RestartCnt"), "0")
@@ -130,7 +135,7 @@ class Cases(unittest.TestCase):
 
         # The analyzer is dead when this probe's job ends, and the host still takes no other.
         self.processors["end2"].cap(SHARE)
-        analyzer.try_command("cases", "probe", 1)
+        order_probe()
         until("a second probe", lambda case: case["probing"]["phase"] == "running" and self.probe_jobs("end"))
         analyzer.kill()
         slurm.run("scancel", *self.probe_jobs("end"))
@@ -141,7 +146,7 @@ class Cases(unittest.TestCase):
 
         # Noise may give unknown, and never a return.
         for probes in range(3, 6):
-            analyzer.try_command("cases", "probe", 1)
+            order_probe()
             case = until("a result", lambda case, probes=probes: len(case["probes"]) == probes)
             if case["probes"][-1]["result"] != "unknown":
                 break
