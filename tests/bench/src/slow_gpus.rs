@@ -47,7 +47,7 @@ fn standings(spec: Spec) -> Result<Vec<((usize, usize), f64)>> {
 
 pub fn run(args: Args) -> Result<()> {
     println!("{} simulated jobs, judged {JOBS_JUDGED} at a time", args.jobs);
-    println!("signals   jobs that count for it  slow GPU listed  sound GPUs listed");
+    println!("signals   jobs that count for it  slow GPU listed  other GPUs listed");
     for (signals, timings) in [("timings", true), ("counters", false)] {
         let play = |number| {
             let spec = draw(Draw {

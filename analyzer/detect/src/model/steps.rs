@@ -5,7 +5,7 @@
 use super::peers::{Peer, PeerGroup};
 use super::{bucket_rows, quantiles};
 use crate::stats::{self, median, quantile};
-use crate::window::rows::{Row, Stretch};
+use crate::window::rows::Stretch;
 use crate::window::track::TrackWindow;
 use std::ops::Range;
 
@@ -48,10 +48,7 @@ impl RankSteps {
 
     /// Takes rows that are one column each, as nearly all are.
     fn copy(&mut self, from: usize, stretch: Stretch) {
-        stretch.read(&mut self.own[from..], Row::own_share);
-        stretch.read(&mut self.ready[from..], Row::ready_share);
-        stretch.read(&mut self.wall_s[from..], Row::wall_s);
-        stretch.read(&mut self.calls[from..], |row| row.calls().into());
+        stretch.read(self.parts().map(|part| &mut part[from..]));
     }
 }
 

@@ -1,5 +1,6 @@
 //! What is kept of one job's reports. All times are on the analyzer's clock.
 
+mod columns;
 pub mod devices;
 pub mod hook;
 mod packed;
@@ -16,7 +17,6 @@ use laggard_telemetry::report::{Host, Job, Report, Track};
 use laggard_telemetry::wire::{MAX_PORTS, MAX_PROCESSES};
 use rank::RankWindow;
 use series::{Series, bucket_at};
-use std::collections::VecDeque;
 use std::sync::Arc;
 use wave::WaveWindow;
 
@@ -35,9 +35,6 @@ pub enum Refusal {
 }
 
 const MICROSECOND_S: f32 = 1e-6;
-/// A queue grows by this fraction, to a multiple of this many entries.
-const GROWTH_FRACTION: usize = 32;
-const GROWTH_UNIT: usize = 8;
 /// A rank has a GPU and a port, and its host may be in several jobs.
 const DEVICES_PER_RANK: usize = 3;
 /// Room for a host's processes to be replaced three times within a window.
@@ -50,15 +47,6 @@ const MAX_REPORT_S: f64 = 60.0;
 const LAST_REPORT_S: f64 = 10.0;
 /// A rank's word that it is untimed stands for three of the slowest reports.
 const UNTIMED_S: f64 = 3.0 * LAST_REPORT_S;
-
-/// Grows a queue by a little rather than doubling it: windows are most of the analyzer's memory.
-fn make_room<T>(queue: &mut VecDeque<T>, extra: usize) {
-    if queue.capacity() < queue.len() + extra {
-        let wanted =
-            (queue.len() + extra + queue.len() / GROWTH_FRACTION).next_multiple_of(GROWTH_UNIT);
-        queue.reserve_exact(wanted - queue.len());
-    }
-}
 
 /// What all jobs draw on.
 pub struct Commons {

@@ -1,11 +1,18 @@
-//! A track's rows in order of sequence number, at eight bytes each: they are most of a window.
+//! A track's rows in order of sequence number, at four to eight bytes each: they are most of a window.
 
+use super::columns::Columns;
 use super::packed::Packed;
-use std::collections::VecDeque;
+use smallvec::SmallVec;
+use std::ops::Range;
 
 const SHARE: f32 = u16::MAX as f32;
-/// Memory is given back once there is this many times as much as the rows need.
-const SPARE_RATIO: usize = 3;
+
+/// The columns. Only pipelines and experts have exchanges.
+const WALL: usize = 0;
+const CALLS: usize = 1;
+const OWN: usize = 2;
+const EXCHANGE: usize = 3;
+const COUNT: usize = 4;
 
 /// From 15 microseconds to 18 hours, within 0.025%.
 type Seconds = Packed<11, 16>;
@@ -16,7 +23,7 @@ pub struct Row {
     /// The later call, counted from the track's `base_seq`.
     pub seq: i32,
     pub span: u16,
-    cell: Cell,
+    cells: [u16; COUNT],
 }
 
 impl Row {
@@ -24,46 +31,35 @@ impl Row {
         let wall_us = (own_us + exchange_us + other_us).max(1.0);
         let share = |us: f32| (us / wall_us * SHARE).round() as u16;
         let (own, ready) = (share(own_us), share(own_us + exchange_us));
-        Row {
-            seq,
-            span,
-            cell: Cell { wall: Seconds::new(wall_us * super::MICROSECOND_S), calls, own, ready },
-        }
+        let wall = Seconds::new(wall_us * super::MICROSECOND_S);
+        Row { seq, span, cells: [wall.0, calls, own, ready.saturating_sub(own)] }
     }
 
     pub fn wall_s(&self) -> f32 {
-        self.cell.wall.get()
+        seconds(self.cells[WALL])
     }
 
     pub fn calls(&self) -> u16 {
-        self.cell.calls
+        self.cells[CALLS]
     }
 
     /// The share of its time outside any call.
     pub fn own_share(&self) -> f32 {
-        f32::from(self.cell.own) * (1.0 / SHARE)
+        share(self.cells[OWN].into())
     }
 
     /// The same with the time in sends, receives and all-to-all exchanges.
     pub fn ready_share(&self) -> f32 {
-        f32::from(self.cell.ready) * (1.0 / SHARE)
+        share(f32::from(self.cells[OWN]) + f32::from(self.cells[EXCHANGE]))
     }
 }
 
-/// What differs from row to row.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(C, align(8))]
-struct Cell {
-    wall: Seconds,
-    calls: u16,
-    own: u16,
-    ready: u16,
+fn seconds(cell: u16) -> f32 {
+    Seconds::get(Packed(cell))
 }
 
-impl Cell {
-    fn row(self, seq: i32, span: u16) -> Row {
-        Row { seq, span, cell: self }
-    }
+fn share(cells: f32) -> f32 {
+    cells * (1.0 / SHARE)
 }
 
 /// Rows of one span that follow each other with no gap. A track is usually one run.
@@ -96,8 +92,8 @@ impl Run {
 /// The caller keeps fewer than 65,535 rows, and gives none a span of zero.
 #[derive(Clone, Default)]
 pub struct Rows {
-    cells: VecDeque<Cell>,
-    runs: Vec<Run>,
+    cells: Columns<COUNT>,
+    runs: SmallVec<[Run; 2]>,
 }
 
 impl Rows {
@@ -106,59 +102,48 @@ impl Rows {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.cells.is_empty()
+        self.runs.is_empty()
     }
 
     pub fn front(&self) -> Option<Row> {
         let run = self.runs.first()?;
-        Some(self.cells.front()?.row(run.first_seq, run.span))
+        Some(Row { seq: run.first_seq, span: run.span, cells: self.cells.row(0) })
+    }
+
+    pub fn last_seq(&self) -> Option<i32> {
+        self.runs.last().map(|run| run.last_seq())
     }
 
     pub fn back(&self) -> Option<Row> {
         let run = self.runs.last()?;
-        Some(self.cells.back()?.row(run.last_seq(), run.span))
+        Some(Row { seq: run.last_seq(), span: run.span, cells: self.cells.row(self.len() - 1) })
     }
 
     /// All rows, in a few stretches. Those can be read much faster than single rows.
-    pub fn stretches(&self) -> Vec<Stretch<'_>> {
-        let ((mut cells, mut wrapped), mut stretches) = (self.cells.as_slices(), Vec::new());
-        for mut run in self.runs.iter().copied() {
-            while run.rows > 0 {
-                if cells.is_empty() {
-                    cells = std::mem::take(&mut wrapped);
-                }
-                let (own, later) = cells.split_at(cells.len().min(run.rows.into()));
-                stretches.push(Stretch { first_seq: run.first_seq, span: run.span, cells: own });
-                (run, cells) = (run.after(own.len() as u16), later);
-            }
-        }
-        stretches
+    pub fn stretches(&self) -> impl Iterator<Item = Stretch<'_>> {
+        self.runs.iter().scan(0, |end, &Run { first_seq, span, rows }| {
+            let start = std::mem::replace(end, *end + usize::from(rows));
+            Some(Stretch { first_seq, span, cells: &self.cells, start, end: *end })
+        })
     }
 
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Row> {
-        self.stretches().into_iter().flat_map(Stretch::rows)
-    }
-
-    pub fn make_room(&mut self, rows: usize) {
-        super::make_room(&mut self.cells, rows);
+    pub fn iter(&self) -> impl Iterator<Item = Row> {
+        self.stretches().flat_map(Stretch::rows)
     }
 
     /// Gives back the memory of rows that have been dropped, if that is most of it.
     pub fn shrink(&mut self) {
-        if self.cells.capacity() > SPARE_RATIO * self.cells.len() {
-            // A new allocation leaves the old one whole, for the next track of that length.
-            self.cells = self.cells.iter().copied().collect();
-            self.runs.shrink_to_fit();
-        }
+        self.cells.shrink();
+        self.runs.shrink_to_fit();
     }
 
     /// False if there is a row with its `seq` already.
     pub fn insert(&mut self, row: Row) -> bool {
-        let Row { seq, span, cell } = row;
+        let Row { seq, span, cells } = row;
         let new = Run { first_seq: seq, span, rows: 1 };
         if let Some(last) = self.runs.last_mut().filter(|last| last.goes_on_in(new)) {
             last.rows += 1;
-            self.cells.push_back(cell);
+            self.cells.insert(self.cells.len(), 1, cells);
             return true;
         }
         let place = self.runs.partition_point(|run| run.first_seq <= seq);
@@ -172,7 +157,7 @@ impl Rows {
             self.runs.insert(place, around.after(before));
         }
         let later: usize = self.runs[place..].iter().map(|run| usize::from(run.rows)).sum();
-        self.cells.insert(self.cells.len() - later, cell);
+        self.cells.insert(self.cells.len() - later, 1, cells);
         self.runs.insert(place, new);
         self.join(place + 1);
         self.join(place);
@@ -190,7 +175,7 @@ impl Rows {
 
     pub fn pop_front(&mut self) -> Option<Row> {
         let row = self.front()?;
-        self.cells.pop_front();
+        self.cells.drop_front(1);
         self.runs[0] = self.runs[0].after(1);
         if self.runs[0].rows == 0 {
             self.runs.remove(0);
@@ -199,32 +184,53 @@ impl Rows {
     }
 }
 
-/// A run, or a part of one, that lies together in memory.
+/// A run, or the later part of one.
 #[derive(Clone, Copy)]
 pub struct Stretch<'a> {
     pub first_seq: i32,
     pub span: u16,
-    cells: &'a [Cell],
+    cells: &'a Columns<COUNT>,
+    start: usize,
+    end: usize,
 }
 
 impl Stretch<'_> {
-    pub fn rows(self) -> impl DoubleEndedIterator<Item = Row> + ExactSizeIterator {
-        let seq = move |row| self.first_seq.wrapping_add((row * usize::from(self.span)) as i32);
-        self.cells.iter().enumerate().map(move |(row, cell)| cell.row(seq(row), self.span))
+    fn places(self) -> Range<usize> {
+        self.start..self.end
     }
 
-    /// Puts one `part` of each row into `values`, in a loop that the compiler vectorises.
-    pub fn read(self, values: &mut [f32], part: impl Fn(&Row) -> f32) {
-        for (value, cell) in values.iter_mut().zip(self.cells) {
-            *value = part(&cell.row(self.first_seq, self.span));
-        }
+    fn seq(self, row: usize) -> i32 {
+        self.first_seq.wrapping_add((row * usize::from(self.span)) as i32)
+    }
+
+    pub fn rows(self) -> impl ExactSizeIterator<Item = Row> {
+        let row = move |(row, place)| Row {
+            seq: self.seq(row),
+            span: self.span,
+            cells: self.cells.row(place),
+        };
+        self.places().enumerate().map(row)
+    }
+
+    /// Puts each row's [`Row::own_share`], [`Row::ready_share`], [`Row::wall_s`] and [`Row::calls`]
+    /// into four lists, as far as they go.
+    pub fn read(self, lists: [&mut [f32]; 4]) {
+        let [own, ready, wall_s, calls] = lists.map(|list| {
+            let rows = list.len().min(self.places().len());
+            &mut list[..rows]
+        });
+        let column = |column| self.cells.column(column, self.places());
+        column(OWN).read(own, |value, cell| *value = share(cell.into()));
+        column(OWN).read(ready, |value, cell| *value = cell.into());
+        column(EXCHANGE).read(ready, |value, cell| *value = share(*value + f32::from(cell)));
+        column(WALL).read(wall_s, |value, cell| *value = seconds(cell));
+        column(CALLS).read(calls, |value, cell| *value = cell.into());
     }
 
     /// What is left without the first `rows`.
     pub fn after(self, rows: usize) -> Self {
-        let rows = rows.min(self.cells.len());
-        let first_seq = self.first_seq.wrapping_add((rows * usize::from(self.span)) as i32);
-        Stretch { first_seq, span: self.span, cells: &self.cells[rows..] }
+        let rows = rows.min(self.places().len());
+        Stretch { first_seq: self.seq(rows), start: self.start + rows, ..self }
     }
 }
 
@@ -251,6 +257,15 @@ mod tests {
                     rows.shrink();
                 }
                 prop_assert!(rows.iter().eq(model.values().copied()));
+                for stretch in rows.stretches().map(|stretch| stretch.after(1)) {
+                    let mut lists = [[f32::NAN; 41]; 4];
+                    stretch.read(lists.each_mut().map(|list| &mut list[..]));
+                    for (at, row) in stretch.rows().enumerate() {
+                        let parts = [row.own_share(), row.ready_share(), row.wall_s(), row.calls().into()];
+                        prop_assert_eq!(lists.map(|list| list[at]), parts);
+                    }
+                    prop_assert!(lists.iter().all(|list| list[stretch.rows().len()].is_nan()));
+                }
                 prop_assert_eq!(rows.back(), model.values().next_back().copied());
             }
         }
@@ -262,7 +277,7 @@ mod tests {
         for step in (595..600).chain(0..600) {
             rows.insert(Row::new(8 * step, 8, 10, [7e5, 0.0, 3e5]));
         }
-        assert_eq!((rows.len(), rows.runs.len(), size_of::<Cell>()), (600, 1, 8));
+        assert_eq!((rows.len(), rows.runs.len()), (600, 1));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 /// Rows that are kept however old they are, so that a job with long steps can be judged.
 pub const MIN_ROWS: usize = 24;
 const MAX_ROWS: usize = 4096;
-/// The latest rows whose places are kept. They take 36 bytes each, where a row takes 8.
+/// The latest rows whose places are kept. They take 36 bytes each, where a row takes 8 at most.
 const MAX_PLACE_ROWS: usize = 32;
 /// Rows are numbered in 32 bits from a base, which moves before they run out.
 const MAX_FROM_BASE: u64 = 1 << 30;
@@ -51,7 +51,7 @@ impl TrackWindow {
     }
 
     pub fn last_seq(&self) -> i64 {
-        self.seq_of(self.rows.back().map_or(0, |row| row.seq))
+        self.seq_of(self.rows.last_seq().unwrap_or(0))
     }
 
     /// Whether its rows end with sends or receives, of which a step may have many.
@@ -70,12 +70,13 @@ impl TrackWindow {
             known.min(new) > 0.0 && known.max(new) > ratio * known.min(new)
         };
         let calls_per_seq = |calls: u32, span: u32| calls.min(u16::MAX.into()) as f32 / span as f32;
-        let known =
-            self.rows.front().map_or(0.0, |row| calls_per_seq(row.calls().into(), row.span.into()));
+        let known = || {
+            self.rows.front().map_or(0.0, |row| calls_per_seq(row.calls().into(), row.span.into()))
+        };
         let new = track.place_rows.last().map_or(0.0, |&row| {
             calls_per_seq(track.calls[row as usize], track.spans[row as usize])
         });
-        let has_other_calls = track.layout != self.layout && differ(known, new, SAME_CALLS_RATIO);
+        let has_other_calls = track.layout != self.layout && differ(known(), new, SAME_CALLS_RATIO);
         // Agents that send no places go on changing their minds, and their rows stay comparable.
         self.layout == 0
             || !(has_other_calls
@@ -110,7 +111,6 @@ impl TrackWindow {
             self.places.clear();
         }
 
-        self.rows.make_room(track.spans.len().min(MAX_ROWS));
         let mut places = track.place_rows.iter().zip(track.places.as_chunks().0).peekable();
         let mut seq = track.from_seq;
         for (index, &span) in track.spans.iter().enumerate() {
@@ -144,8 +144,8 @@ impl TrackWindow {
         {
             return;
         }
-        let at = self.places.partition_point(|(known, _)| *known < seq);
-        self.places.insert(at, (seq, Places::from_bytes(bytes)));
+        let later = self.places.iter().rev().take_while(|(known, _)| *known >= seq).count();
+        self.places.insert(self.places.len() - later, (seq, Places::from_bytes(bytes)));
     }
 
     fn drop_oldest(&mut self) {

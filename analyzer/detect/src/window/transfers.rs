@@ -38,7 +38,6 @@ impl TransferWindow {
         if self.rates.is_empty() {
             self.first = bucket;
         }
-        super::make_room(&mut self.rates, 1);
         while bucket < self.first {
             self.rates.push_front(Rate::default());
             self.first -= 1;
