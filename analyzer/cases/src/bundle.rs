@@ -21,17 +21,19 @@ struct Bundle<C, W> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Window {
+struct Window<B> {
     /// What the live detector said.
     result: JobResult,
     memory: Memory,
     /// In the wire format, as base64.
-    batches: Vec<String>,
+    batches: Vec<B>,
 }
 
 /// A window as it is stored.
 pub(crate) fn pack(evidence: Evidence, result: JobResult) -> anyhow::Result<String> {
-    let batches = evidence.batches().map(|batch| Ok(BASE64_STANDARD.encode(wire::encode(&batch)?)));
+    // Base64 needs no escaping, and the search for any would be over a third of the work.
+    let text = |body| RawValue::from_string(format!("\"{}\"", BASE64_STANDARD.encode(body)));
+    let batches = evidence.batches().map(|batch| Ok(text(wire::encode(&batch)?)?));
     let batches = batches.collect::<anyhow::Result<_>>()?;
     Ok(serde_json::to_string(&Window { result, memory: evidence.memory, batches })?)
 }
@@ -72,7 +74,7 @@ pub fn open(bundle: impl std::io::Read) -> anyhow::Result<(Engine, Replayed)> {
     let case: CaseDetail =
         serde_json::from_str(bundle.case.get()).context("its case is damaged")?;
     let window = bundle.window.context("it has no window: see cases.max_evidence_hosts")?;
-    let Window { result: recorded, memory, batches } =
+    let Window::<String> { result: recorded, memory, batches } =
         serde_json::from_str(window.get()).context("its window is damaged")?;
     memory.config.check()?;
     let batches = batches.iter().map(|text| Ok(wire::decode(&BASE64_STANDARD.decode(text)?)?));

@@ -9,7 +9,7 @@ use prometheus::IntGauge;
 use std::future::poll_fn;
 use std::net::IpAddr;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
@@ -29,10 +29,13 @@ const BUSY_CONNECTIONS: i64 = 256;
 #[derive(Clone, Copy)]
 pub struct Peer(pub IpAddr);
 
-/// Marks a short reply, to a request that was read whole, after which the client will be silent for
+/// Marks a short reply, to a request that was read whole, after which the client may be silent for
 /// a while. Its connection gives up its buffers, which would be a quarter of what a host costs.
 #[derive(Clone, Copy)]
-pub struct Rests;
+pub struct Rests {
+    /// Whether its next request may wait for a tick. The next part of a resend may not.
+    pub can_wait: bool,
+}
 
 /// A gauge that counts this for as long as it lives.
 pub struct Counted(IntGauge);
@@ -64,7 +67,7 @@ impl Client {
     /// A client that goes away or talks nonsense harms only itself, so no error is reported.
     pub async fn serve(mut self, stream: impl AsyncRead + AsyncWrite + Unpin) {
         let mut stream = BufReader::with_capacity(RESTING_BYTES, stream);
-        while Box::pin(self.answer(&mut stream)).await {
+        while let Some(Rests { can_wait }) = Box::pin(self.answer(&mut stream)).await {
             let request = async {
                 stream.flush().await?;
                 stream.fill_buf().await.map(|bytes| !bytes.is_empty())
@@ -76,24 +79,25 @@ impl Client {
             if !asks {
                 return;
             }
-            if self.connections.0.get() >= BUSY_CONNECTIONS {
+            if can_wait && self.connections.0.get() >= BUSY_CONNECTIONS {
                 let ticks = self.first_tick.elapsed().div_duration_f64(TICK).ceil();
                 sleep_until(self.first_tick + TICK.mul_f64(ticks)).await;
             }
         }
     }
 
-    /// Answers requests until the connection [`Rests`], or until it ends, which gives false.
-    async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> bool {
+    /// Answers requests until the connection [`Rests`], or until it ends.
+    async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<Rests> {
         let (router, peer) = (TowerToHyperService::new(self.router.clone()), self.peer);
-        let rests = &AtomicBool::new(false);
+        let rests = &Mutex::new(None);
+        let rests = || rests.lock().unwrap_or_else(PoisonError::into_inner);
         let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
-            rests.store(false, Relaxed);
+            *rests() = None;
             request.extensions_mut().insert(peer);
             let reply = router.call(request);
             async move {
                 let reply = reply.await;
-                reply.inspect(|it| rests.store(it.extensions().get::<Rests>().is_some(), Relaxed))
+                reply.inspect(|it| *rests() = it.extensions().get::<Rests>().copied())
             }
         });
         let mut connection = http1::Builder::new()
@@ -104,17 +108,16 @@ impl Client {
             .half_close(true)
             .serve_connection(TokioIo::new(stream), service);
         let until_rest = poll_fn(|context| match Pin::new(&mut connection).poll(context) {
-            Poll::Ready(_) => Poll::Ready(false),
-            Poll::Pending if rests.load(Relaxed) => Poll::Ready(true),
-            Poll::Pending => Poll::Pending,
+            Poll::Ready(_) => Poll::Ready(None),
+            Poll::Pending => rests().map_or(Poll::Pending, |rests| Poll::Ready(Some(rests))),
         });
         tokio::select! {
             // A part of a request that was sent without waiting for the reply cannot be put back.
-            rests = until_rest => rests && connection.into_parts().read_buf.is_empty(),
+            rests = until_rest => rests.filter(|_| connection.into_parts().read_buf.is_empty()),
             _ = self.closing.changed() => {
                 Pin::new(&mut connection).graceful_shutdown();
                 let _ = connection.await;
-                false
+                None
             }
         }
     }

@@ -17,11 +17,11 @@ use axum::routing::post;
 use axum::{Extension, Router};
 use http_body_util::BodyExt;
 use laggard_detect::Engine;
-use laggard_telemetry::report::Batch;
-use laggard_telemetry::wire::{self, MAX_BODY_BYTES};
+use laggard_telemetry::report::Host;
+use laggard_telemetry::wire::{self, Decoder, MAX_BODY_BYTES, WireError};
 use prometheus::IntGauge;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// New at each start. An agent that sees it change sends its last ten minutes again.
 const EPOCH: HeaderName = HeaderName::from_static("laggard-epoch");
@@ -33,9 +33,17 @@ struct Ingest {
     analyzer: Arc<Analyzer>,
     gate: Arc<Gate>,
     epoch: HeaderValue,
+    /// Locked only by whoever has the engine.
+    decoder: Arc<Mutex<Decoder>>,
 }
 
-type Refused = (Reason, Problem);
+struct Refused(Reason, Problem);
+
+impl From<WireError> for Refused {
+    fn from(error: WireError) -> Self {
+        refused(Reason::Invalid, error)
+    }
+}
 
 fn refused(reason: Reason, why: impl ToString) -> Refused {
     let status = match reason {
@@ -45,11 +53,12 @@ fn refused(reason: Reason, why: impl ToString) -> Refused {
         Reason::Slow => StatusCode::REQUEST_TIMEOUT,
         Reason::Unauthorized => StatusCode::FORBIDDEN,
     };
-    (reason, Problem::new(status, why))
+    Refused(reason, Problem::new(status, why))
 }
 
 pub fn route(analyzer: Arc<Analyzer>, gate: Arc<Gate>) -> anyhow::Result<Router> {
-    let ingest = Ingest { analyzer, gate, epoch: random_hex()?.try_into()? };
+    let ingest =
+        Ingest { analyzer, gate, epoch: random_hex()?.try_into()?, decoder: Arc::default() };
     Ok(Router::new().route(wire::PATH, post(push)).with_state(Arc::new(ingest)))
 }
 
@@ -68,9 +77,9 @@ async fn push(State(ingest): State<Arc<Ingest>>, request: Request) -> Response {
         Ok(reports) => {
             counters.batches_accepted.inc();
             counters.reports_accepted.inc_by(reports as u64);
-            (is_routine.then_some(Extension(Rests)), StatusCode::NO_CONTENT).into_response()
+            (Extension(Rests { can_wait: is_routine }), StatusCode::NO_CONTENT).into_response()
         }
-        Err((reason, problem)) => {
+        Err(Refused(reason, problem)) => {
             let count = counters.batches_refused.with_label_values(&[reason.name()]);
             count.inc();
             // Ever more rarely, so that a flood of batches is not one of log lines too.
@@ -102,22 +111,27 @@ impl Ingest {
         let arrived_s = (analyzer.clock)();
         let (head, body) = request.into_parts();
         let holder = self.gate.admit_agent(&head.headers).await;
-        let holder = holder.map_err(|problem| (Reason::Unauthorized, problem))?;
+        let holder = holder.map_err(|problem| Refused(Reason::Unauthorized, problem))?;
         let patience = analyzer.config.server.patience();
         let body = tokio::time::timeout(patience, self.read(body)).await.map_err(|_| {
             refused(Reason::Slow, "the batch did not arrive within server.client_timeout_s")
         })??;
         let is_small = body.bytes.len() <= INLINE_BYTES;
-        let this = analyzer.clone();
+        let (this, decoder) = (analyzer.clone(), self.decoder.clone());
         let deliver = move |engine: &mut Engine| {
-            let batch = body.deliver(engine, holder.as_deref(), peer, arrived_s)?;
-            this.following.hear_agent(&this.config.prometheus, &batch.host, arrived_s);
-            Ok(batch.reports.len())
+            let mut decoder = decoder.lock().unwrap_or_else(PoisonError::into_inner);
+            let (sender, reports) =
+                body.deliver(&mut decoder, engine, holder.as_deref(), peer, arrived_s)?;
+            this.following.hear_agent(&this.config.prometheus, sender, arrived_s);
+            Ok(reports)
         };
         if is_small {
             deliver(&mut *analyzer.engine.lock().await)
         } else {
-            analyzer.with_engine(deliver).await.map_err(|bug| (Reason::Invalid, bug.into()))?
+            analyzer
+                .with_engine(deliver)
+                .await
+                .map_err(|bug| Refused(Reason::Invalid, bug.into()))?
         }
     }
 
@@ -167,32 +181,48 @@ impl Drop for Queued {
 }
 
 impl Queued {
-    fn deliver(
+    /// Gives the sender and the number of its reports.
+    fn deliver<'a>(
         self,
+        decoder: &'a mut Decoder,
         engine: &mut Engine,
         holder: Option<&Holder>,
         peer: Option<Peer>,
         arrived_s: f64,
-    ) -> Result<Batch, Refused> {
-        let mut batch =
-            wire::decode(&self.bytes).map_err(|error| refused(Reason::Invalid, error))?;
-        let sender = &mut batch.host;
-        let claimed = if sender.cluster.is_empty() { "default" } else { &sender.cluster };
-        if let Some(holder @ Holder::AgentOf { host, cluster }) = holder
-            && !holder.may_speak_for(&sender.name, claimed)
-        {
-            let why = format!(
-                "the token is for {host:?} in cluster {cluster:?}, and the batch from {:?} in {claimed:?}",
-                sender.name
-            );
-            return Err(refused(Reason::Unauthorized, why));
-        }
-        if let (Ok(address), Some(Peer(ip))) = (sender.metrics_address.parse::<SocketAddr>(), peer)
-            && address.ip().is_unspecified()
-        {
-            sender.metrics_address = SocketAddr::new(ip, address.port()).to_string();
-        }
-        engine.ingest(&batch, arrived_s).map_err(|refusal| refused(Reason::OverLimit, refusal))?;
-        Ok(batch)
+    ) -> Result<(&'a Host, usize), Refused> {
+        let (mut reports, mut outcome) = (0, Ok(()));
+        let sender = decoder.decode(&self.bytes, |piece| {
+            check_sender(&mut piece.host, holder, peer)?;
+            reports += piece.reports.len();
+            // Later reports may be of jobs for which there is room.
+            outcome = outcome.and(engine.ingest(piece, arrived_s));
+            Ok::<_, Refused>(())
+        })?;
+        outcome.map_err(|refusal| refused(Reason::OverLimit, refusal))?;
+        Ok((sender, reports))
     }
+}
+
+/// Holds it to its token, and fills in the address of an agent that listens on all of its own.
+fn check_sender(
+    sender: &mut Host,
+    holder: Option<&Holder>,
+    peer: Option<Peer>,
+) -> Result<(), Refused> {
+    let claimed = if sender.cluster.is_empty() { "default" } else { &sender.cluster };
+    if let Some(holder @ Holder::AgentOf { host, cluster }) = holder
+        && !holder.may_speak_for(&sender.name, claimed)
+    {
+        let why = format!(
+            "the token is for {host:?} in cluster {cluster:?}, and the batch from {:?} in {claimed:?}",
+            sender.name
+        );
+        return Err(refused(Reason::Unauthorized, why));
+    }
+    if let (Ok(address), Some(Peer(ip))) = (sender.metrics_address.parse::<SocketAddr>(), peer)
+        && address.ip().is_unspecified()
+    {
+        sender.metrics_address = SocketAddr::new(ip, address.port()).to_string();
+    }
+    Ok(())
 }

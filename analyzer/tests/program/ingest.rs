@@ -1,4 +1,5 @@
 use crate::harness::{Serving, batch, last_words, status, wait_for};
+use laggard_telemetry::report::{Batch, Job, Report, Wave};
 use laggard_telemetry::wire::{self, MAX_BODY_BYTES};
 use rustix::process::Signal;
 use std::io::{BufRead, BufReader, Write};
@@ -138,4 +139,21 @@ fn sigterm_ends_it_cleanly_with_connections_open() {
     server.signal(Signal::TERM);
     assert!(wait_for("the end", || server.process.try_wait().unwrap()).success());
     assert_eq!(server.log().last().unwrap()["message"], "stopped");
+}
+
+#[test]
+fn a_resent_window_is_read_to_its_end_although_a_job_early_in_it_finds_no_room() {
+    let server = Serving::start("[detect]\nmax_jobs = 1\ninterval_s = 1");
+    // Each report is a piece of its own.
+    let report = |(end_s, id): (f64, &str)| {
+        let (intervals_ms, levels) = (vec![1; 10_000], vec![1; 10_000]);
+        let port_wave = Some(Wave { intervals_ms, levels, ..Wave::default() });
+        let jobs = vec![Job { id: id.into(), ..Job::default() }];
+        Report { start_s: end_s, end_s, jobs, port_wave, ..Report::default() }
+    };
+    let reports = [(80.0, "kept"), (90.0, "refused"), (100.0, "kept")].map(report).into();
+    assert_eq!(server.push(&Batch { reports, ..batch("a") }).status(), 429);
+    let job = wait_for("the job", || server.json("/api/v1/jobs")["jobs"].get(0).cloned());
+    let time_s = |key: &str| job[key].as_f64().unwrap();
+    assert_eq!((time_s("last_data_s") - time_s("first_data_s")).round(), 20.0);
 }

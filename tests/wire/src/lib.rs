@@ -6,6 +6,7 @@
 
 mod damage;
 mod edit;
+mod pieces;
 mod proto;
 mod releases;
 

@@ -10,7 +10,7 @@ use prost::Message;
 
 /// Every field of 0.1.0, each with a value of its own, so that a swap of tags shows.
 #[allow(clippy::needless_update, reason = "later releases add fields")]
-fn every_field() -> Batch {
+pub fn every_field() -> Batch {
     let wave = |start_s| Wave {
         start_s,
         intervals_ms: vec![101, 102],
