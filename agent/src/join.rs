@@ -49,18 +49,17 @@ impl Joiner {
     /// Asks at every start, since a token that is there may have come with the disk of another host.
     /// Reports wait meanwhile, as they do for an analyzer that is down.
     pub async fn run(self) {
-        let mut wait = FIRST_WAIT;
+        let (mut wait, mut refusals) = (FIRST_WAIT, 0);
         for (url, client) in self.analyzers.iter().cycle() {
-            match self.join(url, client).await {
-                Ok(()) => return tracing::info!(analyzer = %url, "joined"),
-                Err(fault) if fault.reason == Reason::Refused && self.token_file.exists() => {
-                    return tracing::info!(
-                        "keeping the token from an earlier start: {}",
-                        fault.detail
-                    );
-                }
-                Err(fault) => tracing::warn!("cannot join, and will try again: {}", fault.detail),
+            let Err(fault) = self.join(url, client).await else {
+                return tracing::info!(analyzer = %url, "joined");
+            };
+            // One replica may have a new key before the others do.
+            refusals = if fault.reason == Reason::Refused { refusals + 1 } else { 0 };
+            if refusals >= self.analyzers.len() && self.token_file.exists() {
+                return tracing::info!("keeping the token from an earlier start: {}", fault.detail);
             }
+            tracing::warn!("cannot join, and will try again: {}", fault.detail);
             tokio::time::sleep(wait.mul_f64(rand::random_range(0.5..1.0))).await;
             wait = LONGEST_WAIT.min(2 * wait);
         }

@@ -120,6 +120,21 @@ fn a_host_joins_once_it_may_with_no_report_lost_and_keeps_its_token_when_the_joi
 }
 
 #[test]
+fn a_host_with_an_old_token_joins_at_the_replica_that_takes_its_join_token() {
+    let (host, replicas) = (Host::new(""), [Analyzer::start(None), Analyzer::start(None)]);
+    replicas[1].state().token = Some("secret-own");
+    replicas[1].state().join_token = Some("secret-join");
+    std::fs::write(host.path("token"), "of-another-host").unwrap();
+    let (file, urls) = (
+        host.path("token").display().to_string(),
+        format!("{},{}", replicas[0].url, replicas[1].url),
+    );
+    let _agent =
+        host.start(&["--analyzer", &urls, "--token-file", &file, "--join-token", "secret-join"]);
+    await_count(&replicas[1], 1);
+}
+
+#[test]
 fn an_analyzer_with_an_unknown_certificate_is_sent_nothing() {
     let (host, analyzer) = (Host::new(""), Analyzer::start(tls()));
     let output = host.command(&["check", "--analyzer", &analyzer.url]).output().unwrap();

@@ -109,14 +109,14 @@ impl Gate {
 
     /// Lets a request act as an agent, also by its pod's token.
     pub async fn admit_agent(&self, headers: &HeaderMap) -> Result<Option<Arc<Holder>>, Problem> {
-        match (self.admit(Role::Agent, headers), &self.pods, bearer(headers)) {
-            (Err(unknown), Some(pods), Some(token))
-                if unknown.status == StatusCode::UNAUTHORIZED && may_be_a_pods(token) =>
-            {
-                pods.holder(token).await.map(Some)
+        let token = bearer(headers);
+        let holder = match (token.and_then(|token| self.holder(token)), &self.pods, token) {
+            (None, Some(pods), Some(token)) if may_be_a_pods(token) => {
+                Some(pods.holder(token).await?)
             }
-            (outcome, ..) => outcome,
-        }
+            (holder, ..) => holder,
+        };
+        self.admit_holder(Role::Agent, headers, holder)
     }
 
     fn file(&self, role: Role) -> Option<&Path> {
@@ -140,12 +140,19 @@ impl Gate {
 
     /// Lets a request act in `role`, and gives its token's holder if it has one.
     pub fn admit(&self, role: Role, headers: &HeaderMap) -> Result<Option<Arc<Holder>>, Problem> {
+        self.admit_holder(role, headers, bearer(headers).and_then(|token| self.holder(token)))
+    }
+
+    fn admit_holder(
+        &self,
+        role: Role,
+        headers: &HeaderMap,
+        holder: Option<Arc<Holder>>,
+    ) -> Result<Option<Arc<Holder>>, Problem> {
         let refuse = |why: &str| Err(Problem::new(StatusCode::FORBIDDEN, why));
         if is_from_another_origin(headers) && !matches!(role, Role::Reader) {
             return refuse("a page from another origin may change nothing");
         }
-        let token = bearer(headers);
-        let holder = token.and_then(|token| self.holder(token));
         let (fits, needed) = match role {
             Role::Agent => (
                 matches!(holder.as_deref(), Some(Holder::AnyAgent | Holder::AgentOf { .. })),
@@ -161,7 +168,7 @@ impl Gate {
             ),
         };
         let needed: String = match holder.as_deref() {
-            None if token.is_none() => needed,
+            None if bearer(headers).is_none() => needed,
             None => format!("the token is wrong, or has been replaced; {needed}"),
             Some(Holder::Reader) => format!("the token is a reader's; {needed}"),
             Some(Holder::Operator { .. }) => format!("the token is an operator's; {needed}"),

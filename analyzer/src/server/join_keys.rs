@@ -3,7 +3,7 @@
 //! A join token lets a cluster's hosts in until it expires. Each trades it for a host token, which
 //! speaks for that host alone.
 
-use super::tokens::{Holder, token_lines};
+use super::tokens::{Holder, read_list, token_lines};
 use anyhow::{Context, Result, ensure};
 use ring::hmac;
 use serde::{Deserialize, Serialize};
@@ -32,7 +32,7 @@ pub struct JoinKeys {
 
 fn read<T>(path: Option<&Path>, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
     let read = |path: &Path| {
-        let parsed = std::fs::read_to_string(path).map_err(Into::into).and_then(|it| parse(&it));
+        let parsed = read_list(path).and_then(|it| parse(&it));
         parsed.with_context(|| format!("cannot use {}", path.display()))
     };
     path.map(read).transpose()
@@ -134,6 +134,14 @@ mod tests {
             [true, true, false]
         );
         assert!(["", "short", "a b"].iter().all(|text| parse_keys(text).is_err()));
+    }
+
+    #[test]
+    fn an_endless_list_of_hosts_is_refused() {
+        let revoked_hosts_file = Some("/dev/zero".into());
+        let read =
+            JoinKeys::read(&crate::config::Access { revoked_hosts_file, ..Default::default() });
+        assert!(format!("{:#}", read.err().unwrap()).contains("under 64 MiB"));
     }
 
     /// Hosts keep their tokens through upgrades.

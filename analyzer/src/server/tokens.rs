@@ -4,11 +4,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use ring::hmac;
 use ring::rand::SystemRandom;
 use std::collections::HashMap;
-use std::io::Write;
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 const MIN_TOKEN_BYTES: usize = 16;
+/// A kibibyte for each of 65,536 hosts.
+const MAX_LIST_MIB: u64 = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
@@ -51,9 +54,7 @@ impl Tokens {
     }
 
     pub fn read(&mut self, role: Role, path: &Path) -> Result<()> {
-        let added = std::fs::read_to_string(path)
-            .map_err(Into::into)
-            .and_then(|text| self.add(role, &text));
+        let added = read_list(path).and_then(|text| self.add(role, &text));
         added.with_context(|| format!("cannot use the tokens in {}", path.display()))
     }
 
@@ -92,6 +93,13 @@ impl Tokens {
     fn hash(&self, token: &str) -> Vec<u8> {
         hmac::sign(&self.key, token.as_bytes()).as_ref().to_vec()
     }
+}
+
+/// The text of a file of tokens, keys or host names.
+pub fn read_list(path: &Path) -> Result<String> {
+    let text = std::io::read_to_string(File::open(path)?.take(MAX_LIST_MIB << 20))?;
+    ensure!((text.len() as u64) < MAX_LIST_MIB << 20, "it must be under {MAX_LIST_MIB} MiB");
+    Ok(text)
 }
 
 /// The number and the words of each line that has any, less comments.
