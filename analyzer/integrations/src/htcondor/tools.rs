@@ -6,6 +6,10 @@ use serde::de::DeserializeOwned;
 use std::path::PathBuf;
 use std::time::Duration;
 
+/// All that a tool says when a daemon will not let it in.
+const CUT_OFF: [&str; 2] = ["Can't send end of message", "Can't receive reply from"];
+const CUT_OFF_HINT: &str = "(The daemon may have refused the analyzer: check its IDTOKEN and its rights, as in docs/htcondor.md.)";
+
 pub struct Tools {
     pub bin_dir: PathBuf,
     pub timeout: Duration,
@@ -43,7 +47,13 @@ impl Tools {
     pub async fn order(&self, tool: &str, arguments: &[&str]) -> Result<Output, ActionError> {
         let mut command = self.command(tool, arguments);
         command.env("_CONDOR_SEC_CLIENT_AUTHENTICATION", "REQUIRED");
-        command::run(&mut command, self.timeout).await
+        let mut output = command::run(&mut command, self.timeout).await?;
+        let is_said = |words| output.stderr.contains(words) || output.stdout.contains(words);
+        if !output.success && CUT_OFF.into_iter().any(is_said) {
+            let said = [output.stdout.trim(), output.stderr.trim()].join(" ");
+            output.stderr = format!("{:.300} {CUT_OFF_HINT}", said.trim());
+        }
+        Ok(output)
     }
 }
 
@@ -58,4 +68,20 @@ pub fn unreadable(tool: &str, fault: impl std::fmt::Display) -> ActionError {
 pub fn expression(value: &serde_json::Value) -> String {
     let text = value.as_str().and_then(|text| text.strip_prefix("/Expr(")?.strip_suffix(")/"));
     text.map_or_else(|| value.to_string(), String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_tool_that_is_cut_off_points_at_authentication_and_no_other_does() {
+        let tools = Tools { bin_dir: "/bin".into(), timeout: Duration::from_secs(20) };
+        for (said, is_hinted) in [("Can't receive reply from startd", true), ("No such job", false)]
+        {
+            let output = tools.order("sh", &["-c", "echo \"$0\" >&2; exit 1", said]).await.unwrap();
+            assert!(output.stderr.starts_with(said));
+            assert_eq!(output.checked().unwrap_err().to_string().contains("IDTOKEN"), is_hinted);
+        }
+    }
 }
