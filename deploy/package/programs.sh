@@ -24,10 +24,6 @@ out=$(realpath -m "${1:-$target/$format}")
 if [ -n "${LAGGARD_BIN:-}" ]; then
   bin=$(realpath "$LAGGARD_BIN")
 else
-  if ! command -v cargo-zigbuild >/dev/null; then
-    "$root/deploy/wheel/tools" "$target/wheel-tools"
-    PATH=$(realpath "$target/wheel-tools/bin"):$PATH
-  fi
   bin=$("$root/deploy/wheel/compile" "$arch")
 fi
 
