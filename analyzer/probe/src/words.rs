@@ -51,7 +51,7 @@ pub(crate) fn comparison(log: &HostLog, test: Test, device: usize, best: &Compar
             "{subject} is {percent:.0}% slower than it was, but not slow beside its peers: {figures}. Look for a shared cause."
         ),
         _ => format!(
-            "{subject} is neither clearly sound nor clearly slow: {figures}, give or take {margin:.0}%."
+            "{subject} is neither clearly healthy nor clearly slow: {figures}, give or take {margin:.0}%."
         ),
     }
 }
@@ -60,7 +60,7 @@ pub(crate) fn wrong(log: &HostLog, device: usize, outcome: Outcome) -> String {
     let doubt = if outcome == Outcome::Slow {
         ""
     } else {
-        ", and no sound majority shows that it should not"
+        ", and no healthy majority shows that it should not"
     };
     format!("{} gave different results for equal inputs{doubt}.", device_name(log, device))
 }

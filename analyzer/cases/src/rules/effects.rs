@@ -71,7 +71,7 @@ impl Ledger {
         let mut effects = match self.scheduler() {
             Some(_) => vec![
                 format!("Cordons {host}, and waits for its jobs to end. None is restarted."),
-                "Has it probed beside up to two sound idle hosts, or gives the command for that."
+                "Has it probed beside up to two healthy idle hosts, or gives the command for that."
                     .into(),
             ],
             None => vec![format!(

@@ -165,7 +165,7 @@ impl Ledger {
             }
             ProbeNews::Started => (
                 ProbeInput::Started,
-                Some(format!("Had {scheduler} probe {host} beside sound hosts.")),
+                Some(format!("Had {scheduler} probe {host} beside healthy hosts.")),
             ),
             ProbeNews::Watched(Placement::Ended) => {
                 return self.give_up_probe(
@@ -310,7 +310,7 @@ impl Ledger {
                 let words = self.policy.probe_command(&probe.run, &self.cluster);
                 let command = shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default();
                 format!(
-                    "Run this on the idle host and on two sound ones like it, whose names go in its last word: `{command} {hosts}`"
+                    "Run this on the idle host and on two healthy ones like it, whose names go in its last word: `{command} {hosts}`"
                 )
             }
         })

@@ -23,7 +23,7 @@ pub fn pricing(symptom: &PricedSymptom) -> Vec<String> {
             format!("The job has been {} slower since that began.", percent(by))
         }
         Pricing::Traffic(Load { narrow, sound }) => format!(
-            "The job's traffic fills that path {} of the time; a sound one, {}.",
+            "The job's traffic fills that path {} of the time; a healthy one, {}.",
             percent(narrow),
             percent(sound)
         ),

@@ -30,7 +30,7 @@ fn because(rule: Rule) -> &'static str {
         Rule::TooLittleEvidence => "chance could still explain that",
         Rule::UnderMinExcess => "that is not surely as much as detect.min_excess",
         Rule::WithinFleetSpread => {
-            "sound GPUs that differ as much as this job's do would explain that"
+            "healthy GPUs that differ as much as this job's do would explain that"
         }
         Rule::Periodic => "it is late at a fixed interval, as only the job's own code makes it",
         Rule::FirstRankLogs => {
@@ -39,7 +39,7 @@ fn because(rule: Rule) -> &'static str {
         Rule::JobPauses => "that is the job's own doing",
         Rule::FollowsRank => "the same rank was slow on another host, so its work is the cause",
         Rule::BesideSlowStage => {
-            "another fault in its pipeline can make a sound stage look that way"
+            "another fault in its pipeline can make a healthy stage look that way"
         }
         Rule::MayBeHidden => {
             "that may fit in time for which it would wait anyway, such as a pipeline's bubble"

@@ -219,7 +219,7 @@ pub fn explain(snapshot: &Snapshot, reason: &Reason, job: &mut JobResult, unseen
             Verdict::Network,
             match members.len() {
                 0 => format!(
-                    "Slow transfers slow the job{by}. Each host in them also has a sound link."
+                    "Slow transfers slow the job{by}. Each host in them also has a healthy link."
                 ),
                 _ => format!(
                     "Slow transfers slow the job{by}. The host behind them could be {}.",

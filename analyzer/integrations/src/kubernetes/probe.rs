@@ -92,7 +92,7 @@ impl Prober<'_> {
         let peers = Vec::from_iter(
             nodes.iter().filter(is_peer).take(PROBE_PEERS).map(|it| it.metadata.name.clone()),
         );
-        let lack = || ActionError::NoSpare(format!("no sound node like {host} is idle"));
+        let lack = || ActionError::NoSpare(format!("no healthy node like {host} is idle"));
         (!peers.is_empty()).then_some(peers).ok_or_else(lack)
     }
 

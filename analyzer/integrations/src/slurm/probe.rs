@@ -130,7 +130,7 @@ async fn submit(
         let id = printed.trim().split(';').next().unwrap_or_default();
         return Job::read(tools, id).await?.ok_or_else(|| unreadable("sbatch", &printed));
     }
-    Err(ActionError::NoSpare(format!("no partition of {host} has a sound node like it")))
+    Err(ActionError::NoSpare(format!("no partition of {host} has a healthy node like it")))
 }
 
 pub(super) async fn watch(tools: &Tools, probe: &ProbeJob) -> Result<Placement, ActionError> {
