@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 const FORMAT: u32 = 1;
+/// What a window usually has besides its batches, with a margin.
+const VERDICT_BYTES: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Bundle<C, W> {
@@ -34,8 +36,12 @@ pub(crate) fn pack(evidence: Evidence, result: JobResult) -> anyhow::Result<Stri
     // Base64 needs no escaping, and the search for any would be over a third of the work.
     let text = |body| RawValue::from_string(format!("\"{}\"", BASE64_STANDARD.encode(body)));
     let batches = evidence.batches().map(|batch| Ok(text(wire::encode(&batch)?)?));
-    let batches = batches.collect::<anyhow::Result<_>>()?;
-    Ok(serde_json::to_string(&Window { result, memory: evidence.memory, batches })?)
+    let batches: Vec<Box<RawValue>> = batches.collect::<anyhow::Result<_>>()?;
+    // It has megabytes, and to grow to them would take twice as many.
+    let bytes: usize = batches.iter().map(|text| text.get().len() + 1).sum();
+    let mut json = Vec::with_capacity(bytes + VERDICT_BYTES);
+    serde_json::to_writer(&mut json, &Window { result, memory: evidence.memory, batches })?;
+    Ok(String::from_utf8(json)?)
 }
 
 pub(crate) fn write(case: &CaseDetail, window: Option<String>) -> Result<String, Error> {

@@ -173,9 +173,15 @@ pub fn compare(judged: &Snapshot, hosts: &[&str], columns: usize) -> Vec<Vec<Com
     let snapshot = &Snapshot::new(judged.job, &config, judged.memory, judged.now_s);
     let (axis, groups) = (Axis::new(snapshot, columns), peers::groups(snapshot));
     let stages = stages(snapshot);
+    let work = |host: &MemberWindow| {
+        let of_gpu = |gpu| mean(snapshot.buckets.clone().map(|at| own_share::work(gpu, at)));
+        host.gpus.first().map_or(f32::NAN, of_gpu)
+    };
+    let works = Vec::from_iter(snapshot.job.members.iter().map(work));
     let of_host = |host: &&str| {
         let member = snapshot.job.member(host)?;
-        Some(compare_one((&axis, judged), &groups, member, &hosts_like(snapshot, &stages, member)))
+        let others = hosts_like(snapshot, &stages, &works, member);
+        Some(compare_one((&axis, judged), &groups, member, &others))
     };
     hosts.iter().map(|host| of_host(host).unwrap_or_default()).collect()
 }
@@ -185,16 +191,12 @@ pub fn compare(judged: &Snapshot, hosts: &[&str], columns: usize) -> Vec<Vec<Com
 fn hosts_like<'a>(
     snapshot: &Snapshot<'a>,
     stages: &HashMap<usize, usize>,
+    works: &[f32],
     member: usize,
 ) -> Vec<&'a MemberWindow> {
-    let work = |host: &MemberWindow| {
-        let of_gpu = |gpu| mean(snapshot.buckets.clone().map(|at| own_share::work(gpu, at)));
-        host.gpus.first().map_or(f32::NAN, of_gpu)
-    };
-    let own_work = work(&snapshot.job.members[member]);
-    let is_like = |(other, host): &(usize, &MemberWindow)| match stages.get(&member) {
+    let is_like = |(other, _): &(usize, _)| match stages.get(&member) {
         Some(stage) => stages.get(other) == Some(stage),
-        None => (work(host) / own_work - 1.0).abs() <= SAME_WORK,
+        None => (works[*other] / works[member] - 1.0).abs() <= SAME_WORK,
     };
     let others = || snapshot.members().filter(|(other, _)| *other != member);
     let alike: Vec<_> = others().filter(is_like).map(|(_, host)| host).collect();

@@ -142,7 +142,9 @@ impl Tracked {
             (picture_s.next_up()..=now_s).contains(&(self.changed_s + share * config.window_s))
         };
         let is_young = now_s - self.changed_s < config.window_s;
+        // After a restart, a large job is heard host by host, and each picture would hold up the rest.
         let wants_picture = LossCause::of(self.latest.verdict).is_some()
+            && (self.is_settled || self.is_over)
             && (has_passed(0.0)
                 || is_young
                     && (PICTURE_AGAIN.into_iter().any(has_passed)
@@ -211,6 +213,24 @@ mod tests {
         }
         assert_eq!((pictures, surveys), (vec![200, 320, 680], vec![540, 1080, 1510]));
         assert!(tracked.is_done() && saves < 32, "{saves}");
+    }
+
+    #[test]
+    fn a_job_that_is_still_gaining_hosts_is_pictured_once_it_has_them_all_or_ends() {
+        let heard =
+            |time_s, host_count| JobResult { host_count, ..job(time_s, Verdict::Straggler) };
+        let wants_picture =
+            |it: &Tracked| it.due(&Config::default(), 0.0).is_some_and(|due| due.wants_picture);
+        for ends in [false, true] {
+            let mut tracked = Tracked::new(&job(10, Verdict::Unknown), 0.0);
+            tracked.see(&heard(20, 8), 0.0, false);
+            assert!(!wants_picture(&tracked));
+            match ends {
+                true => tracked.lose(),
+                false => assert_eq!(tracked.see(&heard(30, 8), 0.0, false), 0),
+            }
+            assert!(wants_picture(&tracked));
+        }
     }
 
     #[test]

@@ -84,8 +84,10 @@ fn work(snapshot: &Snapshot, peers: &[Peer]) -> Work {
 
 fn is_current(track: &TrackWindow, rank: &RankWindow) -> bool {
     let newest_s = rank.tracks.iter().map(|track| track.end_s).fold(f64::NEG_INFINITY, f64::max);
-    let behind_s = |wall_s: f32| BEHIND_S + BEHIND_ROWS * f64::from(wall_s);
-    track.rows.back().is_some_and(|row| newest_s - track.end_s <= behind_s(row.wall_s()))
+    let over_s = newest_s - track.end_s - BEHIND_S;
+    // The rows are far off in memory, and seldom needed.
+    let rows_s = || track.rows.back().map_or(0.0, |row| BEHIND_ROWS * f64::from(row.wall_s()));
+    !track.rows.is_empty() && (over_s <= 0.0 || over_s <= rows_s())
 }
 
 /// Every communicator, split by `role`, and for each rank the one that suits it best.

@@ -85,6 +85,7 @@ impl<const N: usize> Columns<N> {
     }
 
     /// Puts `count` rows of `values` before `row`, which may be [`Self::len`].
+    #[inline]
     pub fn insert(&mut self, row: usize, count: usize, values: [u16; N]) {
         self.make_room(count, values);
         for (place, value) in self.places.into_iter().zip(values) {
@@ -112,6 +113,7 @@ impl<const N: usize> Columns<N> {
     }
 
     /// For `count` more rows, and for `values` in any row.
+    #[inline]
     fn make_room(&mut self, count: usize, values: [u16; N]) {
         let holds = |(place, value): (&Place, u16)| match *place {
             Place::Steady(steady) => steady == value,

@@ -29,7 +29,8 @@ pub struct Row {
 impl Row {
     pub fn new(seq: i32, span: u16, calls: u16, [own_us, exchange_us, other_us]: [f32; 3]) -> Row {
         let wall_us = (own_us + exchange_us + other_us).max(1.0);
-        let share = |us: f32| (us / wall_us * SHARE).round() as u16;
+        // `round` is a call into libm on x86-64.
+        let share = |us: f32| (f64::from(us / wall_us * SHARE) + 0.5) as u16;
         let (own, ready) = (share(own_us), share(own_us + exchange_us));
         let wall = Seconds::new(wall_us * super::MICROSECOND_S);
         Row { seq, span, cells: [wall.0, calls, own, ready.saturating_sub(own)] }

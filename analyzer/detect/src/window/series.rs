@@ -33,8 +33,8 @@ fn unpack(cell: u16) -> f32 {
 #[derive(Clone, Default)]
 pub struct Series<const N: usize> {
     first: i64,
-    /// How many each bucket has had.
-    reports: VecDeque<u16>,
+    /// How many each bucket has had, up to 255. Later ones all weigh as the last of those does.
+    reports: VecDeque<u8>,
     /// A bucket with no report repeats another, so that a gap does not make a steady column vary.
     means: Columns<N>,
 }

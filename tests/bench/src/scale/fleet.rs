@@ -2,7 +2,7 @@
 
 use super::template::{DEVICES, REPORT_S, TENSOR_GROUP, Template};
 use laggard_telemetry::report::{Batch, Host, Job, Report};
-use laggard_telemetry::wire::{self, MAX_REPORTS, WireError};
+use laggard_telemetry::wire::{MAX_REPORTS, WireError};
 use prost::Message;
 use std::ops::Range;
 
@@ -12,6 +12,8 @@ const SLOW_TEMPLATES: usize = 4;
 const STRAGGLER_EVERY: usize = 256;
 /// That of a batch's reports, a report's jobs and a job's ranks.
 const PARTS_TAG: u32 = 3;
+/// Levels of zstd.
+const AGENT_LEVEL: i32 = zstd::DEFAULT_COMPRESSION_LEVEL;
 const RESEND_LEVEL: i32 = 1;
 
 pub struct Fleet {
@@ -124,13 +126,11 @@ impl Fleet {
 /// Prost measures a message again for each that it lies in, so ranks are encoded first, and a
 /// quicker level of zstd gives a body that is as much work to unpack.
 fn encode(batch: &mut Batch) -> Result<Vec<u8>, WireError> {
-    if batch.reports.len() <= 1 {
-        return wire::encode(batch);
-    }
+    let level = if batch.reports.len() > 1 { RESEND_LEVEL } else { AGENT_LEVEL };
     let of_job = |job: &mut Job| nest(job, |job| &mut job.ranks, |rank| rank.encode_to_vec());
     let of_report = |report: &mut Report| nest(report, |report| &mut report.jobs, of_job);
     let bytes = nest(batch, |batch| &mut batch.reports, of_report);
-    Ok(zstd::bulk::compress(&bytes, RESEND_LEVEL)?)
+    Ok(zstd::bulk::compress(&bytes, level)?)
 }
 
 /// Encodes a message, and with `encode` each of its `parts`.
@@ -164,6 +164,7 @@ fn identity(host: usize) -> Host {
 mod tests {
     use super::*;
     use laggard_detect::{Config, Engine};
+    use laggard_telemetry::wire;
 
     #[test]
     fn a_resend_decodes_to_what_was_packed() {
