@@ -1,6 +1,7 @@
 """Cases that the real probe decides, through real Slurm. The runs share a cluster, and go on side by side."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -40,10 +41,12 @@ class Cases(unittest.TestCase):
         cls.nodes = {run: [f"{run}{number}" for number in range(1, size + 1)] for run, size in sizes.items()}
         names = [node for nodes in cls.nodes.values() for node in nodes]
         network, hosts, tokens = Network(rig), ["127.0.0.1 localhost"], ["for-all-the-agents"]
-        cls.processors = {}
+        cls.processors, cores = {}, sorted(os.sched_getaffinity(0))
         for number, node in enumerate(names):
             machine = Machine(network, number, SLOW_SHARE if node.endswith("2") else SHARE)
             cls.processors[node] = machine.processor
+            # A shared machine's cores differ in speed from moment to moment, so a run's hosts have the same one.
+            machine.enter += ["taskset", "--cpu-list", str(cores[list(sizes).index(node[:-1]) % len(cores)])]
             script(rig.dir / f"{node}.enter", f'#!/bin/sh\nexec {shlex.join(machine.enter)} "$@"\n')
             hosts.append(f"{machine.address} {node}")
             tokens.append(f"only-for-the-host-{node} {node}")
@@ -150,6 +153,7 @@ class Cases(unittest.TestCase):
             case = until("a result", lambda case, probes=probes: len(case["probes"]) == probes)
             if case["probes"][-1]["result"] != "unknown":
                 break
+        print([probe["result"] for probe in case["probes"]], file=sys.stderr)
         self.assertEqual((case["state"], case["probes"][-1]["result"]), ("repaired", "pass"), case["probes"])
 
         def is_back():
