@@ -155,7 +155,7 @@ class OtherWays(Probed):
     def beside_a_control(self, processor):
         """As `alone`, and the machine's own speed meanwhile: a shared one drifts by a tenth between two runs."""
         pinned = ["taskset", "--cpu-list", max(os.sched_getaffinity(0))]
-        command = [*Processor(self, 0.42).enter, *pinned, BIN / "laggard", "probe", "--json", "--host=control"]
+        command = [*Processor(self, 0.3).enter, *pinned, BIN / "laggard", "probe", "--json", "--host=control"]
         control = self.launch("control", *command, env={"XDG_STATE_HOME": str(self.dir / "control")})
         code, result = self.alone(enter=[*processor.enter, *pinned])
         control.wait(300)
@@ -164,18 +164,19 @@ class OtherWays(Probed):
         return code, result, speed
 
     def test_alone_it_is_judged_by_its_own_earlier_results(self):
-        processor = Processor(self, 0.5)
+        # With the control it leaves a third of their core free, or it might not get all of its share.
+        processor = Processor(self, 0.35)
         code, first, speed_before = self.beside_a_control(processor)
         self.assertEqual((code, first["result"]), (SOME_UNKNOWN, "unknown"))
         # Two are needed to name it, and a copy saves half a minute.
         (kept,) = (self.dir / "state").rglob("*.json")
         kept.with_name("0.json").write_text(kept.read_text())
-        processor.cap(0.35)
+        processor.cap(0.7 * 0.35)
         code, second, speed_after = self.beside_a_control(processor)
         self.assertEqual(code, SOME_NAMED)
         shortfall, drift = self.slow(second)["matmul", 0], speed_after / speed_before
         print(f"{shortfall:.3f} slower, on a machine at {drift:.3f} of its earlier speed", file=sys.stderr)
-        self.assertAlmostEqual(shortfall, 1 - 0.35 / 0.5 * drift, delta=0.08)
+        self.assertAlmostEqual(shortfall, 1 - 0.7 * drift, delta=0.08)
 
     def test_it_refuses_a_gpu_with_a_job_and_a_pytorch_that_sees_no_gpu(self):
         source = ROOT / "agent/tests/c/fake_nvml.c"
