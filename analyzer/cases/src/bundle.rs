@@ -35,7 +35,8 @@ struct Window<B> {
 pub(crate) fn pack(evidence: Evidence, result: JobResult) -> anyhow::Result<String> {
     // Base64 needs no escaping, and the search for any would be over a third of the work.
     let text = |body| RawValue::from_string(format!("\"{}\"", BASE64_STANDARD.encode(body)));
-    let batches = evidence.batches().map(|batch| Ok(text(wire::encode(&batch)?)?));
+    let mut encoder = wire::Encoder::new()?;
+    let batches = evidence.batches().map(|mut batch| Ok(text(encoder.encode(&mut batch)?)?));
     let batches: Vec<Box<RawValue>> = batches.collect::<anyhow::Result<_>>()?;
     // It has megabytes, and to grow to them would take twice as many.
     let bytes: usize = batches.iter().map(|text| text.get().len() + 1).sum();

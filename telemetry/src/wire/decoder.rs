@@ -14,7 +14,7 @@ use zstd::bulk::Decompressor;
 
 /// The encoded reports in a piece of a batch: about four of a host with 8 GPUs.
 const PIECE_BYTES: usize = 32 << 10;
-/// The most reports, jobs, processes, streams, GPUs and ports in a piece, all together. Two bytes
+/// The most reports, jobs, processes, streams, GPUs and ports in a batch, all together. Two bytes
 /// of one decode to some two hundred.
 const MAX_PARTS: usize = 1 << 16;
 /// Lists that are used again only grow, so they are dropped once this much has gone through them.
@@ -42,11 +42,12 @@ impl Decoder {
         Ok(&self.piece.host)
     }
 
-    pub(super) fn into_piece(self) -> Batch {
-        self.piece
+    pub(super) fn decode_whole(&mut self, body: &[u8]) -> Result<Batch, WireError> {
+        self.decode_by(MAX_UNPACKED_BYTES, body, |_| Ok::<_, WireError>(()))?;
+        Ok(take(&mut self.piece))
     }
 
-    pub(super) fn decode_by<E: From<WireError>>(
+    fn decode_by<E: From<WireError>>(
         &mut self,
         piece_bytes: usize,
         body: &[u8],
@@ -61,7 +62,7 @@ impl Decoder {
             (*piece, *bytes_since_renewal) = (Batch::default(), bytes.len());
         }
         let reports = decode_head(bytes, piece)?;
-        let mut rest = reports.as_slice();
+        let (mut rest, mut room) = (reports.as_slice(), MAX_PARTS);
         loop {
             let mut length = 0;
             let fitting = rest.iter().take_while(|report| {
@@ -70,7 +71,7 @@ impl Decoder {
             });
             let encoded;
             (encoded, rest) = rest.split_at(fitting.count().max(1).min(rest.len()));
-            decode_reports(encoded, piece)?;
+            decode_reports(encoded, piece, &mut room)?;
             give(piece)?;
             if rest.is_empty() {
                 return Ok(());
@@ -97,9 +98,9 @@ fn decode_head<'a>(mut bytes: &'a [u8], batch: &mut Batch) -> Result<Vec<&'a [u8
     Ok(reports)
 }
 
-fn decode_reports(encoded: &[&[u8]], batch: &mut Batch) -> Result<(), WireError> {
-    let (mut reports, mut room) = (List::new(&mut batch.reports), MAX_PARTS);
-    encoded.iter().try_for_each(|bytes| reports.push(bytes, &mut room))?;
+fn decode_reports(encoded: &[&[u8]], batch: &mut Batch, room: &mut usize) -> Result<(), WireError> {
+    let mut reports = List::new(&mut batch.reports);
+    encoded.iter().try_for_each(|bytes| reports.push(bytes, room))?;
     batch.reports = reports.finish();
     batch.reports.iter().try_for_each(check_report).map_err(WireError::Invalid)
 }

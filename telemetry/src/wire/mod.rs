@@ -2,13 +2,16 @@
 
 mod check;
 mod decoder;
+mod encoder;
+mod fields;
 mod refill;
 
 #[doc(hidden)]
-pub use decoder::Decoder;
+pub use {decoder::Decoder, encoder::Encoder};
 
 use crate::report::Batch;
 use prost::Message;
+use std::cell::RefCell;
 
 /// The route that takes batches.
 pub const PATH: &str = "/api/v1/reports";
@@ -57,7 +60,6 @@ pub fn encode(batch: &Batch) -> Result<Vec<u8>, WireError> {
 
 /// Unpacks and checks a body from an untrusted sender.
 pub fn decode(body: &[u8]) -> Result<Batch, WireError> {
-    let mut decoder = Decoder::default();
-    decoder.decode_by(MAX_UNPACKED_BYTES, body, |_| Ok::<_, WireError>(()))?;
-    Ok(decoder.into_piece())
+    thread_local!(static DECODER: RefCell<Decoder> = RefCell::default());
+    DECODER.with_borrow_mut(|decoder| decoder.decode_whole(body))
 }

@@ -92,3 +92,46 @@ fn a_bad_head_or_too_many_reports_give_no_piece() {
         assert!(pieces.is_empty() && matches!(outcome, Err(WireError::Invalid(_))));
     }
 }
+
+#[test]
+fn what_is_packed_in_bulk_decodes_to_the_same_and_is_left_as_it_was() {
+    let mut encoder = wire::Encoder::new().unwrap();
+    for batch in [every_field(), simulated_host(0), window(&[]), window(&[100; 3])] {
+        let mut lent = batch.clone();
+        assert_eq!(wire::decode(&encoder.encode(&mut lent).unwrap()).unwrap(), batch);
+        assert_eq!(lent, batch);
+    }
+}
+
+#[test]
+fn the_limit_on_parts_is_for_all_pieces_together() {
+    let rank = Rank { tracks: vec![Track::default(); wire::MAX_STREAMS], ..Rank::default() };
+    let jobs = vec![Job { ranks: vec![rank; 100], ..Job::default() }];
+    let batch = Batch { reports: vec![Report { jobs, ..Report::default() }; 6], ..window(&[]) };
+    let (pieces, outcome) = pieces(&mut Decoder::default(), &wire::encode(&batch).unwrap());
+    assert_eq!(
+        (pieces.len(), &*outcome.unwrap_err().to_string()),
+        (5, "the batch has too many parts")
+    );
+}
+
+/// Each of these bytes means something else as a key, a length or a part of a number.
+#[test]
+fn a_change_to_any_byte_is_read_as_prost_reads_it() {
+    let (whole, mut decoder) = (every_field().encode_to_vec(), Decoder::default());
+    for at in 0..whole.len() {
+        for byte in
+            [0, 0x7f, 0x80, 0xff, whole[at] ^ 1, whole[at] ^ 2, whole[at] ^ 8, whole[at] | 0x80]
+        {
+            let mut bytes = whole.clone();
+            bytes[at] = byte;
+            match (pieces(&mut decoder, &pack(&bytes)), Batch::decode(&*bytes)) {
+                ((ours, Ok(_)), Ok(prosts)) => {
+                    assert!(ours[0].encode_to_vec() == prosts.encode_to_vec(), "{at}")
+                }
+                ((_, Err(WireError::Invalid(_))), _) | ((_, Err(_)), Err(_)) => {}
+                ((_, ours), prosts) => panic!("{byte} at {at}: {ours:?} against {prosts:?}"),
+            }
+        }
+    }
+}

@@ -1,20 +1,14 @@
 //! Gives every host the reports of a template, under its own names and numbers.
 
 use super::template::{DEVICES, REPORT_S, TENSOR_GROUP, Template};
-use laggard_telemetry::report::{Batch, Host, Job, Report};
-use laggard_telemetry::wire::{MAX_REPORTS, WireError};
-use prost::Message;
+use laggard_telemetry::report::{Batch, Host, Report};
+use laggard_telemetry::wire::{self, Encoder, MAX_REPORTS, WireError};
 use std::ops::Range;
 
 const HEALTHY_TEMPLATES: usize = 32;
 const SLOW_TEMPLATES: usize = 4;
 /// The hosts for each straggler.
 const STRAGGLER_EVERY: usize = 256;
-/// That of a batch's reports, a report's jobs and a job's ranks.
-const PARTS_TAG: u32 = 3;
-/// Levels of zstd.
-const AGENT_LEVEL: i32 = zstd::DEFAULT_COMPRESSION_LEVEL;
-const RESEND_LEVEL: i32 = 1;
 
 pub struct Fleet {
     pub hosts: usize,
@@ -83,7 +77,10 @@ impl Fleet {
         let reports = self.templates[number].reports.range_mut(places.clone()).map(std::mem::take);
         let mut batch = Batch { host: identity(host), sent_s: now_s, reports: reports.collect() };
         self.relabel(host, &mut batch.reports);
-        let body = encode(&mut batch);
+        // A fleet's resend would take longer to pack than to read, were it packed as an agent does it.
+        let is_resend = batch.reports.len() > 1;
+        let body =
+            if is_resend { Encoder::new()?.encode(&mut batch) } else { wire::encode(&batch) };
         let slots = self.templates[number].reports.range_mut(places);
         slots.zip(batch.reports).for_each(|(slot, report)| *slot = report);
         Ok(Packed { body: body?, reports: numbers })
@@ -122,32 +119,6 @@ impl Fleet {
     }
 }
 
-/// A fleet's resend would take longer to pack than to read, were it packed as one agent does it.
-/// Prost measures a message again for each that it lies in, so ranks are encoded first, and a
-/// quicker level of zstd gives a body that is as much work to unpack.
-fn encode(batch: &mut Batch) -> Result<Vec<u8>, WireError> {
-    let level = if batch.reports.len() > 1 { RESEND_LEVEL } else { AGENT_LEVEL };
-    let of_job = |job: &mut Job| nest(job, |job| &mut job.ranks, |rank| rank.encode_to_vec());
-    let of_report = |report: &mut Report| nest(report, |report| &mut report.jobs, of_job);
-    let bytes = nest(batch, |batch| &mut batch.reports, of_report);
-    Ok(zstd::bulk::compress(&bytes, level)?)
-}
-
-/// Encodes a message, and with `encode` each of its `parts`.
-fn nest<M: Message, P>(
-    message: &mut M,
-    parts: fn(&mut M) -> &mut Vec<P>,
-    encode: impl Fn(&mut P) -> Vec<u8>,
-) -> Vec<u8> {
-    let mut taken = std::mem::take(parts(message));
-    let mut bytes = message.encode_to_vec();
-    for part in &mut taken {
-        prost::encoding::bytes::encode(PARTS_TAG, &encode(part), &mut bytes);
-    }
-    *parts(message) = taken;
-    bytes
-}
-
 fn identity(host: usize) -> Host {
     Host {
         name: host_name(host),
@@ -164,15 +135,6 @@ fn identity(host: usize) -> Host {
 mod tests {
     use super::*;
     use laggard_detect::{Config, Engine};
-    use laggard_telemetry::wire;
-
-    #[test]
-    fn a_resend_decodes_to_what_was_packed() {
-        let mut batch = wire::decode(&Fleet::new(2, 2).pack(1, 0, 8.0).unwrap().body).unwrap();
-        batch.reports = vec![batch.reports[0].clone(); 3];
-        assert!(!batch.reports[0].jobs[0].ranks[0].tracks.is_empty());
-        assert_eq!(wire::decode(&encode(&mut batch.clone()).unwrap()).unwrap(), batch);
-    }
 
     #[test]
     fn each_job_is_whole_and_only_the_planted_host_is_named() {
