@@ -12,6 +12,7 @@ use crate::window::MemberWindow;
 use crate::window::devices::{cpu, gpu, port};
 use crate::window::series::bucket_at;
 use foldhash::HashMap;
+use std::cell::LazyCell;
 
 /// One for each second of the default window.
 const MAX_COLUMNS: usize = 600;
@@ -177,10 +178,10 @@ pub fn compare(judged: &Snapshot, hosts: &[&str], columns: usize) -> Vec<Vec<Com
         let of_gpu = |gpu| mean(snapshot.buckets.clone().map(|at| own_share::work(gpu, at)));
         host.gpus.first().map_or(f32::NAN, of_gpu)
     };
-    let works = Vec::from_iter(snapshot.job.members.iter().map(work));
+    let works = LazyCell::new(|| Vec::from_iter(snapshot.job.members.iter().map(work)));
     let of_host = |host: &&str| {
         let member = snapshot.job.member(host)?;
-        let others = hosts_like(snapshot, &stages, &works, member);
+        let others = hosts_like(snapshot, &stages, |member| works[member], member);
         Some(compare_one((&axis, judged), &groups, member, &others))
     };
     hosts.iter().map(|host| of_host(host).unwrap_or_default()).collect()
@@ -191,12 +192,12 @@ pub fn compare(judged: &Snapshot, hosts: &[&str], columns: usize) -> Vec<Vec<Com
 fn hosts_like<'a>(
     snapshot: &Snapshot<'a>,
     stages: &HashMap<usize, usize>,
-    works: &[f32],
+    work: impl Fn(usize) -> f32,
     member: usize,
 ) -> Vec<&'a MemberWindow> {
     let is_like = |(other, _): &(usize, _)| match stages.get(&member) {
         Some(stage) => stages.get(other) == Some(stage),
-        None => (works[*other] / works[member] - 1.0).abs() <= SAME_WORK,
+        None => (work(*other) / work(member) - 1.0).abs() <= SAME_WORK,
     };
     let others = || snapshot.members().filter(|(other, _)| *other != member);
     let alike: Vec<_> = others().filter(is_like).map(|(_, host)| host).collect();

@@ -82,18 +82,14 @@ impl Engine {
 
     fn take(&mut self, batch: &Batch, now_s: f64) -> Result<(), Refusal> {
         let (cluster, name) = (cluster_of(&batch.host), &batch.host.name);
-        if self.host(cluster, name).is_none() {
-            if self.host_count >= self.config.max_hosts {
-                return Err(Refusal::TooManyHosts);
+        let known = self.hosts.get_mut(cluster).and_then(|hosts| hosts.get_mut(name));
+        let host = match known {
+            Some(host) => host,
+            None if self.host_count >= self.config.max_hosts => return Err(Refusal::TooManyHosts),
+            None => {
+                self.host_count += 1;
+                self.hosts.entry(cluster.into()).or_default().entry(name.clone()).or_default()
             }
-            self.host_count += 1;
-            self.hosts
-                .entry(cluster.into())
-                .or_default()
-                .insert(name.clone(), HostRecord::default());
-        }
-        let Some(host) = self.hosts.get_mut(cluster).and_then(|hosts| hosts.get_mut(name)) else {
-            return Ok(());
         };
         host.hear(batch, now_s, &self.config);
         let mut outcome = Ok(());

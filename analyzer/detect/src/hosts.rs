@@ -56,7 +56,10 @@ impl HostRecord {
     }
 
     fn place(&self, report: &Report) -> Result<usize, usize> {
-        self.ends_s.binary_search_by(|end_s| end_s.total_cmp(&report.end_s))
+        match self.ends_s.back() {
+            Some(&last_s) if last_s < report.end_s => Err(self.ends_s.len()),
+            _ => self.ends_s.binary_search_by(|end_s| end_s.total_cmp(&report.end_s)),
+        }
     }
 
     fn has_seen(&self, batch: &Batch) -> bool {
@@ -90,7 +93,7 @@ impl HostRecord {
         info.last_report_s = end_s;
         let uuids = || report.gpus.iter().map(|gpu| &gpu.uuid).filter(|uuid| !uuid.is_empty());
         // A GPU that has fallen silent is still part of the hardware.
-        if uuids().any(|uuid| !info.gpu_uuids.contains(uuid)) {
+        if !uuids().eq(&info.gpu_uuids) && uuids().any(|uuid| !info.gpu_uuids.contains(uuid)) {
             info.gpu_uuids = uuids().cloned().collect();
         }
         let jobs = || report.jobs.iter().map(|job| (&job.id, job.attempt));

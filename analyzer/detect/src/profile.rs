@@ -52,13 +52,13 @@ pub fn of_job(snapshot: &Snapshot, pace: RecentPace) -> Profile {
         let ranks = hosts.flat_map(|host| &host.ranks);
         mean(ranks.map(|rank| rank.transfers.iter().map(|it| it.latest.step_bytes).sum()))
     };
-    let mut gpu_models = BTreeMap::<String, usize>::new();
+    let mut gpu_models = BTreeMap::<&str, usize>::new();
     for gpu in snapshot.job.members.iter().flat_map(|host| &host.gpus) {
-        *gpu_models.entry(gpu.model.to_string()).or_default() += 1;
+        *gpu_models.entry(&gpu.model).or_default() += 1;
     }
     Profile {
         calls,
-        gpu_models,
+        gpu_models: gpu_models.into_iter().map(|(model, count)| (model.into(), count)).collect(),
         step_s,
         compute_s: computing.and_then(positive).map(|share| f64::from(share) * step_s),
         step_bytes: positive(step_bytes).map(f64::from),

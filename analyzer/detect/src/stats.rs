@@ -1,5 +1,6 @@
 //! Robust statistics. NaN stands for a missing value, and every function here skips it.
 
+use multiversion::multiversion;
 use statrs::distribution::{Continuous, ContinuousCDF, Normal};
 
 /// Turns a median absolute deviation into the standard deviation of normal noise.
@@ -14,17 +15,30 @@ pub fn known(value: f32) -> Option<f32> {
 }
 
 /// Collecting before filtering allocates once, since the count is then known.
-fn present(values: impl IntoIterator<Item = f32>) -> Vec<f32> {
+pub fn present(values: impl IntoIterator<Item = f32>) -> Vec<f32> {
     let mut values: Vec<f32> = values.into_iter().collect();
-    values.retain(|x| !x.is_nan());
+    // Most have no gap, and this is the quicker search for one.
+    if values.iter().fold(false, |any, x| any | x.is_nan()) {
+        values.retain(|x| !x.is_nan());
+    }
     values
+}
+
+/// An integer in the order of [`f32::total_cmp`], which is quicker to compare.
+pub fn sort_key(value: f32) -> i32 {
+    let bits = value.to_bits() as i32;
+    if bits < 0 { bits ^ i32::MAX } else { bits }
+}
+
+pub fn from_sort_key(key: i32) -> f32 {
+    f32::from_bits(sort_key(f32::from_bits(key as u32)) as u32)
 }
 
 /// The value that has `share` of the others below it, rounding down. NaN if there is none.
 pub fn quantile(values: impl IntoIterator<Item = f32>, share: f32) -> f32 {
-    let mut values = present(values);
-    let Some(last) = values.len().checked_sub(1) else { return f32::NAN };
-    *values.select_nth_unstable_by((last as f32 * share) as usize, f32::total_cmp).1
+    let mut keys = Vec::from_iter(present(values).into_iter().map(sort_key));
+    let Some(last) = keys.len().checked_sub(1) else { return f32::NAN };
+    from_sort_key(*keys.select_nth_unstable((last as f32 * share) as usize).1)
 }
 
 /// The lower of the two middle values: where half of a job is slow, it is one of the fast half.
@@ -68,6 +82,7 @@ pub fn mean(values: impl IntoIterator<Item = f32>) -> f32 {
 }
 
 /// The same, in several sums at once, for the loop over every rank's every step.
+#[multiversion(targets("x86_64+avx2"))]
 pub fn mean_of(values: &[f32]) -> f32 {
     /// As many as the widest vector registers hold.
     const LANES: usize = 16;
@@ -230,6 +245,13 @@ mod tests {
         assert_eq!(median([f32::NAN, 3.0, 1.0, f32::NAN, 2.0]), 2.0);
         assert_eq!(mean([f32::NAN, 3.0, 1.0]), 2.0);
         assert!(median([f32::NAN]).is_nan());
+    }
+
+    #[test]
+    fn sort_keys_keep_the_order_and_the_value() {
+        let values = [f32::NEG_INFINITY, -2.5, -1e-40, -0.0, 0.0, 1e-40, 2.5, f32::INFINITY];
+        assert!(values.map(sort_key).is_sorted_by(|a, b| a < b));
+        assert_eq!(values.map(|x| from_sort_key(sort_key(x)).to_bits()), values.map(f32::to_bits));
     }
 
     #[test]

@@ -134,7 +134,7 @@ impl Late<'_> {
         let slower =
             |late: &Late| (!late.of.between_steps).then_some(late.basis.lateness.slower.mean);
         let (own, worse) = slower(self).zip(slower(other)).filter(|(own, worse)| own < worse)?;
-        (self.basis.is_faulty() && self.group == other.group && !self.of.group.has_exchanges())
+        (self.basis.is_faulty() && self.group == other.group && !self.of.group.has_exchanges)
             .then(|| other.saving - (worse - own) / (1.0 + worse))
     }
 

@@ -69,7 +69,7 @@ pub fn price(timings: &Timings) -> Shape {
     // A role with too few whole steps to compare its ranks still shows how much work it has.
     let roles = || timings.groups.iter().map(own);
     let heavy_role = groups().map(heaviest).chain(roles()).fold(0.0, f32::max) - mean(roles());
-    let has_roles = timings.sound().any(GroupLateness::has_exchanges);
+    let has_roles = timings.sound().any(|group| group.has_exchanges);
     Shape {
         stalls,
         rotating: mean(groups().map(rotating)).max(0.0) * (1.0 - stalls),

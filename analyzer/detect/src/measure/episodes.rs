@@ -3,7 +3,8 @@
 //! The test counts whole steps, so it assumes nothing about the shape of the noise: pauses and
 //! uneven batches raise the peers' count as much as the rank's.
 
-use crate::stats::{self, MAD_TO_SD, mean, median, quantile, rate_evidence};
+use crate::stats::{self, MAD_TO_SD, mean, median, present, quantile, rate_evidence};
+use multiversion::multiversion;
 use std::ops::Range;
 
 /// Steps are counted at each of these multiples of the least lateness that matters, so that a
@@ -80,7 +81,8 @@ impl Background {
     /// `sample` has the excess in each column of some of the group's ranks.
     pub fn new(sample: &[(usize, Vec<f32>)], min_excess: f32) -> Self {
         let few = || stats::spread_over(sample, NOISE_SAMPLE).map(|(_, excess)| excess.as_slice());
-        let noise = mean(few().map(|excess| stats::noise(&known(excess)))).max(0.0);
+        let noise =
+            mean(few().map(|excess| stats::noise(&present(excess.iter().copied())))).max(0.0);
         // Levels far inside the noise would tell nobody apart.
         let least = min_excess.max(noise / 2.0);
         let mut seen = vec![0.0; sample.first().map_or(0, |(_, excess)| excess.len())];
@@ -237,7 +239,7 @@ fn independence_in_time<'a>(ranks: impl Iterator<Item = &'a [f32]>) -> f32 {
     let one_less_correlation = |excess: &[f32]| {
         let usual = median(excess.iter().copied());
         let spread = MAD_TO_SD * median(excess.iter().map(|x| (x - usual).abs()));
-        (stats::noise(&known(excess)) / spread).powi(2)
+        (stats::noise(&present(excess.iter().copied())) / spread).powi(2)
     };
     // A fault's onset looks like correlation, so the ranks that show least of it speak.
     let ranks: Vec<f32> = ranks.map(one_less_correlation).filter(|x| x.is_finite()).collect();
@@ -249,14 +251,11 @@ fn independence_in_time<'a>(ranks: impl Iterator<Item = &'a [f32]>) -> f32 {
     }
 }
 
-fn known(excess: &[f32]) -> Vec<f32> {
-    excess.iter().copied().filter(|x| !x.is_nan()).collect()
-}
-
 fn tally(totals: &mut [f32], excess: &[f32], weight: impl Fn(f32) -> f32) {
     totals.iter_mut().zip(excess).for_each(|(total, &x)| *total += weight(x));
 }
 
+#[multiversion(targets("x86_64+avx2"))]
 fn count_late(excess: &[f32], limit: f32) -> usize {
     excess.iter().map(|&x| u32::from(x > limit)).sum::<u32>() as usize
 }

@@ -4,6 +4,7 @@ use crate::model::Snapshot;
 use crate::stats::{self, mean, median, quantile};
 use crate::window::MemberWindow;
 use crate::window::devices::{PortWindow, port};
+use smallvec::SmallVec;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -15,18 +16,21 @@ const IN_USE: f32 = 0.25;
 const TRAFFIC_BUCKETS: i64 = 12;
 /// Hosts use the same ports, so a few tell which those are.
 const SAMPLED_HOSTS: usize = 7;
+/// One for each GPU, and as many again for storage and management.
+const USUAL_PORTS: usize = 16;
 const BITS_PER_BYTE: f32 = 8.0;
 
-/// The ports of a host that send a fair share of its traffic in one bucket.
-pub fn in_use(host: &MemberWindow, bucket: i64) -> impl Iterator<Item = &PortWindow> {
-    let sent = move |port: &PortWindow| port.series.get(bucket, port::TX);
-    let busiest = host.ports.iter().map(sent).fold(0.0, f32::max);
-    host.ports.iter().filter(move |port| busiest > 0.0 && sent(port) >= IN_USE * busiest)
+/// The ports of a host that send a fair share of its traffic in one bucket, with their bytes a second.
+pub fn in_use(host: &MemberWindow, bucket: i64) -> impl Iterator<Item = (&PortWindow, f32)> {
+    let sent: SmallVec<[f32; USUAL_PORTS]> =
+        host.ports.iter().map(|port| port.series.get(bucket, port::TX)).collect();
+    let busiest = sent.iter().copied().fold(0.0, f32::max);
+    host.ports.iter().zip(sent).filter(move |&(_, sent)| busiest > 0.0 && sent >= IN_USE * busiest)
 }
 
 /// One counter of the port in use on which it is worst.
 pub fn worst_reading(host: &MemberWindow, bucket: i64, column: usize) -> Option<f32> {
-    let readings = in_use(host, bucket).map(|port| port.series.get(bucket, column));
+    let readings = in_use(host, bucket).map(|(port, _)| port.series.get(bucket, column));
     let worst = if column == port::LINK_RATE { f32::min } else { f32::max };
     readings.filter(|reading| !reading.is_nan()).reduce(worst)
 }

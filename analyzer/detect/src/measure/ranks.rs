@@ -111,7 +111,7 @@ fn share_last_excess(groups: &mut [GroupLateness]) {
     };
     let main = groups.first().map(kind);
     let mut alike: Vec<_> =
-        groups.iter_mut().filter(|it| Some(kind(it)) == main && !it.has_exchanges()).collect();
+        groups.iter_mut().filter(|it| Some(kind(it)) == main && !it.has_exchanges).collect();
     let Some((first, others)) = alike.split_first_mut() else { return };
     for other in others.iter() {
         for (own, theirs) in first.table.same_columns(&other.table) {
@@ -240,10 +240,10 @@ impl<'a> Timings<'a> {
     fn roles(&self, snapshot: &Snapshot) -> Vec<Role> {
         let mut usual = vec![(0.0_f32, f32::NAN); snapshot.job.members.len()];
         for group in &self.groups {
-            let [own, ready] =
-                [&group.table.own, &group.table.ready].map(|it| median(it.iter().copied()));
-            let own = if group.group.work == Work::Unequal { 0.0 } else { own };
-            let ready = if group.has_exchanges() { ready } else { f32::NAN };
+            let typical = |shares: &[f32]| median(shares.iter().copied());
+            let own =
+                if group.group.work == Work::Unequal { 0.0 } else { typical(&group.table.own) };
+            let ready = if group.has_exchanges { typical(&group.table.ready) } else { f32::NAN };
             for peer in &group.group.peers {
                 let host = &mut usual[peer.member];
                 *host = (host.0.max(own), host.1.max(ready));

@@ -1,9 +1,18 @@
 //! The median of each column of a table. With many small jobs this is most of an evaluation, so
 //! many columns are sorted at once, by a fixed network of comparisons that the compiler vectorises.
 
-use std::array::from_fn;
+use crate::stats::{from_sort_key, sort_key};
+use multiversion::multiversion;
 
-const LANES: usize = 16;
+/// The columns that are sorted at once. For 63 rows they fit the processor's nearest cache.
+const LANES: usize = 128;
+/// What one turn of a vectorised loop takes. It is quicker to sort a few more than to end unevenly.
+const LANES_IN_TURN: usize = 32;
+
+/// A part of one row, as sort keys. It begins where a line of that cache does.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Lanes([i32; LANES]);
 
 /// Pairs of places that sort any `count` values when each is put in order: Batcher's merge exchange.
 fn sorting_network(count: usize) -> Vec<(usize, usize)> {
@@ -22,32 +31,38 @@ fn sorting_network(count: usize) -> Vec<(usize, usize)> {
     pairs
 }
 
-/// NaN where fewer than `quorum` rows have a value. Of two middle values it is the lower.
+/// For rows of equal length. NaN where fewer than `quorum` have a value. Of two middle values it is
+/// the lower.
+#[multiversion(targets("x86_64+avx2"))]
 pub fn column_medians(rows: &[&[f32]], quorum: usize) -> Vec<f32> {
     let (columns, network) = (rows.first().map_or(0, |row| row.len()), sorting_network(rows.len()));
-    let (mut quantiles, mut block) = (Vec::with_capacity(columns), vec![[0.0; LANES]; rows.len()]);
+    let (mut medians, mut block) =
+        (Vec::with_capacity(columns), vec![Lanes([0; LANES]); rows.len()]);
     for start in (0..columns).step_by(LANES) {
-        let mut counts = [0_u32; LANES];
+        let counts = &mut [0_u32; LANES][..LANES.min(columns - start)];
         for (lanes, row) in block.iter_mut().zip(rows) {
-            let padded = || from_fn(|lane| row.get(start + lane).copied().unwrap_or(f32::NAN));
-            let values: [f32; LANES] = row[start..].first_chunk().copied().unwrap_or_else(padded);
-            counts = from_fn(|lane| counts[lane] + u32::from(!values[lane].is_nan()));
-            *lanes = values.map(|x| if x < f32::INFINITY { x } else { f32::INFINITY });
-        }
-        for &(low, high) in &network {
-            let (a, b) = (block[low], block[high]);
-            block[low] = from_fn(|lane| if a[lane] < b[lane] { a[lane] } else { b[lane] });
-            block[high] = from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] });
-        }
-        let quantile = |lane: usize| {
-            if (counts[lane] as usize) < quorum.max(1) {
-                return f32::NAN;
+            for ((key, count), &x) in lanes.0.iter_mut().zip(&mut *counts).zip(&row[start..]) {
+                *count += u32::from(!x.is_nan());
+                *key = if x.is_nan() { i32::MAX } else { sort_key(x) };
             }
-            block[(counts[lane] as usize - 1) / 2][lane]
-        };
-        quantiles.extend((0..LANES.min(columns - start)).map(quantile));
+        }
+        let width = counts.len().next_multiple_of(LANES_IN_TURN);
+        for &(low, high) in &network {
+            let Ok([lesser, greater]) = block.get_disjoint_mut([low, high]) else { continue };
+            for (a, b) in lesser.0[..width].iter_mut().zip(&mut greater.0) {
+                (*a, *b) = (i32::min(*a, *b), i32::max(*a, *b));
+            }
+        }
+        for (lane, count) in counts.iter().map(|&count| count as usize).enumerate() {
+            let is_known = count >= quorum.max(1);
+            medians.push(if is_known {
+                from_sort_key(block[(count - 1) / 2].0[lane])
+            } else {
+                f32::NAN
+            });
+        }
     }
-    quantiles
+    medians
 }
 
 #[cfg(test)]

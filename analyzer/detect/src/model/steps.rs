@@ -114,6 +114,7 @@ impl StepTable {
         let numbers: Vec<usize> = (0..group.peers.len()).collect();
         let lay_out = |&number: &usize| {
             let mut steps = RankSteps::default();
+            group.peers[number].track.prefetch();
             table.lay_out(group.peers[number].track, &mut steps);
             (number, steps)
         };
@@ -141,6 +142,14 @@ impl StepTable {
         table
     }
 
+    /// Frees what only the comparison of ranks needs, so that the next group's table is made in
+    /// memory that is still in the processor's cache. The first rank stays whole.
+    pub fn trim_sample(&mut self) {
+        for (_, steps) in self.sample.iter_mut().skip(1) {
+            *steps = RankSteps { own: std::mem::take(&mut steps.own), ..RankSteps::default() };
+        }
+    }
+
     pub fn columns(&self) -> usize {
         self.seqs.len()
     }
@@ -152,7 +161,8 @@ impl StepTable {
         }
         let steps = span(&self.seqs[column]) as f32 / self.seqs_per_step as f32;
         // An occasional small call may take a sequence number.
-        if steps >= 1.0 { steps.round() } else { steps }
+        // Nearly all columns have one, and `round` is a call into libm on x86-64.
+        if steps > 1.0 { steps.round() } else { steps }
     }
 
     /// The length of one step in a column.
@@ -351,12 +361,13 @@ fn columns<'a>(tracks: &[&'a TrackWindow]) -> (&'a TrackWindow, Vec<Range<i64>>)
     alike.sort_by_key(|track| track.last_seq());
     let newest = &alike[(alike.len() - 1) / QUORUM..];
     let reference = newest.iter().rev().max_by_key(|track| track.rows.len()).unwrap_or(&newest[0]);
-    let seqs = reference.rows.iter().map(|row| {
-        let end = reference.seq_of(row.seq);
-        end.saturating_sub(row.span.into())..end
-    });
-    let mut seqs: Vec<_> =
-        seqs.filter(|seqs| span(seqs) > 0 && seqs.end <= newest[0].last_seq()).collect();
+    let mut seqs = Vec::with_capacity(reference.rows.len());
+    for stretch in reference.rows.stretches() {
+        let ends = stretch.seqs().map(|seq| reference.seq_of(seq));
+        seqs.extend(ends.map(|end| end.saturating_sub(stretch.span.into())..end));
+    }
+    let last_seq = newest[0].last_seq();
+    seqs.retain(|seqs| span(seqs) > 0 && seqs.end <= last_seq);
     // Rows overlap only in damaged reports.
     seqs.dedup_by(|later, earlier| later.start < earlier.end);
     (reference, seqs)

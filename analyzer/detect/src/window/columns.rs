@@ -3,8 +3,9 @@
 //! These are most of the analyzer's memory, and much in them stands still: a healthy GPU's error
 //! rates and PCIe width, a port's link rate, and often the calls in a step.
 
+use super::prefetch::prefetch;
 use std::array::from_fn;
-use std::ops::Range;
+use std::ops::{BitOr, Range};
 
 const LEAST_ROWS: usize = 32;
 /// New memory leaves room for at least this fraction more rows, so that they are seldom moved.
@@ -14,34 +15,27 @@ const WASTE_RATIO: usize = 3;
 /// Allocators such as mimalloc have four sizes for each doubling, and round up to the next.
 const SIZES_PER_DOUBLING: usize = 4;
 
-/// `N` columns. The caller keeps far fewer than 2^32 rows.
+/// `N` columns, up to 16. The caller keeps far fewer than 2^32 rows.
 #[derive(Clone)]
 pub struct Columns<const N: usize> {
-    /// The columns that vary, each in a lane of `capacity` cells. The rows are from `start` on.
+    /// Room for `capacity` rows of the `width` columns that vary. The rows are from `start` on.
+    /// Each lies in one place, so that a report adds it without waiting for memory more than once.
     cells: Box<[u16]>,
     capacity: u32,
     start: u32,
     len: u32,
-    places: [Place; N],
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Place {
-    Steady(u16),
-    Lane(u8),
-}
-
-/// One column over some rows.
-#[derive(Clone, Copy)]
-pub enum Column<'a> {
-    Steady(u16),
-    Varied(&'a [u16]),
+    width: u8,
+    /// The columns that vary, as bits.
+    varied: u16,
+    /// For one that varies, its place in a row of `cells`. For another, its value.
+    columns: [u16; N],
 }
 
 impl<const N: usize> Default for Columns<N> {
     fn default() -> Self {
-        let places = [Place::Steady(0); N];
-        Columns { cells: Box::default(), capacity: 0, start: 0, len: 0, places }
+        const { assert!(N <= u16::BITS as usize) };
+        let (cells, columns) = (Box::default(), [0; N]);
+        Columns { cells, capacity: 0, start: 0, len: 0, width: 0, varied: 0, columns }
     }
 }
 
@@ -50,37 +44,66 @@ impl<const N: usize> Columns<N> {
         self.len as usize
     }
 
-    fn cell(&self, lane: u8, row: usize) -> usize {
-        usize::from(lane) * self.capacity as usize + self.start as usize + row
+    fn varies(&self, column: usize) -> bool {
+        self.varied & (1 << column) != 0
+    }
+
+    /// Where a row begins in `cells`.
+    fn cell(&self, row: usize) -> usize {
+        (self.start as usize + row) * usize::from(self.width)
     }
 
     /// `row` is less than [`Self::len`], here and below.
     pub fn get(&self, row: usize, column: usize) -> u16 {
-        match self.places[column] {
-            Place::Steady(value) => value,
-            Place::Lane(lane) => self.cells[self.cell(lane, row)],
-        }
+        let held = self.columns[column];
+        if self.varies(column) { self.cells[self.cell(row) + usize::from(held)] } else { held }
     }
 
     pub fn row(&self, row: usize) -> [u16; N] {
         from_fn(|column| self.get(row, column))
     }
 
-    pub fn column(&self, column: usize, rows: Range<usize>) -> Column<'_> {
-        match self.places[column] {
-            Place::Steady(value) => Column::Steady(value),
-            Place::Lane(lane) => {
-                Column::Varied(&self.cells[self.cell(lane, rows.start)..][..rows.len()])
-            }
+    /// Calls `take` with each of `values` and the column's cell in its row, from `first` on.
+    #[inline(always)]
+    pub fn read(
+        &self,
+        column: usize,
+        first: usize,
+        values: &mut [f32],
+        take: impl Fn(&mut f32, u16),
+    ) {
+        let held = self.columns[column];
+        if !self.varies(column) {
+            return values.iter_mut().for_each(|value| take(value, held));
         }
+        let (cells, at) = (&self.cells[self.cell(first)..], usize::from(held));
+        // Most tracks have two that vary. Their rows are read whole, in a loop that is vectorised.
+        if self.width == 2 {
+            for (value, &[low, high]) in values.iter_mut().zip(cells.as_chunks().0) {
+                let row = u32::from(low) | u32::from(high) << u16::BITS;
+                take(value, (row >> (u32::from(held) * u16::BITS)) as u16);
+            }
+        } else {
+            let rows = cells.chunks_exact(self.width.into());
+            values.iter_mut().zip(rows).for_each(|(value, row)| take(value, row[at]));
+        }
+    }
+
+    /// Those of `rows` for which there is room.
+    pub fn prefetch(&self, rows: Range<usize>) {
+        prefetch(&self.cells[self.cell(rows.start)..self.cell(rows.end).min(self.cells.len())]);
     }
 
     pub fn set(&mut self, row: usize, values: [u16; N]) {
         self.make_room(0, values);
-        for (place, value) in self.places.into_iter().zip(values) {
-            if let Place::Lane(lane) = place {
-                self.cells[self.cell(lane, row)] = value;
-            }
+        self.write(row, values);
+    }
+
+    fn write(&mut self, row: usize, values: [u16; N]) {
+        let (first, mut varied) = (self.cell(row), self.varied);
+        for cell in &mut self.cells[first..][..self.width.into()] {
+            *cell = values[varied.trailing_zeros() as usize];
+            varied &= varied - 1;
         }
     }
 
@@ -88,15 +111,11 @@ impl<const N: usize> Columns<N> {
     #[inline]
     pub fn insert(&mut self, row: usize, count: usize, values: [u16; N]) {
         self.make_room(count, values);
-        for (place, value) in self.places.into_iter().zip(values) {
-            if let Place::Lane(lane) = place {
-                let later = self.cell(lane, row)..self.cell(lane, self.len());
-                if !later.is_empty() {
-                    self.cells.copy_within(later.clone(), later.start + count);
-                }
-                self.cells[later.start..][..count].fill(value);
-            }
+        if row < self.len() {
+            let (later, to) = (self.cell(row)..self.cell(self.len()), self.cell(row + count));
+            self.cells.copy_within(later, to);
         }
+        (row..row + count).for_each(|row| self.write(row, values));
         self.len += count as u32;
     }
 
@@ -115,68 +134,48 @@ impl<const N: usize> Columns<N> {
     /// For `count` more rows, and for `values` in any row.
     #[inline]
     fn make_room(&mut self, count: usize, values: [u16; N]) {
-        let holds = |(place, value): (&Place, u16)| match *place {
-            Place::Steady(steady) => steady == value,
-            Place::Lane(_) => true,
-        };
-        let fits = self.start as usize + self.len() + count <= self.capacity as usize;
-        if !(fits && self.places.iter().zip(values).all(holds)) {
+        let differs = |column: usize| u16::from(self.columns[column] != values[column]) << column;
+        let is_steady = (0..N).map(differs).fold(0, BitOr::bitor) & !self.varied == 0;
+        if !is_steady || self.start as usize + self.len() + count > self.capacity as usize {
             self.lay_out(count, values);
         }
     }
 
-    /// Moves the rows to the start of their lanes, in new memory if need be. A column that has
-    /// stopped varying loses its lane here.
+    /// Moves the rows to the start of their memory, which is new if need be. A column that has
+    /// stopped varying loses its cells here.
     #[cold]
     fn lay_out(&mut self, count: usize, values: [u16; N]) {
-        let (len, mut lanes) = (self.len(), 0);
-        let old: [Column; N] = from_fn(|column| self.column(column, 0..len));
-        let places = from_fn(|column| {
-            let is_steady = match old[column] {
-                Column::Steady(value) => len == 0 || value == values[column],
-                Column::Varied(cells) => cells.iter().all(|&cell| cell == values[column]),
-            };
-            lanes += u8::from(!is_steady);
-            if is_steady { Place::Steady(values[column]) } else { Place::Lane(lanes - 1) }
-        });
+        let (len, mut new) =
+            (self.len(), Columns { len: self.len, columns: values, ..Self::default() });
+        let will_vary = |&column: &usize| {
+            let rows = if self.varies(column) { len } else { len.min(1) };
+            (0..rows).any(|row| self.get(row, column) != values[column])
+        };
+        for column in (0..N).filter(will_vary) {
+            new.columns[column] = new.width.into();
+            (new.varied, new.width) = (new.varied | 1 << column, new.width + 1);
+        }
         let wanted = (len + count + len / SPARE_FRACTION).max(LEAST_ROWS);
-        let capacity = rows_in_allocation(wanted, lanes.into());
-        if (places, capacity) == (self.places, self.capacity as usize) {
-            let start = std::mem::take(&mut self.start) as usize;
-            let lanes = self.cells.chunks_mut(capacity);
-            return lanes.for_each(|lane| lane.copy_within(start..start + len, 0));
+        new.capacity = rows_in_allocation(wanted, new.width.into()) as u32;
+        let (size, rows) = (new.cell(new.capacity as usize), self.cell(0)..self.cell(len));
+        if new.varied != self.varied {
+            new.cells = vec![0; size].into();
+            (0..len).for_each(|row| new.write(row, self.row(row)));
+        } else if size != self.cells.len() {
+            new.cells = vec![0; size].into();
+            new.cells[..rows.len()].copy_from_slice(&self.cells[rows]);
+        } else {
+            new.cells = std::mem::take(&mut self.cells);
+            new.cells.copy_within(rows, 0);
         }
-        let mut cells = Vec::with_capacity(usize::from(lanes) * capacity);
-        for (place, old) in places.iter().zip(old) {
-            let end = cells.len() + capacity;
-            match (place, old) {
-                (Place::Steady(_), _) => continue,
-                (_, Column::Steady(value)) => cells.resize(end, value),
-                (_, Column::Varied(old)) => cells.extend_from_slice(old),
-            }
-            cells.resize(end, 0);
-        }
-        let (cells, capacity) = (cells.into(), capacity as u32);
-        *self = Columns { cells, capacity, start: 0, len: self.len, places };
+        *self = new;
     }
 }
 
 /// How many rows fit in the memory that an allocator would give for `wanted`.
-fn rows_in_allocation(wanted: usize, lanes: usize) -> usize {
-    let cells = wanted * lanes.max(1);
-    cells.next_multiple_of((1 << cells.ilog2()) / SIZES_PER_DOUBLING) / lanes.max(1)
-}
-
-impl Column<'_> {
-    /// Calls `take` with each of `values` and its row's cell, in a loop that the compiler vectorises.
-    pub fn read(self, values: &mut [f32], take: impl Fn(&mut f32, u16)) {
-        match self {
-            Column::Steady(cell) => values.iter_mut().for_each(|value| take(value, cell)),
-            Column::Varied(cells) => {
-                values.iter_mut().zip(cells).for_each(|(value, &cell)| take(value, cell))
-            }
-        }
-    }
+fn rows_in_allocation(wanted: usize, width: usize) -> usize {
+    let cells = wanted * width.max(1);
+    cells.next_multiple_of((1 << cells.ilog2()) / SIZES_PER_DOUBLING) / width.max(1)
 }
 
 #[cfg(test)]
@@ -208,6 +207,13 @@ mod tests {
                     }
                 }
                 prop_assert_eq!(&Vec::from_iter((0..columns.len()).map(|at| columns.row(at))), &model);
+                for column in 0..3 {
+                    let first = at.min(model.len());
+                    let mut read = vec![f32::NAN; model.len() - first];
+                    columns.read(column, first, &mut read, |value, cell| *value = cell.into());
+                    prop_assert!(read.into_iter().eq(model[first..].iter().map(|row| f32::from(row[column]))));
+                }
+                columns.prefetch(model.len()..model.len() + count);
             }
         }
     }

@@ -4,6 +4,7 @@ mod columns;
 pub mod devices;
 pub mod hook;
 mod packed;
+pub mod prefetch;
 pub mod rank;
 pub mod rows;
 pub mod series;
@@ -286,6 +287,7 @@ impl JobWindow {
             }
         };
         let (member, end_s) = (&mut self.members[index], report.end_s + offset_s);
+        member.prefetch_latest();
         let loaded = |index: &u32| {
             report.gpus.iter().any(|gpu| gpu.index == *index && gpu.utilization > Some(LOADED))
         };
@@ -402,6 +404,7 @@ impl JobWindow {
             self.sort();
         }
         for (index, member) in self.members.iter_mut().enumerate() {
+            member.prefetch_oldest();
             member.drop_before(time_s);
             if index >= WAVE_HOSTS || self.has_timed_steps {
                 (member.gpu_wave, member.port_wave) = Default::default();

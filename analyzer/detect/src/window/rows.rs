@@ -2,6 +2,7 @@
 
 use super::columns::Columns;
 use super::packed::Packed;
+use multiversion::multiversion;
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -132,6 +133,11 @@ impl Rows {
         self.stretches().flat_map(Stretch::rows)
     }
 
+    /// Those of `rows` for which there is room.
+    pub fn prefetch(&self, rows: Range<usize>) {
+        self.cells.prefetch(rows);
+    }
+
     /// Gives back the memory of rows that have been dropped, if that is most of it.
     pub fn shrink(&mut self) {
         self.cells.shrink();
@@ -204,6 +210,11 @@ impl Stretch<'_> {
         self.first_seq.wrapping_add((row * usize::from(self.span)) as i32)
     }
 
+    /// Each row's [`Row::seq`].
+    pub fn seqs(self) -> impl Iterator<Item = i32> {
+        (0..self.places().len()).map(move |row| self.seq(row))
+    }
+
     pub fn rows(self) -> impl ExactSizeIterator<Item = Row> {
         let row = move |(row, place)| Row {
             seq: self.seq(row),
@@ -220,12 +231,7 @@ impl Stretch<'_> {
             let rows = list.len().min(self.places().len());
             &mut list[..rows]
         });
-        let column = |column| self.cells.column(column, self.places());
-        column(OWN).read(own, |value, cell| *value = share(cell.into()));
-        column(OWN).read(ready, |value, cell| *value = cell.into());
-        column(EXCHANGE).read(ready, |value, cell| *value = share(*value + f32::from(cell)));
-        column(WALL).read(wall_s, |value, cell| *value = seconds(cell));
-        column(CALLS).read(calls, |value, cell| *value = cell.into());
+        unpack(self.cells, self.start, [own, ready, wall_s, calls]);
     }
 
     /// What is left without the first `rows`.
@@ -233,6 +239,16 @@ impl Stretch<'_> {
         let rows = rows.min(self.places().len());
         Stretch { first_seq: self.seq(rows), start: self.start + rows, ..self }
     }
+}
+
+#[multiversion(targets("x86_64+avx2"))]
+fn unpack(cells: &Columns<COUNT>, first: usize, lists: [&mut [f32]; 4]) {
+    let [own, ready, wall_s, calls] = lists;
+    cells.read(OWN, first, own, |value, cell| *value = share(cell.into()));
+    cells.read(OWN, first, ready, |value, cell| *value = cell.into());
+    cells.read(EXCHANGE, first, ready, |value, cell| *value = share(*value + f32::from(cell)));
+    cells.read(WALL, first, wall_s, |value, cell| *value = seconds(cell));
+    cells.read(CALLS, first, calls, |value, cell| *value = cell.into());
 }
 
 #[cfg(test)]

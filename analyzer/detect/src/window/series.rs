@@ -2,10 +2,12 @@
 
 use super::columns::Columns;
 use super::packed::Packed;
-use std::collections::VecDeque;
+use smallvec::SmallVec;
 use std::ops::Range;
 
 pub const BUCKET_S: f64 = 10.0;
+/// Those of the default window, and of the reports that come until the next evaluation.
+const USUAL_BUCKETS: usize = 64;
 
 /// The bucket that holds the moment just before `time_s`.
 pub fn bucket_at(time_s: f64) -> i64 {
@@ -34,7 +36,7 @@ fn unpack(cell: u16) -> f32 {
 pub struct Series<const N: usize> {
     first: i64,
     /// How many each bucket has had, up to 255. Later ones all weigh as the last of those does.
-    reports: VecDeque<u8>,
+    reports: SmallVec<[u8; USUAL_BUCKETS]>,
     /// A bucket with no report repeats another, so that a gap does not make a steady column vary.
     means: Columns<N>,
 }
@@ -59,7 +61,7 @@ impl<const N: usize> Series<N> {
         let means = values.map(|value| value.map_or(NONE, pack));
         if bucket < self.first {
             let count = (self.first - bucket) as usize;
-            (0..count).for_each(|_| self.reports.push_front(0));
+            self.reports.insert_many(0, std::iter::repeat_n(0, count));
             self.means.insert(0, count, means);
             self.first = bucket;
         }
@@ -78,6 +80,10 @@ impl<const N: usize> Series<N> {
         self.reports.drain(..old);
         self.means.drop_front(old);
         self.first += old as i64;
+    }
+
+    pub fn prefetch_latest(&self) {
+        self.means.prefetch(self.means.len().saturating_sub(2)..self.means.len() + 1);
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,6 +1,7 @@
 //! One process's steps over the window, as one of its groups numbers them.
 
 use super::MICROSECOND_S;
+use super::prefetch::{REPORT_ROWS, prefetch};
 use super::rows::{Row, Rows};
 use laggard_telemetry::report::{Places, Track};
 use laggard_telemetry::sample::Op;
@@ -146,6 +147,21 @@ impl TrackWindow {
         }
         let later = self.places.iter().rev().take_while(|(known, _)| *known >= seq).count();
         self.places.insert(self.places.len() - later, (seq, Places::from_bytes(bytes)));
+    }
+
+    /// What the next report reads or writes: the first row, the last, and the places that give way.
+    pub fn prefetch_latest(&self) {
+        self.rows.prefetch(0..1);
+        self.rows.prefetch(self.rows.len()..self.rows.len() + REPORT_ROWS);
+        let places = self.places.iter().take(REPORT_ROWS).chain(self.places.back());
+        places.for_each(|places| prefetch(std::slice::from_ref(places)));
+    }
+
+    /// All that it is compared by.
+    pub fn prefetch(&self) {
+        self.rows.prefetch(0..self.rows.len());
+        let (older, newer) = self.places.as_slices();
+        [older, newer].into_iter().for_each(prefetch);
     }
 
     fn drop_oldest(&mut self) {

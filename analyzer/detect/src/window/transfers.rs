@@ -1,6 +1,7 @@
 //! The best rate that one process saw in one group, or with one peer, in each ten-second bucket.
 
 use super::packed::Packed;
+use super::prefetch::prefetch;
 use laggard_telemetry::report::Transfer;
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -47,6 +48,10 @@ impl TransferWindow {
         self.rates[index].0 = self.rates[index].0.max(Rate::new(transfer.bytes_per_s).0);
     }
 
+    pub fn prefetch_latest(&self) {
+        prefetch(self.rates.back().map_or(&[], std::slice::from_ref));
+    }
+
     pub fn buckets(&self) -> Range<i64> {
         self.first..self.first + self.rates.len() as i64
     }
@@ -56,8 +61,8 @@ impl TransferWindow {
         let index =
             |bucket: i64| (bucket.saturating_sub(self.first).max(0) as usize).min(self.rates.len());
         let rates = self.rates.range(index(buckets.start)..index(buckets.end.max(buckets.start)));
-        let best = rates.max_by_key(|rate| rate.0).filter(|best| best.0 > 0)?;
-        Some(best.get())
+        let best = rates.map(|rate| rate.0).fold(0, u16::max);
+        (best > 0).then(|| Rate::get(Packed(best)))
     }
 
     /// False if nothing is left.

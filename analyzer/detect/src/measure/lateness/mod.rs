@@ -14,7 +14,7 @@ use super::symptoms::Symptom;
 use crate::model::peers::{Peer, PeerGroup, Work};
 use crate::model::steps::{RankSteps, StepTable};
 use crate::model::{KEPT_SHARE, Snapshot};
-use crate::stats::{self, mean, median};
+use crate::stats::{self, median};
 use expected::Expected;
 use search::Search;
 use std::ops::Range;
@@ -30,6 +30,8 @@ pub struct GroupLateness<'a> {
     pub table: StepTable,
     /// Whether no call hides compute, so that own time needs no places to undo that.
     pub is_exact: bool,
+    /// Whether its ranks trade with other roles, as stages and experts do.
+    pub has_exchanges: bool,
     places: OnceLock<UsualPlaces>,
     difference_of_last: OnceLock<Option<Difference>>,
     symptoms: &'a [Symptom],
@@ -71,8 +73,11 @@ impl<'a> GroupLateness<'a> {
         evidence_needed: f32,
     ) -> Self {
         let table = StepTable::new(group);
+        let exchanges = table.ready.iter().zip(&table.own).map(|(ready, own)| ready - own);
         let mut this = GroupLateness {
             group,
+            has_exchanges: exchanges.clone().any(|share| share > MIN_EXCHANGES)
+                && median(exchanges) > MIN_EXCHANGES,
             is_exact: group.peers.iter().all(|it| it.rank.hook().is_some_and(|it| !it.overlaps)),
             places: OnceLock::new(),
             difference_of_last: OnceLock::new(),
@@ -87,6 +92,7 @@ impl<'a> GroupLateness<'a> {
             table,
         };
         this.compare_ranks(snapshot, KEPT_SHARE * evidence_needed);
+        this.table.trim_sample();
         this
     }
 
@@ -112,6 +118,7 @@ impl<'a> GroupLateness<'a> {
         for (number, peer) in group.peers.iter().enumerate() {
             let sampled = sample.next_if(|(sampled, _)| *sampled == number);
             let steps = sampled.map(|(_, steps)| steps).unwrap_or_else(|| {
+                group.peers.get(number + 1).inspect(|next| next.track.prefetch());
                 table.fill(peer, &mut scratch);
                 &scratch
             });
@@ -224,12 +231,6 @@ impl<'a> GroupLateness<'a> {
         !self.group.peers[0].rank.neighbours.is_empty()
     }
 
-    /// Whether its ranks trade with other roles, as stages and experts do.
-    pub fn has_exchanges(&self) -> bool {
-        median(self.table.ready.iter().zip(&self.table.own).map(|(ready, own)| ready - own))
-            > MIN_EXCHANGES
-    }
-
     /// Whether most of what the step has grown by since before `column` is in the typical rank's work.
     pub fn work_grew_at(&self, column: usize) -> bool {
         let table = &self.table;
@@ -248,10 +249,14 @@ impl<'a> GroupLateness<'a> {
 
     /// The mean over some columns of a share of the step, weighted by the steps' lengths.
     pub fn mean_share(&self, columns: Range<usize>, share: impl Fn(usize) -> f32) -> f32 {
-        let wall_s = &self.table.wall_s;
-        let seen =
-            || columns.clone().filter(|&column| !(share(column) + self.table.own[column]).is_nan());
-        mean(seen().map(|column| share(column) * wall_s[column]))
-            / mean(seen().map(|column| wall_s[column]))
+        let (mut part_s, mut whole_s) = (0.0, 0.0);
+        for column in columns {
+            let (share, wall_s) = (share(column), self.table.wall_s[column]);
+            if !(share + self.table.own[column] + wall_s).is_nan() {
+                (part_s, whole_s) =
+                    (part_s + f64::from(share * wall_s), whole_s + f64::from(wall_s));
+            }
+        }
+        (part_s / whole_s) as f32
     }
 }

@@ -4,7 +4,7 @@ use super::kind::{Effect, Kind, Reader, Threshold, Unit};
 use crate::measure::ports::in_use;
 use crate::result::Cause;
 use crate::window::MemberWindow;
-use crate::window::devices::{PortWindow, port};
+use crate::window::devices::PortWindow;
 
 pub const KIND: Kind = Kind {
     label: "carries {} of its host's traffic",
@@ -17,11 +17,10 @@ pub const KIND: Kind = Kind {
 };
 
 fn share_of_traffic(host: &MemberWindow, port: &PortWindow, bucket: i64) -> Option<f32> {
-    let sent = |port: &PortWindow| port.series.get(bucket, port::TX);
     let (mut total, mut own) = (0.0, None);
-    for used in in_use(host, bucket) {
-        total += sent(used);
-        own = own.or(std::ptr::eq(used, port).then(|| sent(used)));
+    for (used, sent) in in_use(host, bucket) {
+        total += sent;
+        own = own.or(std::ptr::eq(used, port).then_some(sent));
     }
     Some(own? / total)
 }
