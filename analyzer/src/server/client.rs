@@ -1,5 +1,6 @@
 //! Serves one connection, within limits on its buffers and idle time.
 
+use super::socket::Ticker;
 use axum::Router;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -8,21 +9,21 @@ use hyper_util::service::TowerToHyperService;
 use prometheus::IntGauge;
 use std::future::poll_fn;
 use std::net::IpAddr;
-use std::pin::Pin;
-use std::sync::{Mutex, PoisonError};
+use std::os::fd::RawFd;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep};
 
 /// The most that a connection buffers, and so the longest head of a request.
 const BUFFER_BYTES: usize = 16 << 10;
 /// What a resting connection buffers: enough to notice a request.
 const RESTING_BYTES: usize = 16;
-/// A request that is answered by itself finds the processor's caches cold, and so costs more. From
-/// `BUSY_CONNECTIONS` on, those that have rested are answered together at each tick.
-const TICK: Duration = Duration::from_millis(250);
+/// From this many on, connections that rest wait for the [`Ticker`]. With fewer, it saves little.
 const BUSY_CONNECTIONS: i64 = 256;
 
 /// The address that a request came from.
@@ -57,47 +58,60 @@ pub struct Client {
     pub peer: Peer,
     pub router: Router,
     pub patience: Duration,
-    pub closing: watch::Receiver<()>,
     pub connections: Counted,
-    /// The same for all clients.
-    pub first_tick: Instant,
+    pub ticker: Arc<Ticker>,
+    /// The socket under the stream that it serves.
+    pub fd: RawFd,
 }
 
 impl Client {
     /// A client that goes away or talks nonsense harms only itself, so no error is reported.
-    pub async fn serve(mut self, stream: impl AsyncRead + AsyncWrite + Unpin) {
+    pub async fn serve(
+        self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        mut closing: watch::Receiver<()>,
+    ) {
         let mut stream = BufReader::with_capacity(RESTING_BYTES, stream);
-        while let Some(Rests { can_wait }) = Box::pin(self.answer(&mut stream)).await {
+        // Both are made once: to wait on them anew would take a place in the runtime's lists each time.
+        let (mut closing, mut silence) = (pin!(closing.changed()), pin!(sleep(self.patience)));
+        while Box::pin(self.answer(&mut stream, closing.as_mut())).await {
+            silence.as_mut().reset(Instant::now() + self.patience);
             let request = async {
                 stream.flush().await?;
                 stream.fill_buf().await.map(|bytes| !bytes.is_empty())
             };
             let asks = tokio::select! {
-                asks = timeout(self.patience, request) => matches!(asks, Ok(Ok(true))),
-                _ = self.closing.changed() => false,
+                biased;
+                asks = request => matches!(asks, Ok(true)),
+                _ = &mut closing => false,
+                () = &mut silence => false,
             };
             if !asks {
                 return;
             }
-            if can_wait && self.connections.0.get() >= BUSY_CONNECTIONS {
-                let ticks = self.first_tick.elapsed().div_duration_f64(TICK).ceil();
-                sleep_until(self.first_tick + TICK.mul_f64(ticks)).await;
-            }
         }
     }
 
-    /// Answers requests until the connection [`Rests`], or until it ends.
-    async fn answer(&mut self, stream: impl AsyncRead + AsyncWrite + Unpin) -> Option<Rests> {
-        let (router, peer) = (TowerToHyperService::new(self.router.clone()), self.peer);
-        let rests = &Mutex::new(None);
-        let rests = || rests.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Answers requests until the connection [`Rests`]. False if it has ended instead.
+    async fn answer(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        closing: impl Future,
+    ) -> bool {
+        let router = TowerToHyperService::new(self.router.clone());
+        let is_resting = &AtomicBool::new(false);
         let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
-            *rests() = None;
-            request.extensions_mut().insert(peer);
+            is_resting.store(false, Relaxed);
+            request.extensions_mut().insert(self.peer);
             let reply = router.call(request);
             async move {
-                let reply = reply.await;
-                reply.inspect(|it| *rests() = it.extensions().get::<Rests>().copied())
+                reply.await.inspect(|reply| {
+                    let Some(Rests { can_wait }) = reply.extensions().get() else { return };
+                    is_resting.store(true, Relaxed);
+                    if *can_wait && self.connections.0.get() >= BUSY_CONNECTIONS {
+                        self.ticker.set_aside(self.fd);
+                    }
+                })
             }
         });
         let mut connection = http1::Builder::new()
@@ -108,16 +122,17 @@ impl Client {
             .half_close(true)
             .serve_connection(TokioIo::new(stream), service);
         let until_rest = poll_fn(|context| match Pin::new(&mut connection).poll(context) {
-            Poll::Ready(_) => Poll::Ready(None),
-            Poll::Pending => rests().map_or(Poll::Pending, |rests| Poll::Ready(Some(rests))),
+            Poll::Pending if is_resting.load(Relaxed) => Poll::Ready(true),
+            ended => ended.map(|_| false),
         });
         tokio::select! {
+            biased;
             // A part of a request that was sent without waiting for the reply cannot be put back.
-            rests = until_rest => rests.filter(|_| connection.into_parts().read_buf.is_empty()),
-            _ = self.closing.changed() => {
+            rests = until_rest => rests && connection.into_parts().read_buf.is_empty(),
+            _ = closing => {
                 Pin::new(&mut connection).graceful_shutdown();
                 let _ = connection.await;
-                None
+                false
             }
         }
     }

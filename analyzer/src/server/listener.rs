@@ -1,6 +1,7 @@
 //! Accepts connections, within a limit on their number.
 
 use super::client::{Client, Counted, Peer};
+use super::socket::{Socket, Ticker};
 use crate::analyzer::Analyzer;
 use crate::config;
 use anyhow::{Context, Result};
@@ -9,11 +10,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 /// Open files that connections may not take, kept for the store and the schedulers.
@@ -23,6 +25,7 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
 pub struct Listener {
     pub url: String,
     socket: TcpListener,
+    ticker: Arc<Ticker>,
     analyzer: Arc<Analyzer>,
     max_connections: i64,
     tls: watch::Sender<Option<TlsAcceptor>>,
@@ -44,6 +47,7 @@ impl Listener {
                 socket.local_addr()?
             ),
             socket,
+            ticker: Ticker::new()?,
             max_connections: files.min(config.max_connections as u64) as i64,
             tls: watch::Sender::new(tls),
             closing: watch::Sender::new(()),
@@ -57,10 +61,19 @@ impl Listener {
     }
 
     pub async fn serve(&self, router: Router) {
-        let counters = &self.analyzer.counters;
-        let (patience, first_tick) = (self.analyzer.config.server.patience(), Instant::now());
+        tokio::join!(self.keep_accepting(router), self.ticker.run());
+    }
+
+    async fn accept(&self) -> std::io::Result<(Socket, SocketAddr)> {
+        let (stream, address) = self.socket.accept().await?;
+        Ok((Socket::new(stream, self.ticker.clone())?, address))
+    }
+
+    async fn keep_accepting(&self, router: Router) {
+        let (counters, patience) =
+            (&self.analyzer.counters, self.analyzer.config.server.patience());
         loop {
-            let (stream, address) = match self.socket.accept().await {
+            let (stream, address) = match self.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");
@@ -82,16 +95,17 @@ impl Listener {
                 peer: Peer(address.ip().to_canonical()),
                 router: router.clone(),
                 patience,
-                closing: self.closing.subscribe(),
-                first_tick,
+                ticker: self.ticker.clone(),
+                fd: stream.as_raw_fd(),
                 connections: Counted::new(counters.connections.clone()),
             };
+            let closing = self.closing.subscribe();
             // Two kinds of task, so that a plain connection does not carry the room for TLS.
             match self.tls.borrow().clone() {
-                None => tokio::spawn(client.serve(stream)),
+                None => tokio::spawn(client.serve(stream, closing)),
                 Some(tls) => tokio::spawn(async move {
                     if let Ok(Ok(stream)) = Box::pin(timeout(patience, tls.accept(stream))).await {
-                        client.serve(Box::new(stream)).await;
+                        client.serve(Box::new(stream), closing).await;
                     }
                 }),
             };

@@ -10,6 +10,7 @@ mod listener;
 mod pod_tokens;
 pub mod probes;
 mod problem;
+mod socket;
 mod tokens;
 
 use crate::analyzer::Analyzer;

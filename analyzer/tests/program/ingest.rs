@@ -1,4 +1,4 @@
-use crate::harness::{Serving, batch, last_words, status, wait_for};
+use crate::harness::{Serving, batch, client, folder, last_words, status, wait_for};
 use laggard_telemetry::report::{Batch, Job, Report, Wave};
 use laggard_telemetry::wire::{self, MAX_BODY_BYTES};
 use rustix::process::Signal;
@@ -94,6 +94,36 @@ fn a_whole_fleet_keeps_its_connections_from_batch_to_batch() {
         agents.iter().for_each(|agent| assert_eq!(reply(agent), "HTTP/1.1 204 No Content"));
     }
     assert_eq!(server.metric("laggard_ingest_reports_total"), Some(900.0));
+}
+
+#[test]
+fn in_a_whole_fleet_connections_that_close_or_fall_silent_are_let_go() {
+    let server = Serving::start("[server]\nclient_timeout_s = 3");
+    let mut agents: Vec<TcpStream> = (0..300).map(|_| server.raw(b"")).collect();
+    agents.iter_mut().for_each(|agent| agent.write_all(&push_request()).unwrap());
+    agents.iter().for_each(|agent| assert_eq!(reply(agent), "HTTP/1.1 204 No Content"));
+    agents.truncate(150);
+    agents.into_iter().for_each(|agent| assert_eq!(last_words(agent), ""));
+    wait_for("only the scrape", || (server.metric("laggard_connections")? == 1.0).then_some(()));
+}
+
+#[test]
+fn in_a_whole_fleet_a_tls_connection_serves_pushes_and_other_requests() {
+    let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+    let server = Serving::start_in(folder(&[
+        ("laggard.toml", "[server]\ntls_cert_file = 'cert'\ntls_key_file = 'key'"),
+        ("cert", &own.cert.pem()),
+        ("key", &own.signing_key.serialize_pem()),
+    ]));
+    let _others: Vec<TcpStream> = (0..300).map(|_| server.raw(b"")).collect();
+    let trusted = reqwest::Certificate::from_der(own.cert.der()).unwrap();
+    let agent = client().tls_certs_only([trusted]).build().unwrap();
+    for _ in 0..3 {
+        let push = agent.post(format!("{}{}", server.url, wire::PATH));
+        assert_eq!(status(push.body(wire::encode(&batch("a")).unwrap())), 204);
+    }
+    let metrics = agent.get(format!("{}/metrics", server.url)).send().unwrap().text().unwrap();
+    assert!(metrics.contains("\nlaggard_connections 301\n"), "{metrics}");
 }
 
 #[test]
