@@ -1,10 +1,10 @@
 //! What one evaluation found. Readers share it, so none of them holds up ingest.
 
+use foldhash::HashSet;
 use laggard_detect::Engine;
 use laggard_detect::result::{Document, JobKey, JobResult, Suspect, Verdict};
 use laggard_detect::view::HostInfo;
 use serde::{Deserialize, Serialize};
-use std::collections::HashSet;
 use utoipa::ToSchema;
 
 #[derive(Debug, Default)]

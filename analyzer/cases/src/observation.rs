@@ -1,10 +1,11 @@
 //! What the case rules are told of one evaluation, and how that is copied out of the engine.
 
 use crate::hardware::Hardware;
+use foldhash::{HashMap, HashSet};
 use laggard_detect::result::{Document, JobKey, JobResult, Suspect};
 use laggard_detect::view::{Comparison, HostInfo, Step};
 use laggard_detect::{Engine, Evidence};
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The columns of a stored comparison.
 const COLUMNS: usize = 60;
@@ -131,7 +132,7 @@ impl Observer {
         let suspects: HashSet<(&str, &str)> = (document.jobs.iter())
             .flat_map(|job| job.suspects.iter().map(|s| (&*job.key.cluster, &*s.host)))
             .collect();
-        let mut jobs_of_watched_hosts = HashSet::new();
+        let mut jobs_of_watched_hosts = HashSet::default();
         for host in engine.hosts() {
             let (cluster, name) = (&host.identity.cluster, &host.identity.name);
             let seen = match clusters.get_mut(cluster) {

@@ -4,7 +4,7 @@
 pub mod catalogue;
 
 use crate::analyzer::Analyzer;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{HostState, Snapshot};
 use catalogue::*;
 use laggard_cases_core::Status;
 use laggard_cases_core::case::{ReportStatus, State};
@@ -15,7 +15,7 @@ use laggard_history::rerun::RerunOutcome;
 use prometheus::core::Collector;
 use prometheus::{
     CounterVec, GaugeVec, Histogram, HistogramOpts, IntCounter, IntGauge, Opts, Registry,
-    TextEncoder,
+    TextEncoder, proto,
 };
 
 const DECLARED_WELL: &str = "a test registers every metric of the catalogue";
@@ -110,13 +110,7 @@ impl Scrape {
         register(&self.0, IntCounter::with_opts(metric.options())).inc_by(value);
     }
 
-    fn hosts(&self, snapshot: &Snapshot) {
-        let (up, straggler) = (self.gauges(HOST_UP), self.gauges(HOST_STRAGGLER));
-        for host in &snapshot.hosts {
-            let labels = [&*host.cluster, &host.host, &host.instance_id];
-            up(&labels, Some(host.up.into()));
-            straggler(&labels, host.straggler.map(f64::from));
-        }
+    fn suspects(&self, snapshot: &Snapshot) {
         let slowdown = self.gauges(SUSPECT_SLOWDOWN);
         for (job, suspect) in snapshot.suspects() {
             let instance_id = suspect.instance_id.as_deref().unwrap_or_default();
@@ -199,6 +193,36 @@ impl Scrape {
     }
 }
 
+/// Hosts are many, distinct and in order. A registry, which would hash and sort their labels, takes
+/// several times as long.
+fn write_hosts(
+    text: &mut String,
+    metric: Metric,
+    snapshot: &Snapshot,
+    value: impl Fn(&HostState) -> Option<bool>,
+) -> prometheus::Result<()> {
+    let series = |host: &HostState| {
+        let mut gauge = proto::Gauge::default();
+        gauge.set_value(value(host)?.into());
+        let label = |(name, value): (&&str, &String)| {
+            let mut label = proto::LabelPair::default();
+            label.set_name(name.to_string());
+            label.set_value(value.clone());
+            label
+        };
+        let labels = metric.labels.iter().zip([&host.cluster, &host.host, &host.instance_id]);
+        let mut series = proto::Metric::from_gauge(gauge);
+        series.set_label(labels.map(label).collect());
+        Some(series)
+    };
+    let mut family = proto::MetricFamily::default();
+    family.set_name(metric.name.into());
+    family.set_help(metric.help.into());
+    family.set_field_type(proto::MetricType::GAUGE);
+    family.set_metric(snapshot.hosts.iter().filter_map(series).collect());
+    if family.get_metric().is_empty() { Ok(()) } else { TextEncoder.encode_utf8(&[family], text) }
+}
+
 /// The text of `/metrics`.
 pub fn render(analyzer: &Analyzer) -> prometheus::Result<String> {
     let (scrape, snapshot) = (Scrape::default(), analyzer.snapshot());
@@ -207,7 +231,7 @@ pub fn render(analyzer: &Analyzer) -> prometheus::Result<String> {
     scrape.gauges(PROMETHEUS_UP)(&[], analyzer.following.is_up().map(f64::from));
     scrape.gauges(DETECTING)(&[], Some(analyzer.is_detecting().into()));
     scrape.count(LOG_LINES_DROPPED, crate::logging::dropped());
-    scrape.hosts(&snapshot);
+    scrape.suspects(&snapshot);
     let history = analyzer.recorder.status();
     scrape.jobs(&snapshot, &history);
     scrape.totals(&history);
@@ -215,5 +239,8 @@ pub fn render(analyzer: &Analyzer) -> prometheus::Result<String> {
     scrape.automation(&analyzer.cases.status());
     let mut families = analyzer.counters.registry.gather();
     families.extend(scrape.0.gather());
-    TextEncoder.encode_to_string(&families)
+    let mut text = TextEncoder.encode_to_string(&families)?;
+    write_hosts(&mut text, HOST_STRAGGLER, &snapshot, |host| host.straggler)?;
+    write_hosts(&mut text, HOST_UP, &snapshot, |host| Some(host.up))?;
+    Ok(text)
 }

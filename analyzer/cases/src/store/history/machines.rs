@@ -205,18 +205,19 @@ async fn save(
         ),
     };
     let write = write.bind(column(&name.cluster)).bind(column(&name.host)).bind(seen_s);
+    if let Some(id) = id {
+        sql!("DELETE FROM machine_parts WHERE machine = $1", id).execute(&mut *tx).await?;
+    }
     let id =
         write.bind(column(&search)).bind(json(machine)?).fetch_one(&mut *tx).await?.try_get(0)?;
-    sql!("DELETE FROM machine_parts WHERE machine = $1", id).execute(&mut *tx).await?;
+    // In one statement: a new fleet has a dozen for each host, and each would wait for the store.
     let names = machine.names.iter().map(name_part).collect::<Result<Vec<_>, _>>()?;
-    for part in machine.hardware.parts().chain(&names) {
-        let insert = sql!(
-            "INSERT INTO machine_parts VALUES ($1, $2) ON CONFLICT DO NOTHING",
-            column(part),
-            id
-        );
-        insert.execute(&mut *tx).await?;
-    }
+    let parts = Vec::from_iter(machine.hardware.parts().chain(&names).map(|part| column(part)));
+    let rows = Vec::from_iter((0..parts.len()).map(|n| format!("(${}, $1)", n + 2))).join(", ");
+    let insert = format!("INSERT INTO machine_parts VALUES {rows} ON CONFLICT DO NOTHING");
+    let insert =
+        parts.into_iter().fold(sql!(AssertSqlSafe(insert), id), |sql, part| sql.bind(part));
+    insert.execute(tx).await?;
     Ok(id)
 }
 
