@@ -165,13 +165,14 @@ class OtherWays(Probed):
 
     def test_alone_it_is_judged_by_its_own_earlier_results(self):
         # With the control it leaves a third of their core free, or it might not get all of its share.
-        processor = Processor(self, 0.35)
+        share = 0.35
+        processor = Processor(self, share)
         code, first, speed_before = self.beside_a_control(processor)
         self.assertEqual((code, first["result"]), (SOME_UNKNOWN, "unknown"))
         # Two are needed to name it, and a copy saves half a minute.
         (kept,) = (self.dir / "state").rglob("*.json")
         kept.with_name("0.json").write_text(kept.read_text())
-        processor.cap(0.7 * 0.35)
+        processor.cap(0.7 * share)
         code, second, speed_after = self.beside_a_control(processor)
         self.assertEqual(code, SOME_NAMED)
         shortfall, drift = self.slow(second)["matmul", 0], speed_after / speed_before
