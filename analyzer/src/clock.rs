@@ -1,8 +1,12 @@
 //! The analyzer's time, which tests and the demo replace.
 
 use jiff::Timestamp;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
+
+/// From the year 2001 on. A smaller number counts from something else, such as a host's boot.
+pub const UNIX_TIMES_S: Range<f64> = 1e9..1e11;
 
 /// Tells the seconds since 1970.
 pub type Clock = Arc<dyn Fn() -> f64 + Send + Sync>;

@@ -4,7 +4,7 @@ use super::remote::Remote;
 use crate::text::{count, job_name, list, plain};
 use crate::views::Fleet;
 use anyhow::{Context, Result, bail};
-use laggard_detect::result::Verdict;
+use laggard_detect::result::{JobResult, Verdict};
 use serde_json::Value;
 use std::fmt::{self, Write};
 
@@ -100,18 +100,45 @@ fn jobs(out: &mut String, fleet: &Fleet) -> fmt::Result {
     if fleet.job_count > shown.len() {
         writeln!(out, "and {} more that lose less.", fleet.job_count - shown.len())?;
     }
-    for job in shown.iter().map(|job| &job.result).filter(|job| job.verdict != Verdict::Healthy) {
-        writeln!(
-            out,
-            "\n{}: {}\n  Next step: {}",
-            job_name(job),
-            plain(&job.summary),
-            plain(&job.next_step)
-        )?;
-    }
+    advice(out, shown.iter().map(|job| &job.result))?;
     for (job, rerun) in fleet.jobs.iter().filter_map(|job| Some((&job.result, job.rerun.as_ref()?)))
     {
         writeln!(out, "\n{}: {}", job_name(job), plain(&rerun.text))?;
     }
     Ok(())
+}
+
+/// What is the matter with each job that is not healthy. Jobs that are told the same share it.
+fn advice<'a>(out: &mut String, jobs: impl Iterator<Item = &'a JobResult>) -> fmt::Result {
+    let words = |job: &'a JobResult| (&job.summary, &job.next_step);
+    let mut left = Vec::from_iter(jobs.filter(|job| job.verdict != Verdict::Healthy));
+    while let Some(&first) = left.first() {
+        let alike =
+            Vec::from_iter(left.extract_if(.., |job| words(job) == words(first)).map(job_name));
+        let (summary, next_step) = (plain(&first.summary), plain(&first.next_step));
+        writeln!(out, "\n{}: {summary}\n  Next step: {next_step}", alike.join(", "))?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn jobs_that_are_told_the_same_share_a_paragraph() {
+        let job = |(id, summary): (&str, &str)| {
+            let mut job = JobResult {
+                summary: summary.into(),
+                next_step: "Look.".into(),
+                ..Default::default()
+            };
+            (job.key.id, job.key.cluster) = (id.into(), "default".into());
+            job
+        };
+        let mut out = String::new();
+        advice(&mut out, [("1", "Unseen."), ("2", "Slow."), ("3", "Unseen.")].map(job).iter())
+            .unwrap();
+        assert_eq!(out, "\n1, 3: Unseen.\n  Next step: Look.\n\n2: Slow.\n  Next step: Look.\n");
+    }
 }

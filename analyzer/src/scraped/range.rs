@@ -29,7 +29,8 @@ fn time_s(text: &str) -> Result<f64, &'static str> {
         |span: Span| ZonedDateTime::now().checked_sub(span.abs()).map(|time| time.timestamp());
     let span = if text == "now" { "0s" } else { text.strip_prefix("now-").unwrap_or(text) };
     // A date of digits alone, such as 20260703, would be a time in 1970.
-    let unix_s = text.parse::<f64>().ok().filter(|seconds| (1e9..1e11).contains(seconds));
+    let unix_s =
+        text.parse::<f64>().ok().filter(|seconds| crate::clock::UNIX_TIMES_S.contains(seconds));
     let dated = || {
         let time = (text.parse::<Timestamp>())
             .or_else(|_| text.parse().and_then(here))

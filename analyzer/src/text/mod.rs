@@ -3,7 +3,9 @@
 pub mod history;
 mod late_ranks;
 
+use crate::clock;
 pub use laggard::cases::cli::plain;
+use laggard_cases_core::timestamp;
 use laggard_detect::result::{JobResult, NotNamed, PhaseTime, RankStack, StuckCall, Suspect};
 use std::fmt::{self, Write};
 
@@ -11,6 +13,8 @@ use std::fmt::{self, Write};
 const MAX_LISTED: usize = 12;
 /// The most frames of a stack. Each layer of a model adds three.
 const MAX_FRAMES: usize = 40;
+/// From this far into a job, the time of day tells a reader more than the seconds do.
+const LONG_AFTER_S: f64 = 3600.0;
 
 /// One word of a command, or `blank` for a text that is empty or could pass for a flag.
 fn word(text: &str, blank: &str) -> String {
@@ -101,7 +105,7 @@ pub fn answer(out: &mut String, job: &JobResult) -> fmt::Result {
         let heading = if differs { "Not in the others' call" } else { "Never arrived" };
         writeln!(out, "  {heading}: {}.", list(ranks))?;
     }
-    job.suspects.iter().try_for_each(|suspect| describe(out, suspect))?;
+    job.suspects.iter().try_for_each(|suspect| describe(out, suspect, job.first_data_s))?;
     stacks(out, job)?;
     let stuck = job.stuck_in.iter().map(stuck_call);
     section(out, "Ranks wait in", stuck, MAX_LISTED)?;
@@ -182,7 +186,7 @@ fn stuck_call(StuckCall { op, seq, group, ranks, bytes, source, .. }: &StuckCall
     format!("{op} number {seq} of group {group}{size}: {}{at}", count(*ranks, "rank"))
 }
 
-fn describe(out: &mut String, suspect: &Suspect) -> fmt::Result {
+fn describe(out: &mut String, suspect: &Suspect, first_data_s: f64) -> fmt::Result {
     write!(out, "\n  Suspect {}", plain(&suspect.host))?;
     for (noun, numbers) in [("rank", &suspect.ranks), ("GPU", &suspect.gpus)] {
         if !numbers.is_empty() {
@@ -193,7 +197,12 @@ fn describe(out: &mut String, suspect: &Suspect) -> fmt::Result {
     if let Some(slowdown) = suspect.job_slowdown {
         write!(out, "; slows the job by {:.0}%", slowdown * 100.0)?;
     }
-    writeln!(out, "; named {:.0} s into the job", suspect.flagged_after_s)?;
+    match suspect.flagged_after_s {
+        after_s if after_s >= LONG_AFTER_S && clock::UNIX_TIMES_S.contains(&first_data_s) => {
+            writeln!(out, "; named at {}", timestamp(first_data_s + after_s))?
+        }
+        after_s => writeln!(out, "; named {after_s:.0} s into the job")?,
+    }
     suspect.evidence.iter().try_for_each(|line| writeln!(out, "    - {}", plain(line)))
 }
 
@@ -271,6 +280,19 @@ mod tests {
         let line = "    5     n5    37.0  97%\n";
         assert_eq!(text.matches(line).count(), 8, "{text}");
         assert!(text.contains("and 2 more"), "{text}");
+    }
+
+    #[test]
+    fn a_suspect_late_in_a_long_job_has_the_time_of_day_if_the_data_does() {
+        for (first_data_s, flagged_after_s, expected) in [
+            (1.8e9, 10_860.0, "named at 2027-01-15T11:01:00Z"),
+            (1.8e9, 40.0, "named 40 s into the job"),
+            (12.0, 10_860.0, "named 10860 s into the job"),
+        ] {
+            let suspects = vec![Suspect { flagged_after_s, ..suspect("n") }];
+            let text = printed(&JobResult { first_data_s, suspects, ..Default::default() });
+            assert!(text.contains(expected), "{text}");
+        }
     }
 
     #[test]

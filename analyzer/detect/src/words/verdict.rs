@@ -113,7 +113,7 @@ impl Remedy {
 }
 
 const MORE_STEPS: Remedy = Remedy {
-    live: "Wait for a minute of steps. If this lasts, check that every rank's data arrives whole.",
+    live: "Let the job run for a minute of steps. If this lasts, check that every rank's data arrives whole.",
     recorded: "Record more steps, a minute of them or more, on every rank.",
 };
 const TIMINGS: Remedy = Remedy {
