@@ -107,11 +107,16 @@ pub struct Estimate {
 }
 
 impl Estimate {
+    /// `variance` is the mean square of the `count` values' distances from `mean`.
+    pub fn new(mean: f32, variance: f32, count: usize) -> Self {
+        Estimate { mean, error: (variance / (count as f32 - 1.0)).sqrt(), count }
+    }
+
     pub fn of(values: impl IntoIterator<Item = f32> + Clone) -> Self {
         let centre = mean(values.clone());
         let count = values.clone().into_iter().filter(|x| !x.is_nan()).count();
         let variance = mean(values.into_iter().map(|x| (x - centre).powi(2)));
-        Estimate { mean: centre, error: (variance / (count as f32 - 1.0)).sqrt(), count }
+        Estimate::new(centre, variance, count)
     }
 
     /// How far this lies above `other`, and the standard error of that.

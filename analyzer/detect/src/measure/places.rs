@@ -39,17 +39,14 @@ const SAME_RATIO: f32 = 1.4;
 #[derive(Clone, Copy)]
 pub struct Profile {
     gaps: [f32; Places::COUNT],
-    arrivals: [f32; Places::COUNT],
+    /// From the start of the call before a place to the start of its own last call.
+    strides: [f32; Places::COUNT],
 }
 
 impl Profile {
-    fn new(places: &Places) -> Profile {
-        Profile { gaps: places.gaps.map(share), arrivals: places.arrivals.map(share) }
-    }
-
-    /// From the start of the call before a place to the start of its own last call.
-    fn stride(&self, place: usize) -> f32 {
-        self.arrivals[place] - place.checked_sub(1).map_or(0.0, |before| self.arrivals[before])
+    fn new(gaps: [f32; Places::COUNT], arrivals: [f32; Places::COUNT]) -> Profile {
+        let before = |place: usize| place.checked_sub(1).map_or(0.0, |before| arrivals[before]);
+        Profile { gaps, strides: from_fn(|place| arrivals[place] - before(place)) }
     }
 }
 
@@ -81,23 +78,29 @@ pub struct UsualPlaces {
     layout: u32,
     /// In order of column.
     pub columns: Vec<(usize, Profile)>,
+    /// The number of the call with which each of those ends.
+    seqs: Vec<i64>,
 }
 
 impl UsualPlaces {
     pub fn new(group: &PeerGroup, table: &StepTable) -> UsualPlaces {
         let sample = || stats::spread_over(&group.peers, SAMPLE);
         let layout = stats::mode(sample().map(|peer| peer.track.layout)).unwrap_or(0);
-        let mut usual = UsualPlaces { layout, columns: Vec::new() };
-        let mut all: Vec<_> = sample().flat_map(|peer| usual.of(peer, table)).collect();
-        all.sort_by_key(|(column, _)| *column);
+        let mut usual = UsualPlaces { layout, ..UsualPlaces::default() };
+        let mut all: Vec<_> = sample().flat_map(|peer| usual.of(peer)).collect();
+        all.sort_by_key(|(seq, _)| *seq);
         let quorum = sample().count().div_ceil(2);
         for ranks in all.chunk_by(|a, b| a.0 == b.0).filter(|ranks| ranks.len() >= quorum) {
-            let gaps = from_fn(|place| median(ranks.iter().map(|(_, rank)| rank.gaps[place])));
+            let seq = ranks[0].0;
+            let Some(column) = table.column_of(seq).filter(|&it| !table.own[it].is_nan()) else {
+                continue;
+            };
+            let gaps =
+                from_fn(|place| median(ranks.iter().map(|(_, rank)| share(rank.gaps[place]))));
             let arrivals =
-                from_fn(|place| median(ranks.iter().map(|(_, rank)| rank.arrivals[place])));
-            if !table.own[ranks[0].0].is_nan() {
-                usual.columns.push((ranks[0].0, Profile { gaps, arrivals }));
-            }
+                from_fn(|place| median(ranks.iter().map(|(_, rank)| share(rank.arrivals[place]))));
+            usual.columns.push((column, Profile::new(gaps, arrivals)));
+            usual.seqs.push(seq);
         }
         usual
     }
@@ -112,36 +115,34 @@ impl UsualPlaces {
         self.layout != 0 && peer.track.layout != 0
     }
 
-    fn of(&self, peer: &Peer, table: &StepTable) -> Vec<(usize, Profile)> {
-        let column = |(seq, places): &(i32, Places)| {
-            Some((table.column_of(peer.track.seq_of(*seq))?, Profile::new(places)))
-        };
-        peer.track.places.iter().filter(|_| self.fits(peer)).filter_map(column).collect()
+    /// A rank's places, each with the number of the call that ends its step.
+    fn of<'a>(&self, peer: &Peer<'a>) -> impl Iterator<Item = (i64, &'a Places)> + use<'a> {
+        let (track, fits) = (peer.track, self.fits(peer));
+        track.places.iter().filter(move |_| fits).map(|(seq, places)| (track.seq_of(*seq), places))
+    }
+
+    /// Each column that has both a rank's places and its peers', with the two.
+    fn beside<'a>(&'a self, peer: &Peer<'a>) -> impl Iterator<Item = (usize, [Profile; 2])> {
+        self.of(peer).filter_map(|(seq, own)| {
+            let (column, usual) = self.columns[self.seqs.binary_search(&seq).ok()?];
+            Some((column, [Profile::new(own.gaps.map(share), own.arrivals.map(share)), usual]))
+        })
     }
 
     /// In each column, how much longer a part of a rank's step is than its peers'. NaN where unknown.
     pub fn excess_in(&self, part: Part, peer: &Peer, table: &StepTable) -> Vec<f32> {
         let mut excess = vec![f32::NAN; table.columns()];
-        for (column, own) in self.of(peer, table) {
-            if let Ok(at) = self.columns.binary_search_by_key(&column, |usual| usual.0) {
-                excess[column] = part.of(&own.gaps) - part.of(&self.columns[at].1.gaps);
-            }
+        for (column, [own, usual]) in self.beside(peer) {
+            excess[column] = part.of(&own.gaps) - part.of(&usual.gaps);
         }
         excess
     }
 
     /// A rank's places and its peers', in those columns that `keep` passes.
-    pub fn pairs(
-        &self,
-        peer: &Peer,
-        table: &StepTable,
-        keep: impl Fn(usize) -> bool,
-    ) -> Vec<[Profile; 2]> {
-        let pair = |(column, own): (usize, Profile)| {
-            let usual = self.columns.binary_search_by_key(&column, |usual| usual.0).ok()?;
-            keep(column).then(|| [own, self.columns[usual].1])
-        };
-        self.of(peer, table).into_iter().filter_map(pair).collect()
+    pub fn pairs(&self, peer: &Peer, keep: impl Fn(usize) -> bool) -> Vec<[Profile; 2]> {
+        let mut pairs = Vec::with_capacity(peer.track.places.len());
+        pairs.extend(self.beside(peer).filter(|(column, _)| keep(*column)).map(|(_, pair)| pair));
+        pairs
     }
 }
 
@@ -203,8 +204,6 @@ struct Place {
     /// The peers' gap, and how much longer the rank's is.
     gap: f32,
     excess: Estimate,
-    /// The excess that it reaches in a fifth of the steps.
-    often_excess: f32,
     /// The share of steps in which the peers have no gap.
     held_back: f32,
     /// The same for the time from the call before, start to start.
@@ -213,6 +212,22 @@ struct Place {
 }
 
 impl Place {
+    fn all(pairs: &[[Profile; 2]]) -> [Place; Places::COUNT] {
+        let gap = means(pairs, |[_, peers], at| peers.gaps[at]);
+        let excess = estimates(pairs, |[own, peers], at| own.gaps[at] - peers.gaps[at]);
+        let held_back = means(pairs, |[_, peers], at| f32::from(peers.gaps[at] < MIN_SINGLE_GAP));
+        let stride = means(pairs, |[_, peers], at| peers.strides[at]);
+        let stride_excess =
+            estimates(pairs, |[own, peers], at| own.strides[at] - peers.strides[at]);
+        from_fn(|at| Place {
+            gap: gap[at],
+            excess: excess[at],
+            held_back: held_back[at],
+            stride: stride[at],
+            stride_excess: stride_excess[at],
+        })
+    }
+
     fn ratio(&self) -> f32 {
         self.excess.mean / self.gap
     }
@@ -230,39 +245,60 @@ impl Place {
 /// Compares the first of each pair with the second. `None` for too few steps, or no place with
 /// compute. `is_stage` says that both are stages of pipelines.
 pub fn compare(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
-    difference(pairs, is_stage, true)
+    Some(Difference { often_slower: often_slower(pairs), ..difference(pairs, is_stage, true)? })
+}
+
+/// The `slower` of [`compare`] alone, which is quick enough to ask of every rank.
+pub fn slower(pairs: &[[Profile; 2]], is_stage: bool) -> Option<f32> {
+    Some(difference(pairs, is_stage, true)?.slower)
 }
 
 /// The same for ranks that may have had a larger batch. Unlike a slow GPU, that leaves the
 /// optimiser's time as it is.
 pub fn compare_work(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
-    difference(pairs, is_stage, false)
+    Some(Difference { often_slower: often_slower(pairs), ..difference(pairs, is_stage, false)? })
 }
 
+/// The mean over the steps of a value at each place. All places are summed in one pass.
+fn means(
+    pairs: &[[Profile; 2]],
+    value: impl Fn(&[Profile; 2], usize) -> f32,
+) -> [f32; Places::COUNT] {
+    let add = |sums: [f64; _], pair| from_fn(|at| sums[at] + f64::from(value(pair, at)));
+    pairs.iter().fold([0.0; Places::COUNT], add).map(|sum| (sum / pairs.len() as f64) as f32)
+}
+
+/// The same with their standard errors.
+fn estimates(
+    pairs: &[[Profile; 2]],
+    value: impl Fn(&[Profile; 2], usize) -> f32,
+) -> [Estimate; Places::COUNT] {
+    let centres = means(pairs, &value);
+    let variances = means(pairs, |pair, at| (value(pair, at) - centres[at]).powi(2));
+    from_fn(|at| Estimate::new(centres[at], variances[at], pairs.len()))
+}
+
+/// The least ratio that a place with compute reaches in a fifth of the steps.
+fn often_slower(pairs: &[[Profile; 2]]) -> f32 {
+    let gaps = means(pairs, |[_, peers], at| peers.gaps[at]);
+    let ratio = |at: usize| {
+        let excess = pairs.iter().map(|[own, peers]| own.gaps[at] - peers.gaps[at]);
+        stats::quantile(excess, OFTEN_QUANTILE) / gaps[at]
+    };
+    (0..Places::COUNT).filter(|&at| gaps[at] >= MIN_GAP).map(ratio).fold(f32::INFINITY, f32::min)
+}
+
+/// All but `often_slower`, which takes longer than the rest together.
 fn difference(pairs: &[[Profile; 2]], is_stage: bool, is_same_work: bool) -> Option<Difference> {
     if pairs.len() < MIN_STEPS {
         return None;
     }
-    let places: [Place; Places::COUNT] = from_fn(|at| Place {
-        gap: stats::mean(pairs.iter().map(|[_, peers]| peers.gaps[at])),
-        excess: Estimate::of(pairs.iter().map(|[own, peers]| own.gaps[at] - peers.gaps[at])),
-        often_excess: stats::quantile(
-            pairs.iter().map(|[own, peers]| own.gaps[at] - peers.gaps[at]),
-            OFTEN_QUANTILE,
-        ),
-        held_back: stats::mean(
-            pairs.iter().map(|[_, peers]| f32::from(peers.gaps[at] < MIN_SINGLE_GAP)),
-        ),
-        stride: stats::mean(pairs.iter().map(|[_, peers]| peers.stride(at))),
-        stride_excess: Estimate::of(
-            pairs.iter().map(|[own, peers]| own.stride(at) - peers.stride(at)),
-        ),
-    });
+    let places = Place::all(pairs);
     // The least of several noisy ratios is too low, so a noisy one must be lower by its error.
     let at_most = |place: &&Place| (place.excess.mean + place.excess.error) / place.gap;
     let comparable = places.iter().filter(|place| place.gap >= MIN_GAP);
     let first_ratio = comparable.clone().next()?.ratio();
-    let least = comparable.clone().min_by(|a, b| at_most(a).total_cmp(&at_most(b)))?;
+    let least = comparable.min_by(|a, b| at_most(a).total_cmp(&at_most(b)))?;
     let (least_ratio, surely_slower) = (least.ratio(), falls_behind(&places, is_same_work));
     let slower = unhidden_ratio(&places, least, is_stage).max(surely_slower);
 
@@ -275,14 +311,13 @@ fn difference(pairs: &[[Profile; 2]], is_stage: bool, is_same_work: bool) -> Opt
     // Nothing before the first late place carries a delay into it, unless it has several calls.
     let first_delay = if first < Places::SINGLE { places[first].excess.mean } else { 0.0 };
     let between_steps = is_between_steps(&places, first, first_delay > 2.0 * throughout);
-    let often_slower = |place: &Place| place.often_excess / place.gap;
     let late_start = (first_delay - saved(&places[first])).max(0.0);
     let slower = slower.max(first_delay / (1.0 - first_delay));
     Some(Difference {
         slower,
         surely_slower: surely_slower.max(0.0),
         error: least.excess.error / least.gap,
-        often_slower: comparable.map(often_slower).fold(f32::INFINITY, f32::min),
+        often_slower: f32::INFINITY,
         least_ratio,
         first_ratio,
         own: places.iter().map(|place| place.gap).sum(),

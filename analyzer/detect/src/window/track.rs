@@ -160,6 +160,10 @@ impl TrackWindow {
     /// All that it is compared by.
     pub fn prefetch(&self) {
         self.rows.prefetch(0..self.rows.len());
+        self.prefetch_places();
+    }
+
+    pub fn prefetch_places(&self) {
         let (older, newer) = self.places.as_slices();
         [older, newer].into_iter().for_each(prefetch);
     }

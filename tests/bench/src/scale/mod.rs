@@ -137,14 +137,17 @@ async fn measure(args: &Args, laggard: &Path) -> Result<Outcome> {
 
 fn print_table(outcome: &Outcome) {
     println!("{} simulated hosts, load average {}", outcome.hosts, outcome.load_average);
-    println!("            cores    MiB  p99 evaluation  dropped  named  wrongly  suspects back");
+    println!(
+        "            cores    MiB  p99 evaluation  in resend  dropped  named  wrongly  suspects back"
+    );
     for (shape, it) in &outcome.shapes {
         println!(
-            "{:<10} {:6.3} {:6.0} {:13.3} s {:8} {:>6} {:8} {:>14}",
+            "{:<10} {:6.3} {:6.0} {:13.3} s {:8.3} s {:8} {:>6} {:8} {:>14}",
             format!("{shape:?}"),
             it.cores,
             it.rss_mib,
             it.evaluation_p99_s,
+            it.resend_evaluation_s,
             it.reports_dropped,
             format!("{}/{}", it.stragglers_named, it.stragglers_planted),
             it.healthy_hosts_named,

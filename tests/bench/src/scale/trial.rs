@@ -26,6 +26,8 @@ pub struct Figures {
     pub cores: f64,
     pub rss_mib: f64,
     pub evaluation_p99_s: f64,
+    /// The longest before that, in which stragglers are named for the first time.
+    pub resend_evaluation_s: f64,
     pub reports_dropped: u64,
     pub stragglers_planted: usize,
     /// The fewest that were named at any look.
@@ -49,6 +51,7 @@ impl Figures {
             cores: self.cores.max(other.cores),
             rss_mib: self.rss_mib.max(other.rss_mib),
             evaluation_p99_s: self.evaluation_p99_s.max(other.evaluation_p99_s),
+            resend_evaluation_s: self.resend_evaluation_s.max(other.resend_evaluation_s),
             reports_dropped: self.reports_dropped.max(other.reports_dropped),
             stragglers_planted: self.stragglers_planted,
             stragglers_named: self.stragglers_named.min(other.stragglers_named),
@@ -92,11 +95,26 @@ async fn suspects(address: SocketAddr) -> Result<HashSet<String>> {
     Ok(suspects.filter_map(|suspect| Some(suspect["host"].as_str()?.into())).collect())
 }
 
-/// How many evaluations there have been, and how long they took together.
-async fn evaluations(address: SocketAddr) -> Result<(f64, f64)> {
-    let text = get(address, "/metrics").await?;
-    let part = |name| metric(&text, &format!("laggard_evaluation_duration_seconds_{name}"));
-    Ok((part("count")?, part("sum")?))
+/// The lengths of evaluations, from how the analyzer's own count and sum grow between looks.
+#[derive(Default)]
+struct Evaluations {
+    count: f64,
+    sum_s: f64,
+    each_s: Vec<f64>,
+}
+
+impl Evaluations {
+    async fn look(&mut self, address: SocketAddr) -> Result<()> {
+        let text = get(address, "/metrics").await?;
+        let part = |name| metric(&text, &format!("laggard_evaluation_duration_seconds_{name}"));
+        let (count, sum_s) = (part("count")?, part("sum")?);
+        if count > self.count {
+            // Were two to fall between looks, their sum would stand for one: too high, never too low.
+            self.each_s.push(sum_s - self.sum_s);
+        }
+        (self.count, self.sum_s) = (count, sum_s);
+        Ok(())
+    }
 }
 
 /// Fills the window by resending it, then measures for `length` in real time.
@@ -108,11 +126,16 @@ pub async fn run(laggard: &Path, fleet: Fleet, length: Duration, pages: u32) -> 
     let (agents, mut tasks) = Agents::start(fleet, address);
 
     let (mut suspects_back_s, mut accused, mut resent) = (None, HashSet::new(), None);
+    let (mut evaluations, mut looked) = (Evaluations::default(), started);
     let resend_cpu_s = loop {
         sleep(Duration::from_secs(1)).await;
         server.check_running()?;
         tasks.try_join_next().transpose()?.transpose()?;
         anyhow::ensure!(started.elapsed() < LONGEST_RESEND, "the window was not resent in time");
+        if looked.elapsed() >= SCRAPE_EVERY {
+            looked = Instant::now();
+            evaluations.look(address).await?;
+        }
         let named = suspects(address).await?;
         accused.extend(named.difference(&planted).cloned());
         if named.is_superset(&planted) {
@@ -128,19 +151,15 @@ pub async fn run(laggard: &Path, fleet: Fleet, length: Duration, pages: u32) -> 
     };
     eprintln!("  the window is full after {:.0} s", started.elapsed().as_secs_f64());
 
-    let (mut stragglers_named, mut evaluations_s) = (planted.len(), Vec::new());
-    let mut before = evaluations(address).await?;
+    let mut stragglers_named = planted.len();
+    evaluations.look(address).await?;
+    let resend_evaluation_s = evaluations.each_s.drain(..).fold(0.0, f64::max);
     agents.longest_push_s.take();
     let (first, from) = (server.read_cpu()?, Instant::now());
     for look in 1..=length.div_duration_f64(SCRAPE_EVERY).ceil() as u32 {
         sleep_until(from + look * SCRAPE_EVERY).await;
         server.check_running()?;
-        let now = evaluations(address).await?;
-        if now.0 > before.0 {
-            // Were two to fall between looks, their sum would stand for one: too high, never too low.
-            evaluations_s.push(now.1 - before.1);
-        }
-        before = now;
+        evaluations.look(address).await?;
         let named = suspects(address).await?;
         accused.extend(named.difference(&planted).cloned());
         stragglers_named = stragglers_named.min(named.intersection(&planted).count());
@@ -154,13 +173,14 @@ pub async fn run(laggard: &Path, fleet: Fleet, length: Duration, pages: u32) -> 
 
     let (acknowledged, undelivered) = (agents.accepted.get(), agents.dropped());
     let counted = metric(&get(address, "/metrics").await?, "laggard_ingest_reports_total")?;
-    let mut sorted = evaluations_s.clone();
+    let mut sorted = evaluations.each_s.clone();
     sorted.sort_by(f64::total_cmp);
     let p99 = sorted.get((sorted.len() * 99).div_ceil(100).saturating_sub(1));
     Ok(Figures {
         cores,
         rss_mib,
         evaluation_p99_s: *p99.context("no evaluation finished while it was measured")?,
+        resend_evaluation_s,
         reports_dropped: undelivered + acknowledged.saturating_sub(counted as u64),
         stragglers_planted: planted.len(),
         stragglers_named,
@@ -168,7 +188,7 @@ pub async fn run(laggard: &Path, fleet: Fleet, length: Duration, pages: u32) -> 
         batches_retried: agents.retried.get(),
         suspects_back_s,
         resend_cpu_s,
-        evaluations_s,
+        evaluations_s: evaluations.each_s,
         longest_push_s,
         with_readers,
     })

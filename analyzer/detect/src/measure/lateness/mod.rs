@@ -162,7 +162,7 @@ impl<'a> GroupLateness<'a> {
     pub fn by_places(&self, peer: usize, columns: Range<usize>) -> Option<Difference> {
         let peer = &self.group.peers[peer];
         places::compare(
-            &self.places().pairs(peer, &self.table, |column| columns.contains(&column)),
+            &self.places().pairs(peer, |column| columns.contains(&column)),
             self.is_stage(),
         )
     }
@@ -175,7 +175,7 @@ impl<'a> GroupLateness<'a> {
     fn compare_last(&self) -> Option<Difference> {
         let pair = |&(column, _): &(usize, _)| {
             let last = self.group.peers.get(self.tops.peer[column] as usize)?;
-            self.places().pairs(last, &self.table, |other| other == column).pop()
+            self.places().pairs(last, |other| other == column).pop()
         };
         places::compare_work(
             &self.places().columns.iter().filter_map(pair).collect::<Vec<_>>(),
@@ -189,12 +189,12 @@ impl<'a> GroupLateness<'a> {
         if self.is_exact {
             return excess;
         }
-        let mut pairs = self.places().pairs(&self.group.peers[peer], &self.table, |_| true);
+        self.group.peers.get(peer + 1).inspect(|next| next.track.prefetch_places());
+        let mut pairs = self.places().pairs(&self.group.peers[peer], |_| true);
         if excess < 0.0 {
             pairs.iter_mut().for_each(|pair| pair.reverse());
         }
-        let most =
-            places::compare(&pairs, self.is_stage()).map_or(f32::INFINITY, |it| it.slower.max(0.0));
+        let most = places::slower(&pairs, self.is_stage()).map_or(f32::INFINITY, |it| it.max(0.0));
         excess.clamp(-most, most)
     }
 

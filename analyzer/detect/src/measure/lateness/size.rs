@@ -98,7 +98,7 @@ impl GroupLateness<'_> {
         let limit = episode.limit.max(mean(late) / 2.0);
         let is_late = |column| episode.columns.contains(&column) && excess[column] > limit;
         let in_late = || {
-            let pairs = self.places().pairs(&self.group.peers[peer], &self.table, is_late);
+            let pairs = self.places().pairs(&self.group.peers[peer], is_late);
             places::compare(&pairs, self.is_stage()).filter(|it| it.between_steps == Some(true))
         };
         let share = episode.late as f32 / episode.seen as f32;
