@@ -73,16 +73,21 @@ pub fn replay(bundle: impl std::io::Read) -> anyhow::Result<Replayed> {
 
 /// The same, with the engine from which the job's charts can be drawn.
 #[doc(hidden)]
-pub fn open(bundle: impl std::io::Read) -> anyhow::Result<(Engine, Replayed)> {
+pub fn open(mut bundle: impl std::io::Read) -> anyhow::Result<(Engine, Replayed)> {
+    judge_again(&mut bundle)
+}
+
+/// Not generic, so that it is compiled once.
+fn judge_again(bundle: &mut dyn std::io::Read) -> anyhow::Result<(Engine, Replayed)> {
     let bundle: Bundle<Box<RawValue>, Box<RawValue>> =
         serde_json::from_reader(std::io::BufReader::new(bundle))
             .context("it is not an evidence bundle")?;
     ensure!(bundle.laggard_bundle <= FORMAT, "a later release wrote it; upgrade this one");
     let case: CaseDetail =
-        serde_json::from_str(bundle.case.get()).context("its case is damaged")?;
+        serde_json::from_slice(bundle.case.get().as_bytes()).context("its case is damaged")?;
     let window = bundle.window.context("it has no window: see cases.max_evidence_hosts")?;
     let Window::<String> { result: recorded, memory, batches } =
-        serde_json::from_str(window.get()).context("its window is damaged")?;
+        serde_json::from_slice(window.get().as_bytes()).context("its window is damaged")?;
     memory.config.check()?;
     let batches = batches.iter().map(|text| Ok(wire::decode(&BASE64_STANDARD.decode(text)?)?));
     let batches = batches.collect::<anyhow::Result<Vec<_>>>().context("its window is damaged")?;

@@ -1,5 +1,6 @@
 //! The handle that the server holds.
 
+use crate::Boxed;
 use crate::case::{Case, CaseDetail, CaseFilter};
 use crate::config::Config;
 use crate::error::Error;
@@ -118,13 +119,12 @@ impl Cases {
 
     /// Judges evaluations and does the steps that they call for, until the future is dropped.
     pub async fn run(self) {
-        tokio::join!(self.0.judge_for_ever(), self.0.act_for_ever(), self.0.renew_for_ever());
+        self.0.run().await;
     }
 
     /// Judges the last evaluation and does every step that is due, for callers that own the clock.
     pub async fn step(&self) {
-        self.0.judge_and_tidy().await;
-        self.0.act_while_due().await;
+        self.0.step().await;
     }
 
     /// Stores what is queued and lets another analyzer take over at once. Call it after `run` ends.
@@ -194,6 +194,19 @@ impl Cases {
 }
 
 impl Shared {
+    fn run(&self) -> Boxed<'_, ()> {
+        Box::pin(async {
+            tokio::join!(self.judge_for_ever(), self.act_for_ever(), self.renew_for_ever());
+        })
+    }
+
+    fn step(&self) -> Boxed<'_, ()> {
+        Box::pin(async {
+            self.judge_and_tidy().await;
+            self.act_while_due().await;
+        })
+    }
+
     pub fn now_s(&self) -> f64 {
         (self.setup.clock)()
     }

@@ -38,3 +38,7 @@ pub use log::{LogEntry, LogFilter, timestamp};
 pub use outside::{Provider, Scheduler};
 pub use status::Status;
 pub use store::{Location, copy as copy_store};
+
+/// The code of an `async fn` is compiled in each crate that awaits it. Behind this it is compiled
+/// once, here, where a release build optimises less.
+type Boxed<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;

@@ -16,9 +16,8 @@ pub async fn run(remote: &Remote, json: bool) -> Result<()> {
     let reply =
         reply.with_context(|| format!("no analyzer answers at {url}; name one with --analyzer"))?;
     let status = reply.status();
-    let body: Value = reply
-        .json()
-        .await
+    let bytes = reply.bytes().await.with_context(|| format!("the answer of {url} broke off"))?;
+    let body: Value = serde_json::from_slice(&bytes)
         .with_context(|| format!("{url} is no analyzer: it answered {status}"))?;
     if !status.is_success() {
         let hint = if status == 401 && !remote.has_token() { "; pass --token-file" } else { "" };
@@ -28,7 +27,7 @@ pub async fn run(remote: &Remote, json: bool) -> Result<()> {
         return super::print_json(&body);
     }
     let mut out = String::new();
-    describe(&mut out, &serde_json::from_value(body)?)?;
+    describe(&mut out, &serde_json::from_slice(&bytes)?)?;
     super::print(&out)
 }
 

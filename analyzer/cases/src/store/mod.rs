@@ -22,6 +22,7 @@ pub use copy::copy;
 pub(crate) use history::Machines;
 pub(crate) use ledger::{Lease, Turn};
 
+use crate::Boxed;
 use crate::error::Error;
 use serde::de::DeserializeOwned;
 use sqlx::any::{AnyPoolOptions, AnyRow};
@@ -87,7 +88,11 @@ pub(crate) struct Store {
 
 impl Store {
     /// Opens the store, creating it or bringing its schema up to date.
-    pub async fn open(location: &Location) -> Result<Store, Error> {
+    pub fn open(location: &Location) -> Boxed<'_, Result<Store, Error>> {
+        Box::pin(Store::connect(location))
+    }
+
+    async fn connect(location: &Location) -> Result<Store, Error> {
         sqlx::any::install_default_drivers();
         let options = AnyPoolOptions::new()
             .max_connections(CONNECTIONS)
@@ -219,7 +224,7 @@ fn column(name: &str) -> String {
 
 /// The JSON record in a row's first column.
 fn record<T: DeserializeOwned>(row: &AnyRow) -> Result<T, Error> {
-    Ok(serde_json::from_str(&row.try_get::<String, _>(0)?)?)
+    Ok(serde_json::from_slice(row.try_get::<String, _>(0)?.as_bytes())?)
 }
 
 fn records<T: DeserializeOwned>(rows: Vec<AnyRow>) -> Result<Vec<T>, Error> {

@@ -20,7 +20,7 @@ use laggard_history::LossCause;
 use serde::de::DeserializeOwned;
 use sqlx::any::AnyRow;
 use sqlx::{Any, Row, Transaction};
-use std::io::{BufReader, Read};
+use std::io::Read;
 use tokio::sync::MutexGuard;
 
 const HOUR_S: f64 = 3600.0;
@@ -43,8 +43,11 @@ impl Store {
 /// What [`crate::history::pack`] made, from a row's first column.
 fn unpack<T: DeserializeOwned>(row: &AnyRow) -> Result<T, Error> {
     let packed: Vec<u8> = row.try_get(0)?;
-    let json = zstd::Decoder::new(&packed[..]).map_err(|error| Error::Store(error.to_string()))?;
-    Ok(serde_json::from_reader(BufReader::new(json.take(MAX_UNPACKED_BYTES)))?)
+    let mut json = Vec::new();
+    zstd::Decoder::new(&packed[..])
+        .and_then(|reader| reader.take(MAX_UNPACKED_BYTES).read_to_end(&mut json))
+        .map_err(|error| Error::Store(error.to_string()))?;
+    Ok(serde_json::from_slice(&json)?)
 }
 
 fn key_of(row: &AnyRow) -> Result<JobKey, Error> {
