@@ -1,11 +1,11 @@
 //! `laggard history`.
 
 use super::{Remote, print, print_answer, print_json};
+use crate::cases::cli::{MAX_BUNDLE_BYTES, parse_time};
 use crate::history::file::EvidenceView;
 use crate::text::{history, plain};
 use crate::{page, report};
 use anyhow::{Context, Result};
-use laggard::cases::cli::{MAX_BUNDLE_BYTES, parse_time};
 use laggard_cases_core::history::{HostQuery, RunQuery, SearchQuery};
 use std::io::Read;
 use std::path::{Path, PathBuf};

@@ -49,7 +49,7 @@ enum Command {
     #[command(subcommand)]
     History(history::Command),
     #[command(flatten)]
-    Cases(laggard::cases::cli::Command),
+    Cases(crate::cases::cli::Command),
     /// Print a script that completes commands, as in `source <(laggard completions bash)`
     Completions { shell: clap_complete::Shell },
 }

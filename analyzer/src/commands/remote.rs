@@ -36,7 +36,7 @@ impl Remote {
     /// The body of the answer to `GET /api/v1/PATH`.
     pub async fn get(&self, path: &str, query: &impl serde::Serialize) -> Result<Vec<u8>> {
         let (client, url) = self.connect()?;
-        laggard::cases::cli::fetch(client.get(url.join(&format!("api/v1/{path}"))?).query(query))
+        crate::cases::cli::fetch(client.get(url.join(&format!("api/v1/{path}"))?).query(query))
             .await
     }
 

@@ -1,9 +1,9 @@
 //! `laggard report`.
 
 use super::{Remote, print, print_answer};
+use crate::cases::cli::parse_time;
 use crate::text::history;
 use anyhow::{Result, ensure};
-use laggard::cases::cli::parse_time;
 use laggard_cases_core::history::ReportQuery;
 
 #[derive(clap::Args)]

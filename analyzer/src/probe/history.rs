@@ -1,11 +1,11 @@
 //! A host's earlier results: with the analyzer if one is named, and else in a folder.
 
 use super::Args;
+use crate::cases::cli::fetch;
 use crate::commands::Remote;
 use crate::run::say;
 use crate::server::probes::{PATH, ProbeList};
 use anyhow::{Context, Result, anyhow};
-use laggard::cases::cli::fetch;
 use laggard_cases_core::Hardware;
 use laggard_cases_core::probe::{ProbeFilter, ProbeRecord};
 use laggard_probe::{HostResult, MAX_EARLIER};

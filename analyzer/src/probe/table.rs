@@ -1,7 +1,7 @@
 //! A run's results, for a person, a program and `sbatch`.
 
+use crate::cases::cli::columns;
 use crate::text::plain;
-use laggard::cases::cli::columns;
 use laggard_integrations::command::plain_name;
 use laggard_integrations::hostlist;
 use laggard_probe::{HostResult, Outcome, Test};

@@ -43,7 +43,7 @@ pub fn document() -> utoipa::openapi::OpenApi {
     )]
     struct Api;
     let mut document = Api::openapi()
-        .merge_from(laggard::cases::api::openapi())
+        .merge_from(crate::cases::api::openapi())
         .merge_from(crate::history::api::openapi());
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);

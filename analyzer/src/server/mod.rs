@@ -57,8 +57,8 @@ impl Server {
         let gate = Arc::new(Gate::new(&analyzer.config)?);
         let router = api::routes()
             .merge(crate::history::api::routes())
-            .merge(laggard::cases::api::reading(analyzer.cases.clone()).with_state(()))
-            .merge(laggard::cases::api::actions(analyzer.cases.clone()).with_state(()))
+            .merge(crate::cases::api::reading(analyzer.cases.clone()).with_state(()))
+            .merge(crate::cases::api::actions(analyzer.cases.clone()).with_state(()))
             .route("/api/v1/me", get(access::me).with_state(gate.clone()))
             .layer(middleware::from_fn_with_state(gate.clone(), access::guard))
             .route("/healthz", get(api::health))

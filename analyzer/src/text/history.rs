@@ -1,7 +1,7 @@
 //! The history and the report, as lines for a terminal. Whoever prints them makes them plain.
 
 use super::{count, key_name, list};
-use laggard::cases::cli::columns;
+use crate::cases::cli::columns;
 use laggard_cases_core::history::{Found, HostRecord, LossReport, PastRun, Run};
 use laggard_cases_core::timestamp;
 use laggard_history::LossCause;

@@ -3,8 +3,8 @@
 pub mod history;
 mod late_ranks;
 
+pub use crate::cases::cli::plain;
 use crate::clock;
-pub use laggard::cases::cli::plain;
 use laggard_cases_core::timestamp;
 use laggard_detect::result::{JobResult, NotNamed, PhaseTime, RankStack, StuckCall, Suspect};
 use std::fmt::{self, Write};
