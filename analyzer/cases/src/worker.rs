@@ -73,7 +73,7 @@ impl Shared {
                     .is_some_and(|s| now_s - s >= 2.0 * self.policy.fresh_s()),
             };
             let windows = pack_windows(&mut seen).await;
-            self.timed(self.judge_cluster(&cluster, &seen, pace, &windows)).await?;
+            self.timed(self.judge_cluster(&cluster, &seen, pace, windows)).await?;
         }
         Ok(())
     }
@@ -83,7 +83,7 @@ impl Shared {
         cluster: &str,
         seen: &Observation,
         pace: Pace,
-        windows: &BTreeMap<JobKey, String>,
+        mut windows: BTreeMap<JobKey, String>,
     ) -> Result<(), Error> {
         let Some(mut turn) = self.lead().await? else {
             self.state().observer.watches.remove(cluster);
@@ -106,7 +106,7 @@ impl Shared {
         }
         let entries = turn.save(&ledger).await?;
         for job in &seen.jobs {
-            save_snapshots(&mut turn, &ledger, job, windows.get(&job.result.key)).await?;
+            save_snapshots(&mut turn, &ledger, job, windows.remove(&job.result.key)).await?;
         }
         self.commit(turn, &entries).await?;
         self.note_moves(&ledger);
@@ -233,7 +233,7 @@ async fn save_snapshots(
     turn: &mut Turn,
     ledger: &Ledger,
     job: &SeenJob,
-    window: Option<&String>,
+    window: Option<String>,
 ) -> Result<(), Error> {
     let key = &job.result.key;
     let steps: &[Step] = &job.steps[job.steps.len().saturating_sub(MAX_STEPS)..];

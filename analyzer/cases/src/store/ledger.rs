@@ -171,8 +171,8 @@ impl Turn {
         Ok(())
     }
 
-    /// Replaces the evidence of some cases, which share one copy.
-    pub async fn save_evidence(&mut self, ids: &[i64], body: &str) -> Result<(), Error> {
+    /// Replaces the evidence of some cases, which share one copy. `body` has megabytes, so it is moved.
+    pub async fn save_evidence(&mut self, ids: &[i64], body: String) -> Result<(), Error> {
         let (tx, name) = (&mut *self.tx, &uuid::Uuid::new_v4().to_string());
         sql!("INSERT INTO evidence VALUES ($1, $2)", name, body).execute(&mut *tx).await?;
         for id in ids {
