@@ -14,7 +14,8 @@ from rig import HOST, CannotRun, fetch
 # A step computes for two thirds of its time, and then waits as if for its next batch.
 STEP_S, COMPUTE_S, STEPS = 0.9, 0.6, 70
 STEP_TOLERANCE = 0.05
-SCRAPE_S = 0.12
+# A sixth of the agent's period. Scrapes at about its own rate would beat against it, and distort the wave.
+SCRAPE_S = 0.02
 # The columns of the GPU table that `laggard analyze` reads, each with its reading and scale.
 COLUMNS = {
     "power_w": ("power_watts", 1),
@@ -32,6 +33,7 @@ class Samples:
         self.report, self.gpu = report, gpu
         self.series = {source: collections.defaultdict(list) for source in ["agent", "nvidia-smi"]}
         self.done = threading.Event()
+        self.query_s = None
 
     def add(self, source, readings):
         time_s = round(time.time(), 3)
@@ -40,7 +42,11 @@ class Samples:
             self.report.row("values", time_s=time_s, source=source, quantity=name, value=value)
 
     def scrape(self, agent):
+        """Keeps each of the agent's samples once. Its time in NVML grows with every one."""
         readings = values.parse_metrics(fetch(f"{agent}/metrics")).get(self.gpu, {})
+        before_s, self.query_s = self.query_s, readings.pop("query_seconds_total", None)
+        if self.query_s == before_s:
+            return
         self.add("agent", values.split_mask(readings))
         cells = {
             column: f"{readings[name] * scale:.9g}" if name in readings else ""

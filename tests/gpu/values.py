@@ -14,8 +14,8 @@ STANDARD_ERRORS = 4
 FEWEST_READINGS = 10
 # The agent reads a counter every 2.5 s, and `nvidia-smi` takes a while to answer.
 STALE_S = 4
-# These describe the GPU or the agent, or count XIDs, which nothing harmless can provoke.
-NOT_READINGS = {"info", "job_info", "query_seconds_total", "xid_errors_total"}
+# These describe the GPU, or count XIDs, which nothing harmless can provoke.
+NOT_READINGS = {"info", "job_info", "xid_errors_total"}
 
 
 def parse_metrics(text):
