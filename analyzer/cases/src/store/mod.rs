@@ -222,7 +222,8 @@ fn column(name: &str) -> String {
     name.replace('\0', "\u{fffd}")
 }
 
-/// The JSON record in a row's first column.
+/// The JSON record in a row's first column. It is read as bytes, as everywhere else, because serde
+/// compiles a type's reader again for each kind of input.
 fn record<T: DeserializeOwned>(row: &AnyRow) -> Result<T, Error> {
     Ok(serde_json::from_slice(row.try_get::<String, _>(0)?.as_bytes())?)
 }

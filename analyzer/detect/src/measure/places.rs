@@ -245,18 +245,18 @@ impl Place {
 /// Compares the first of each pair with the second. `None` for too few steps, or no place with
 /// compute. `is_stage` says that both are stages of pipelines.
 pub fn compare(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
-    Some(Difference { often_slower: often_slower(pairs), ..difference(pairs, is_stage, true)? })
-}
-
-/// The `slower` of [`compare`] alone, which is quick enough to ask of every rank.
-pub fn slower(pairs: &[[Profile; 2]], is_stage: bool) -> Option<f32> {
-    Some(difference(pairs, is_stage, true)?.slower)
+    difference(pairs, is_stage, true).map(|it| with_often_slower(it, pairs))
 }
 
 /// The same for ranks that may have had a larger batch. Unlike a slow GPU, that leaves the
 /// optimiser's time as it is.
 pub fn compare_work(pairs: &[[Profile; 2]], is_stage: bool) -> Option<Difference> {
-    Some(Difference { often_slower: often_slower(pairs), ..difference(pairs, is_stage, false)? })
+    difference(pairs, is_stage, false).map(|it| with_often_slower(it, pairs))
+}
+
+/// The `slower` of [`compare`] alone, which is quick enough to ask of every rank.
+pub fn slower(pairs: &[[Profile; 2]], is_stage: bool) -> Option<f32> {
+    Some(difference(pairs, is_stage, true)?.slower)
 }
 
 /// The mean over the steps of a value at each place. All places are summed in one pass.
@@ -278,14 +278,15 @@ fn estimates(
     from_fn(|at| Estimate::new(centres[at], variances[at], pairs.len()))
 }
 
-/// The least ratio that a place with compute reaches in a fifth of the steps.
-fn often_slower(pairs: &[[Profile; 2]]) -> f32 {
+/// Adds the least ratio that a place with compute reaches in a fifth of the steps.
+fn with_often_slower(difference: Difference, pairs: &[[Profile; 2]]) -> Difference {
     let gaps = means(pairs, |[_, peers], at| peers.gaps[at]);
     let ratio = |at: usize| {
         let excess = pairs.iter().map(|[own, peers]| own.gaps[at] - peers.gaps[at]);
         stats::quantile(excess, OFTEN_QUANTILE) / gaps[at]
     };
-    (0..Places::COUNT).filter(|&at| gaps[at] >= MIN_GAP).map(ratio).fold(f32::INFINITY, f32::min)
+    let ratios = (0..Places::COUNT).filter(|&at| gaps[at] >= MIN_GAP).map(ratio);
+    Difference { often_slower: ratios.fold(f32::INFINITY, f32::min), ..difference }
 }
 
 /// All but `often_slower`, which takes longer than the rest together.

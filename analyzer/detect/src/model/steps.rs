@@ -161,7 +161,7 @@ impl StepTable {
         }
         let steps = span(&self.seqs[column]) as f32 / self.seqs_per_step as f32;
         // An occasional small call may take a sequence number.
-        // Nearly all columns have one, and `round` is a call into libm on x86-64.
+        // Exactly one step, as in most columns, skips `round`, which is a call into libm on x86-64.
         if steps > 1.0 { steps.round() } else { steps }
     }
 
